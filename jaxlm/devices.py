@@ -1,0 +1,77 @@
+"""Which device runs the work, and whether the work fits on it."""
+
+import shutil
+from pathlib import Path
+
+import jax
+import psutil
+
+from jaxlm.errors import InputError
+
+INSTALL = {
+    "gpu": 'pip install "jax[cuda13]" (or "jax[cuda12]" for an NVIDIA driver older than 580)',
+    "tpu": 'pip install "jax[tpu]"',
+}
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def current() -> jax.Device:
+    """The device on which JAX makes new arrays."""
+    chosen = jax.config.jax_default_device
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def find(name: str) -> jax.Device:
+    """The device called `cpu`, `gpu` or `tpu`, with an optional index as in `gpu:1`."""
+    platform, _, index = name.partition(":")
+    if platform not in ("cpu", "gpu", "tpu") or not (index or "0").isdecimal():
+        raise InputError(f"The device is {name!r}; choose auto, cpu, gpu, tpu, or one like gpu:1.")
+    try:
+        found = jax.local_devices(backend=platform)
+    except RuntimeError:
+        remedy = f"If this machine has one, run: {INSTALL[platform]}." if platform in INSTALL else ""
+        raise InputError(
+            f"JAX can use no {platform.upper()} here. {remedy or 'Unset JAX_PLATFORMS.'}"
+        ) from None
+    if int(index or 0) >= len(found):
+        raise InputError(f"There is no {name}; the last is {platform}:{len(found) - 1}.")
+    return found[int(index or 0)]
+
+
+def describe(device: jax.Device) -> str:
+    if device.platform == "cpu":
+        return "cpu"
+    return f"{device.platform}:{device.id} ({device.device_kind})"
+
+
+def has_nvidia_gpu() -> bool:
+    return Path("/dev/nvidiactl").exists() or shutil.which("nvidia-smi") is not None
+
+
+def working_set() -> int:
+    """How many numbers one call should work on: few for a CPU's cache, many to fill a GPU."""
+    return 1 << (22 if current().platform == "cpu" else 28)
+
+
+def require_memory(size: int, work: str, remedy: str) -> None:
+    """Refuse work that cannot fit. Linux would grant the memory, then kill us without a word."""
+    free = _free_memory(current())
+    if size > free:
+        raise InputError(
+            f"Out of memory: {work} needs about {size / 1e9:,.1f} GB, and "
+            f"{describe(current())} has {free / 1e9:,.1f} GB free. {remedy}"
+        )
+
+
+def _free_memory(device: jax.Device) -> int:
+    if stats := device.memory_stats():
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    process = psutil.Process()
+    used = process.memory_info()
+    room = [psutil.virtual_memory().available]
+    for path in map(Path, _CGROUP_LIMITS):
+        if path.exists() and (limit := path.read_text().strip()).isdecimal():
+            room.append(int(limit) - used.rss)
+    if hasattr(process, "rlimit") and (cap := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        room.append(cap - used.vms)
+    return max(min(room), 0)

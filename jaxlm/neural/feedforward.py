@@ -1,0 +1,146 @@
+"""The feed-forward model of Bengio et al. (2003), "A neural probabilistic language model"."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxlm import devices
+from jaxlm.errors import check_choice, check_integer, check_interval
+from jaxlm.model import Ids, last_tokens
+from jaxlm.neural.windows import examples, forget_earlier
+from jaxlm.text.streams import PAD, Alphabet
+
+MAX_CONTEXT = 1024
+
+_ACTIVATIONS = {"relu": nn.relu, "tanh": nn.tanh}
+_INITIALIZERS = {"lecun": nn.initializers.lecun_normal(), "xavier": nn.initializers.xavier_uniform()}
+_DTYPES = ("float32", "bfloat16")
+
+
+class Network(nn.Module):
+    """Embed each token of a window, concatenate, apply the hidden layers, give logits."""
+
+    vocabulary: int
+    context: int
+    embedding: int
+    hidden: tuple[int, ...]
+    activation: str
+    tied: bool
+    dropout: float
+    initializer: str
+    dtype: str
+
+    @nn.compact
+    def __call__(self, windows: Int[Array, "*n size"], training: bool = False) -> Array:
+        init = _INITIALIZERS[self.initializer]
+        dropout = nn.Dropout(self.dropout, deterministic=not training)
+
+        def dense(features: int, name: str) -> nn.Dense:
+            return nn.Dense(features, dtype=self.dtype, kernel_init=init, name=name)
+
+        # A token's row has one input, so LeCun's rule would read the vocabulary as the fan-in.
+        embed_init = init if self.initializer == "xavier" else nn.linear.default_embed_init
+        table = self.param("embedding", embed_init, (self.vocabulary, self.embedding), jnp.float32)
+        x = dropout(table[windows].reshape(*windows.shape[:-1], self.context * self.embedding).astype(self.dtype))
+        for n, features in enumerate(self.hidden):
+            x = dropout(_ACTIVATIONS[self.activation](dense(features, f"hidden_{n}")(x)))
+        if not self.tied:
+            return dense(self.vocabulary, "output")(x).astype(jnp.float32)
+        bias = self.param("bias", nn.initializers.zeros, self.vocabulary, jnp.float32)
+        return dense(self.embedding, "projection")(x) @ table.T.astype(self.dtype) + bias
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class FeedForward:
+    """A Flax network with its float32 parameters. `feed_forward` makes one."""
+
+    params: dict[str, Any] = field(repr=False)
+    _network: Network = field(metadata={"static": True})
+    alphabet: Alphabet = field(metadata={"static": True})
+
+    @property
+    def context_size(self) -> int:
+        return self._network.context
+
+    @property
+    def scoring_width(self) -> int:
+        network = self._network
+        return network.context * network.embedding + sum(network.hidden) + network.vocabulary
+
+    def logits(
+        self, contexts: Int[Array, "*n size"], key: PRNGKeyArray | None = None
+    ) -> Float[Array, "*n vocabulary"]:
+        """Unnormalised scores after windows made by `examples`. A key turns dropout on."""
+        rngs = None if key is None else {"dropout": key}
+        logits: Any = self._network.apply({"params": self.params}, contexts, bool(rngs), rngs=rngs)
+        return logits
+
+    @jax.jit
+    def log_probs(self, stream: Ids) -> Float[Array, " tokens"]:
+        """The log-probability of each token of a stream, and 0 for padding."""
+        contexts, targets = examples(self, stream)
+        return target_log_probs(self.logits(contexts), targets)
+
+    @jax.jit
+    def next_log_probs(self, context: Ids) -> Float[Array, " vocabulary"]:
+        """The distribution of the token after `context`."""
+        window = forget_earlier(last_tokens(context, self.context_size), self.alphabet.boundary)
+        return jax.nn.log_softmax(self.logits(window))
+
+
+def feed_forward(
+    key: PRNGKeyArray,
+    alphabet: Alphabet,
+    *,
+    context: int = 8,
+    embedding: int = 32,
+    hidden: int | Sequence[int] = 256,
+    activation: str = "relu",
+    tied: bool = False,
+    dropout: float = 0.1,
+    initializer: str = "lecun",
+    dtype: str = "float32",
+) -> FeedForward:
+    """An untrained model. `vmap` over the key gives an ensemble.
+
+    `hidden` is the width of one layer, or of each. `tied` reuses the embeddings as output weights,
+    through a projection. Dropout acts on the embeddings and on every hidden layer. `dtype` is
+    that of the layers' arithmetic; parameters and the softmax stay in float32.
+    """
+    layers = tuple(hidden) if isinstance(hidden, Sequence) else (hidden,)
+    check_integer("The context", context, 1, MAX_CONTEXT)
+    check_integer("The embedding size", embedding, 1)
+    check_integer("The number of hidden layers", len(layers), 1)
+    for width in layers:
+        check_integer("The hidden size", width, 1)
+    check_interval("The dropout rate", dropout, 0, 1, "[)")
+    check_choice("The activation", activation, _ACTIVATIONS)
+    check_choice("The initializer", initializer, _INITIALIZERS)
+    check_choice("The dtype", dtype, _DTYPES)
+    network = Network(
+        alphabet.size, int(context), int(embedding), tuple(map(int, layers)), activation,
+        bool(tied), float(dropout), initializer, dtype,
+    )  # fmt: skip
+    size = sum(leaf.size for leaf in jax.tree.leaves(_init.eval_shape(network, key)))
+    remedy = "Use a smaller vocabulary, embedding or hidden layer."
+    devices.require_memory(8 * size, f"a model of {size:,} parameters", remedy)
+    return FeedForward(_init(network, key), network, alphabet)
+
+
+def target_log_probs(
+    logits: Float[Array, "*n vocabulary"], targets: Int[Array, "*n"]
+) -> Float[Array, "*n"]:
+    # A comparison, unlike a gather, has a gradient that fuses with the softmax's.
+    chosen = jnp.where(targets[..., None] == jnp.arange(logits.shape[-1]), logits, 0).sum(axis=-1)
+    return jnp.where(targets == PAD, 0, chosen - jax.nn.logsumexp(logits, axis=-1))
+
+
+@jax.jit(static_argnums=0)
+def _init(network: Network, key: PRNGKeyArray) -> Any:
+    return network.init(key, jnp.zeros(network.context, jnp.int32))["params"]

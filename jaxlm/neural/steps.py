@@ -1,0 +1,88 @@
+"""The pure pieces of training: the loss, one step, and many steps in one scan."""
+
+from typing import Any, Protocol, TypeVar, runtime_checkable
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxlm.model import Ids, Model
+from jaxlm.neural.feedforward import target_log_probs
+from jaxlm.neural.windows import Examples, examples_at
+from jaxlm.text.streams import PAD
+
+
+@runtime_checkable
+class Trainable(Model, Protocol):
+    """A model whose leaves are all parameters, and which scores windows of context."""
+
+    def logits(self, contexts: Array, key: Array | None = None) -> Array: ...
+
+
+M = TypeVar("M", bound=Trainable)
+
+
+def loss(model: Trainable, batch: Examples, key: PRNGKeyArray | None = None) -> Float[Array, ""]:
+    """The mean cross-entropy of the real targets, in nats. A key turns dropout on."""
+    log_probs = target_log_probs(model.logits(batch.contexts, key), batch.targets)
+    return -log_probs.sum() / jnp.maximum(jnp.count_nonzero(batch.targets != PAD), 1)
+
+
+def step(
+    model: M,
+    state: Any,
+    batch: Examples,
+    key: PRNGKeyArray | None,
+    optimizer: optax.GradientTransformation,
+) -> tuple[M, Any, Float[Array, ""]]:
+    """One update. Returns the new model, the optimiser's new state, and the loss before it.
+
+    The first state is `optimizer.init(model)`.
+    """
+
+    def objective(model: M) -> Array:
+        return loss(model, batch, key)
+
+    value, grads = jax.value_and_grad(objective)(model)
+    updates, state = optax.with_extra_args_support(optimizer).update(
+        grads, state, model, value=value, grad=grads, value_fn=objective
+    )
+    return optax.apply_updates(model, updates), state, value
+
+
+def scan_steps(
+    model: M,
+    state: Any,
+    stream: Ids,
+    positions: Int[Array, "steps batch"],
+    keys: Array,
+    optimizer: optax.GradientTransformation,
+) -> tuple[M, Any, Float[Array, " steps"]]:
+    """One step for each row of positions in the stream."""
+
+    def body(carry: tuple[M, Any], inputs: tuple[Array, Array]) -> tuple[tuple[M, Any], Array]:
+        rows, key = inputs
+        model, state, value = step(*carry, examples_at(carry[0], stream, rows), key, optimizer)
+        return (model, state), value
+
+    (model, state), losses = jax.lax.scan(body, (model, state), (positions, keys))
+    return model, state, losses
+
+
+def stream_loss(model: Trainable, stream: Ids, batch_size: int) -> Float[Array, ""]:
+    """The mean cross-entropy of a stream, holding one batch of logits at a time."""
+    stream = jnp.asarray(stream)
+
+    def total(positions: Array) -> Array:
+        contexts, targets = examples_at(model, stream, positions)
+        return target_log_probs(model.logits(contexts), targets).sum()
+
+    totals = jax.lax.map(total, in_batches(jnp.arange(len(stream)), batch_size))
+    return -totals.sum() / jnp.count_nonzero(stream != PAD)
+
+
+def in_batches(positions: Int[Array, " tokens"], batch_size: int) -> Int[Array, "steps batch"]:
+    """Rows of `batch_size` positions. Positions outside the stream fill the last."""
+    size = min(batch_size, len(positions))
+    return jnp.pad(positions, (0, -len(positions) % size), constant_values=-1).reshape(-1, size)

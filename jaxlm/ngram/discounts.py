@@ -1,0 +1,43 @@
+"""The closed-form discounts of modified Kneser-Ney."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from jaxlm.model import is_traced
+from jaxlm.ngram.counting import Counts
+from jaxlm.ngram.smoothers import adjusted_counts
+
+_FALLBACK = (0.5, 1.0, 1.5)
+
+
+def modified_discounts(counts: Counts) -> Float[Array, "order 3"]:
+    """`D_k = k - (k + 1) Y n_(k+1) / n_k` with `Y = n_1 / (n_1 + 2 n_2)` (Chen and Goodman 1998).
+
+    `n_k` n-grams have the adjusted count `k`. An order whose discounts are undefined or outside
+    `(0, k]` takes 0.5, 1 and 1.5; outside `jit`, a warning names those orders.
+    """
+    discounts, usable = _discounts(counts)
+    if not is_traced(usable) and len(orders := np.flatnonzero(~np.asarray(usable)) + 1):
+        warnings.warn(
+            f"Using the discounts 0.5, 1 and 1.5 at order {', '.join(map(str, orders))}: too few "
+            "rare n-grams to estimate them, as is usual for characters and small corpora.",
+            stacklevel=2,
+        )
+    return discounts
+
+
+@jax.jit
+def _discounts(counts: Counts) -> tuple[Float[Array, "order 3"], Bool[Array, " order"]]:
+    adjusted = [adjusted_counts(level.counts, level.predecessors) for level in counts._levels]
+    n = jnp.array([[jnp.count_nonzero(a == k) for k in (1, 2, 3, 4)] for a in adjusted], "float32")
+    k = jnp.arange(1, 4, dtype=jnp.float32)
+    # Over one denominator, a discount of exactly 0 cannot round to a tiny positive one.
+    below = (n[:, :1] + 2 * n[:, 1:2]) * n[:, :3]
+    above = k * below - (k + 1) * n[:, :1] * n[:, 1:]
+    usable = jnp.all((n[:, :3] > 0) & (above > 0), axis=1)
+    estimated = jnp.minimum(above / jnp.maximum(below, 1), k)
+    return jnp.where(usable[:, None], estimated, jnp.array(_FALLBACK, jnp.float32)), usable

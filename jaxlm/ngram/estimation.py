@@ -1,0 +1,104 @@
+"""Apply a smoother to counts, giving a model in back-off form."""
+
+import math
+from dataclasses import fields, replace
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxlm.errors import InputError, check_interval
+from jaxlm.model import is_traced
+from jaxlm.ngram.counting import Counts, Level
+from jaxlm.ngram.discounts import modified_discounts
+from jaxlm.ngram.index import take
+from jaxlm.ngram.model import BackoffModel
+from jaxlm.ngram.smoothers import Context, ModifiedKneserNey, Smoother
+
+S = TypeVar("S", bound=Smoother)
+
+
+def estimate(counts: Counts, smoother: Smoother | None = None) -> BackoffModel:
+    """The model that a smoother, by default modified Kneser-Ney, makes of the counts.
+
+    This is pure: sweep the smoother's parameters with `vmap`, or differentiate through them.
+    """
+    smoother = ModifiedKneserNey() if smoother is None else smoother
+    if isinstance(smoother, ModifiedKneserNey) and smoother.discounts is None:
+        smoother = ModifiedKneserNey(modified_discounts(counts))
+    smoother = per_order(smoother, counts.order)
+    size = counts.alphabet.size
+    log_probs, log_backoffs = [jnp.full(1, -math.log(size), jnp.float32)], []
+    for n, level in enumerate(counts._levels):
+        probs, backoffs = _weights(smoother, n, level, log_probs[-1], size)
+        log_probs.append(probs)
+        log_backoffs.append(backoffs)
+    return BackoffModel(
+        counts._indexes, tuple(log_probs[1:]), tuple(log_backoffs[1:]), counts.alphabet
+    )
+
+
+def per_order(smoother: S, order: int) -> S:
+    """Check a smoother's parameters where they are known, and give each a value for each order."""
+    if not isinstance(smoother, Smoother):
+        raise InputError(f"{smoother!r} is not a smoother; give one such as ngram.KneserNey().")
+    for parameter in fields(smoother):
+        if (value := getattr(smoother, parameter.name)) is None:
+            continue
+        name, high = f"The smoother's {parameter.name}", parameter.metadata["high"]
+        value = jnp.asarray(value, "float32") if is_traced(value) else np.asarray(value, "float32")
+        shape = (order, *np.shape(high))
+        if value.shape not in (shape, shape[1:]):
+            raise InputError(
+                f"{name} has the shape {value.shape}; give {shape[1:]} for all orders, or {shape}."
+            )
+        if not is_traced(value):
+            for item, bound in np.broadcast(value, high):
+                check_interval(name, float(item), 0, float(bound), parameter.metadata["ends"])
+        value = value.__array_namespace__().broadcast_to(value, shape)
+        smoother = replace(smoother, **{parameter.name: value})
+    return smoother
+
+
+def statistics(
+    smoother: Smoother, level: Level, num_contexts: int
+) -> tuple[Int[Array, " rows"], Context]:
+    """The counts that a smoother reads, and their sums by context, which as integers are exact."""
+    counts = smoother._counts(level.counts, level.predecessors)
+    sums = (
+        jax.ops.segment_sum(term.astype(jnp.int32), level.contexts, num_contexts)
+        for term in (counts, counts > 0, counts == 1, counts == 2)
+    )
+    return counts, Context(*sums)
+
+
+def log_masses(smoother: Smoother, h: Context, vocabulary: int) -> tuple[Array, Array]:
+    """The log back-off weight and log total of each context. An unseen one backs off whole."""
+    lent, total = smoother._mass(Context(*(x.astype(jnp.float32) for x in h)), vocabulary)
+    seen = h.total > 0
+    total = jnp.where(seen, total, 1)
+    return _log(jnp.where(seen, lent, 1) / total), total
+
+
+def interpolate(smoother: Smoother, counts: Array, total: Array, log_lower: Array) -> Array:
+    """`log(kept / total + lower)`, where `lower` is what the order below adds."""
+    return jnp.logaddexp(_log(smoother._kept(counts.astype(jnp.float32)) / total), log_lower)
+
+
+@jax.jit(static_argnames="vocabulary")
+def _weights(
+    smoother: Smoother, n: int | Array, level: Level, lower: Float[Array, " below"], vocabulary: int
+) -> tuple[Float[Array, " rows"], Float[Array, " below"]]:
+    """The log-probabilities of one order, and the log back-off weights of its contexts."""
+    smoother = jax.tree.map(lambda values: values[n], smoother)
+    counts, h = statistics(smoother, level, len(lower))
+    log_backoffs, totals = log_masses(smoother, h, vocabulary)
+    log_lower = take(log_backoffs, level.contexts) + take(lower, level.suffixes)
+    return interpolate(smoother, counts, take(totals, level.contexts), log_lower), log_backoffs
+
+
+def _log(x: Array) -> Array:
+    """A logarithm whose gradient at 0 is 0, not NaN."""
+    return jnp.where(x > 0, jnp.log(jnp.where(x > 0, x, 1)), -jnp.inf)

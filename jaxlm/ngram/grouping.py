@@ -1,0 +1,106 @@
+"""Group the positions of a stream by the n-gram that ends there, one order at a time.
+
+Each step takes the positions sorted by their (n-1)-gram, and sorts every group by the token that
+follows. That is a most-significant-digit radix sort whose digits are tokens.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Int, UInt32
+
+from jaxlm.ngram.index import MISSING, scramble, take
+from jaxlm.text.streams import PAD
+
+
+class Groups(NamedTuple):
+    """A slot holds one position. The slots of an n-gram are adjacent."""
+
+    # By slot: the position, and the row of its n-gram if that can grow, else `MISSING`.
+    positions: Int[Array, " slots"]
+    contexts: Int[Array, " slots"]
+    # By row: its first slot, and its number of slots.
+    firsts: Int[Array, " slots"]
+    sizes: Int[Array, " slots"]
+    # By position: the row of the n-gram that ends there.
+    rows: Int[Array, " slots"]
+
+
+class Rows(NamedTuple):
+    """The distinct n-grams of an order, sorted by context and then by scrambled token."""
+
+    contexts: Int[Array, " slots"]
+    tokens: Int[Array, " _slots"]
+    counts: Int[Array, " slots"]
+    # The row, one order down, of the n-gram without its oldest token.
+    suffixes: Int[Array, " slots"]
+
+
+@jax.jit
+def group_unigrams(stream: Int[Array, " slots"], boundary: int | Array) -> Groups:
+    """Group by id. Padding opens a sentence, as the boundary does."""
+    rows = jnp.where(stream == PAD, boundary, stream)
+    zeros = jnp.zeros_like(stream)
+    positions = _sort_groups(zeros, zeros + len(stream), rows.astype(jnp.uint32))
+    contexts = take(rows, positions)
+    return Groups(positions, contexts, *_runs(contexts), rows)
+
+
+@jax.jit(donate_argnames="groups")
+def extend(
+    groups: Groups, stream: Int[Array, " slots"], boundary: int | Array
+) -> tuple[Groups, Rows]:
+    """Grow every n-gram by the token after it. The stream must end with padding."""
+    slots = jnp.arange(len(stream), dtype=jnp.int32)
+    growing = groups.contexts != MISSING
+    first = jnp.where(growing, take(groups.firsts, groups.contexts), slots)
+    size = jnp.where(growing, take(groups.sizes, groups.contexts), 1)
+    tokens = jnp.where(growing, take(stream, groups.positions + 1), PAD)
+
+    source = _sort_groups(first, size, scramble(tokens))
+    positions, tokens = take(groups.positions, source) + 1, take(tokens, source)
+
+    real = tokens != PAD
+    opens = real & ((slots == first) | (tokens != jnp.roll(tokens, 1)))
+    rows = jnp.where(real, jnp.cumsum(opens, dtype=jnp.int32) - 1, MISSING)
+    firsts, counts = _runs(rows)
+    by_position = groups.rows.at[jnp.where(real, positions, len(stream))].set(rows, mode="drop")
+    contexts = jnp.where(tokens == boundary, MISSING, rows)
+
+    def by_row(values: Array, padding: int) -> Array:
+        return jnp.where(counts > 0, take(values, firsts), padding)
+
+    suffixes = jnp.where(counts > 0, take(groups.rows, by_row(positions, 0)), MISSING)
+    table = Rows(by_row(groups.contexts, MISSING), by_row(tokens, PAD), counts, suffixes)
+    return Groups(positions, contexts, firsts, counts, by_position), table
+
+
+def _sort_groups(
+    first: Int[Array, " slots"], size: Int[Array, " slots"], keys: UInt32[Array, " slots"]
+) -> Int[Array, " slots"]:
+    """Sort each group by its keys, and return the slot that each slot's item came from.
+
+    XLA sorts a lone integer far faster than a key with a value, so group, key and slot share one
+    word. A group of `m` slots needs fewer than `2m` values for the offset within it. Giving each
+    slot 2**33 values thus leaves every group room for any 32-bit key, at any size of corpus.
+    """
+    offset = jnp.arange(len(keys), dtype=jnp.int32) - first
+    bits = 32 - lax.clz(size - 1)
+    with jax.enable_x64(True):
+        wide_first, wide_keys, wide_bits, wide_offset = (
+            x.astype(jnp.uint64) for x in (first, keys, bits, offset)
+        )
+        packed = (wide_first << 33) + (wide_keys << wide_bits) + wide_offset
+        low = lax.sort(packed, is_stable=False).astype(jnp.int32)
+    return first + (low & ((1 << bits) - 1))
+
+
+def _runs(rows: Int[Array, " slots"]) -> tuple[Int[Array, " slots"], Int[Array, " slots"]]:
+    """The first slot and the number of slots of each row."""
+    slots = jnp.arange(len(rows), dtype=jnp.int32)
+    return (
+        jax.ops.segment_min(slots, rows, len(rows)),
+        jax.ops.segment_sum(jnp.ones_like(rows), rows, len(rows)),
+    )

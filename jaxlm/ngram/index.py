@@ -1,0 +1,123 @@
+"""The n-grams of one order, laid out so that the sort which counts them also indexes them.
+
+An n-gram is a row. Its key is the row of its context, one order down, and its last token; the
+row of a unigram is its id. Rows are sorted by context, then by the scrambled token. A context's
+`n` rows thus lie in hash order, and cutting the hash range into `n` equal buckets makes them a
+hash table with one bucket a row and no empty slots.
+"""
+
+from dataclasses import dataclass, field, replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Int, UInt32
+
+from jaxlm.text.streams import PAD
+
+# The row of an n-gram that is not in the table.
+MISSING = -1
+# Model files record this, and it changes whenever the layout or `scramble` does.
+LAYOUT_VERSION = 1
+# Holds nearly any bucket, since they average one row.
+_WINDOW = 8
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Index:
+    """The integer structure of one order above the first. Padding follows the real rows."""
+
+    tokens: Int[Array, " rows"]
+    # Context `c` owns the rows, and the buckets, from `starts[c]` up to `starts[c + 1]`.
+    starts: Int[Array, " contexts_and_one"]
+    # Bucket `b` holds the rows from `buckets[b]` up to `buckets[b + 1]`.
+    buckets: Int[Array, " rows+1"]
+    # The most rows in one bucket and in one context, rounded up. Counts made under `jit` have no
+    # static bound on a bucket.
+    window: int | None = field(metadata={"static": True})
+    width: int = field(metadata={"static": True})
+
+    @property
+    def size(self) -> Int[Array, ""]:
+        """The number of real rows."""
+        return self.starts[-1]
+
+    def span(self, context: Int[Array, "*n"]) -> tuple[Int[Array, "*n"], Int[Array, "*n"]]:
+        """The first row of each context, and how many it has. A missing context has none."""
+        start = take(self.starts, context)
+        return start, take(self.starts, context + 1) - start
+
+    def find(self, context: Int[Array, " n"], token: Int[Array, " n"]) -> Int[Array, " n"]:
+        """The row of each n-gram, or `MISSING`. Whole keys are compared."""
+        start, size = self.span(context)
+        window = min(self.window or _WINDOW, len(self.tokens))
+        # Most contexts fit in the window. They skip their bucket, and save a cache miss.
+        large = size > window
+        bucket = jnp.where(large, _bucket(start, size, token), MISSING)
+        # The barriers keep XLA from repeating this arithmetic in every loop that waits on memory.
+        first = jnp.where(large, take(self.buckets, lax.optimization_barrier(bucket)), start)
+
+        def probe(n: int | Array, found: Array) -> Array:
+            at = lax.optimization_barrier(jnp.minimum(first + n * window, len(self.tokens) - window))
+            stored = jax.vmap(lambda row: lax.dynamic_slice_in_dim(self.tokens, row, window))(at)
+            rows = at[:, None] + jnp.arange(window, dtype=jnp.int32)
+            owned = (start[:, None] <= rows) & (rows < (start + size)[:, None])
+            hit = jnp.max(jnp.where(owned & (stored == token[:, None]), rows, MISSING), axis=1)
+            return lax.optimization_barrier(jnp.maximum(found, hit))
+
+        missing = jnp.full_like(first, MISSING)
+        if self.window is None:
+            return lax.fori_loop(0, jnp.diff(self.buckets).max() // window + 1, probe, missing)
+        return probe(0, missing)
+
+
+def build_index(
+    contexts: Int[Array, " rows"], tokens: Int[Array, " rows"], num_contexts: int, vocabulary: int
+) -> Index:
+    """Index rows that are sorted by context and scrambled token, and padded with `PAD` tokens."""
+    real = tokens != PAD
+    starts = _offsets(jnp.where(real, contexts, num_contexts), num_contexts)
+    start = take(starts, contexts)
+    bucket = _bucket(start, take(starts, contexts + 1) - start, tokens)
+    buckets = _offsets(jnp.where(real, bucket, len(tokens)), len(tokens))
+    return Index(tokens, starts, buckets, window=None, width=vocabulary)
+
+
+def tighten(index: Index) -> Index:
+    """On the host, replace worst-case bounds by round numbers just above the true ones."""
+    bucket, context = np.asarray(_largest(index.buckets, index.starts)).tolist()
+    window = max(-(-bucket // 4) * 4, _WINDOW)
+    return replace(index, window=window, width=min(capacity(context), index.width))
+
+
+def scramble(token: Int[Array, "*n"]) -> UInt32[Array, "*n"]:
+    """Fibonacci hashing (Knuth, TAOCP 6.4). The multiplier is odd, so no two ids collide."""
+    return token.astype(jnp.uint32) * jnp.uint32(0x9E3779B1)
+
+
+def take(table: Array, row: Int[Array, "*n"]) -> Array:
+    """`table[row]`, where `MISSING` reads row 0, which costs no cache miss."""
+    return jnp.asarray(table).at[row].get(mode="clip", wrap_negative_indices=False)
+
+
+def capacity(size: int) -> int:
+    """Round a table's size up, so that similar sizes share a compilation."""
+    step = 1 << max(size.bit_length() - (5 if size > 1 << 16 else 0), 8)
+    return max(-(-size // step), 1) * step
+
+
+def _bucket(start: Array, size: Array, token: Array) -> Array:
+    return start + lax.mulhi(scramble(token), size.astype(jnp.uint32)).astype(jnp.int32)
+
+
+def _offsets(segments: Array, count: int) -> Array:
+    """Where each run of sorted segment ids starts, and where the last one stops."""
+    sizes = jax.ops.segment_sum(jnp.ones_like(segments), segments + 1, count + 1, True)
+    return jnp.cumsum(sizes, dtype=jnp.int32)
+
+
+@jax.jit
+def _largest(*offsets: Array) -> Array:
+    return jnp.array([jnp.diff(table).max() for table in offsets])

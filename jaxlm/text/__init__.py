@@ -1,0 +1,1 @@
+"""Files to token streams. Nothing here imports JAX."""

@@ -1,0 +1,96 @@
+"""Token streams: the ids in them, their sentences, and padded views of them.
+
+A stream is one flat int32 array. Each sentence ends with the boundary id, and none leads the
+stream. `PAD` scores zero, separates documents, and reads as a boundary in a context.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from jaxlm.errors import InputError, check_integer
+from jaxlm.limits import MAX_VOCABULARY
+
+PAD = -1
+
+
+@dataclass(frozen=True)
+class Alphabet:
+    """The ids that a model predicts: `0 <= id < size`, two of them with a special meaning."""
+
+    size: int
+    boundary: int = 0
+    unknown: int | None = None
+
+    def __post_init__(self) -> None:
+        check_integer("The vocabulary size", self.size, 1, MAX_VOCABULARY)
+        check_integer("The boundary id", self.boundary, 0, self.size - 1)
+        if self.unknown is not None:
+            check_integer("The unknown id", self.unknown, 0, self.size - 1)
+        if self.unknown == self.boundary:
+            raise InputError("The unknown id is the boundary id; give another, or None.")
+
+
+class Batch(NamedTuple):
+    """One sentence a row, its boundary included. `mask` is false where `ids` is `PAD`."""
+
+    ids: Int[np.ndarray, "sentences length"]
+    mask: Bool[np.ndarray, "sentences length"]
+
+
+def as_stream(ids: Any, alphabet: Alphabet) -> Int[np.ndarray, " tokens"]:
+    """Check ids on the host, because a device silently clamps an index that is out of range."""
+    stream = np.asarray(ids)
+    if stream.ndim != 1 or (stream.size and stream.dtype.kind not in "iu"):
+        raise InputError(
+            f"A stream is a flat array of integer ids, not {stream.dtype} of shape "
+            f"{stream.shape}; encode text with a Tokenizer, and flatten a batch."
+        )
+    if stream.size and (stream.min() < PAD or stream.max() >= alphabet.size):
+        position = np.argmax((stream < PAD) | (stream >= alphabet.size))
+        raise InputError(
+            f"The id {stream[position]} at position {position} is outside 0 to "
+            f"{alphabet.size - 1}; encode the text with the model's own tokenizer."
+        )
+    return stream.astype(np.int32, copy=False)
+
+
+def as_corpus(ids: Any, alphabet: Alphabet) -> Int[np.ndarray, " tokens"]:
+    """`as_stream`, for work that needs at least one token."""
+    stream = as_stream(ids, alphabet)
+    if stream.max(initial=PAD) == PAD:
+        raise InputError("The stream holds no tokens; give at least one sentence.")
+    return stream
+
+
+def sentence_spans(
+    stream: Int[np.ndarray, " tokens"], boundary: int
+) -> tuple[Int[np.ndarray, " sentences"], Int[np.ndarray, " sentences"]]:
+    """Where each sentence starts and stops. Padding or the end may cut one short."""
+    real = stream != PAD
+    last = real & ((stream == boundary) | np.append(~real[1:], True))
+    first = real & np.roll(last | ~real, 1)
+    return np.flatnonzero(first), np.flatnonzero(last) + 1
+
+
+def batches(
+    stream: Any, alphabet: Alphabet, batch_size: int, *, length: int | None = None
+) -> Iterator[Batch]:
+    """The sentences of a stream, in order, as padded batches of `batch_size` rows.
+
+    Without `length`, a batch is as wide as the power of two that holds its longest sentence, so
+    that few shapes are compiled. Rows of padding fill the last batch.
+    """
+    check_integer("The batch size", batch_size, 1)
+    stream = as_stream(stream, alphabet)
+    starts, stops = sentence_spans(stream, alphabet.boundary)
+    if length is not None:
+        check_integer("The batch length", length, int(np.max(stops - starts, initial=1)))
+    spans = np.pad([starts, stops], [(0, 0), (0, -len(starts) % batch_size)])
+    for start, stop in spans.reshape(2, -1, batch_size, 1).swapaxes(0, 1):
+        positions = start + np.arange(length or 1 << int(np.max(stop - start) - 1).bit_length())
+        mask = positions < stop
+        yield Batch(np.where(mask, stream.take(positions, mode="clip"), PAD), mask)

@@ -1,0 +1,164 @@
+"""Text to ids and back."""
+
+from collections.abc import Iterable
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from jaxtyping import Int
+
+from jaxlm.errors import InputError, check_choice, check_integer
+from jaxlm.limits import MAX_VOCABULARY, check_tokens
+from jaxlm.text import vocabulary as vocabularies
+from jaxlm.text.reading import Text, TextLike, as_text, documents
+from jaxlm.text.streams import PAD, Alphabet, as_stream, sentence_spans
+from jaxlm.text.units import UNITS, Pieces, cut, unify
+from jaxlm.text.vocabulary import BOUNDARY, RESERVED, UNKNOWN
+
+Stream = Int[np.ndarray, " _tokens"]
+
+_BYTE_NAMES = [chr(byte) if 32 <= byte < 127 else f"<0x{byte:02X}>" for byte in range(256)]
+
+
+class Tokenizer:
+    """A unit and a vocabulary. `tokenize` makes one from a corpus.
+
+    Words and characters are numbered from 2, after `</s>` and `<unk>`. A byte is its own id, and
+    LF is the boundary.
+    """
+
+    def __init__(self, unit: str, vocabulary: Iterable[str] | None = None) -> None:
+        check_choice("The unit", unit, UNITS)
+        if (unit == "byte") != (vocabulary is None):
+            raise InputError("Give a vocabulary for words or characters, and none for bytes.")
+        self._unit = unit
+        self._tokens = (
+            pa.array(_BYTE_NAMES, pa.large_string())
+            if vocabulary is None
+            else vocabularies.from_list(vocabulary, unit)
+        )
+
+    @classmethod
+    def _of(cls, unit: str, tokens: pa.Array) -> Self:
+        """Adopt a vocabulary that is already numbered and checked."""
+        tokenizer = cls.__new__(cls)
+        tokenizer._unit, tokenizer._tokens = unit, tokens
+        return tokenizer
+
+    def __repr__(self) -> str:
+        return f"<Tokenizer of {self.alphabet.size:,} {self.unit}s>"
+
+    @property
+    def unit(self) -> str:
+        return self._unit
+
+    @property
+    def alphabet(self) -> Alphabet:
+        if self.unit == "byte":
+            return Alphabet(256, boundary=ord("\n"))
+        return Alphabet(len(self._tokens), BOUNDARY, UNKNOWN)
+
+    def encode(self, text: TextLike, *, keep_blank: bool = False) -> Stream:
+        """The stream of a text. Blank lines are skipped unless kept, or the unit is the byte."""
+        return self._encode(text, keep_blank)[0]
+
+    def encode_prompt(self, text: str) -> Stream:
+        """The ids of a sentence's beginning: no boundary follows, and a last blank is kept."""
+        return self.encode(text + self._separator + ".", keep_blank=True)[:-2]
+
+    def decode(self, ids: Any) -> list[str]:
+        """The sentences of a stream, or of a padded batch, as text."""
+        rows = np.atleast_2d(ids)
+        stream = as_stream(rows.ravel(), self.alphabet)
+        stream = np.pad(stream.reshape(rows.shape), [(0, 0), (0, 1)], constant_values=PAD).ravel()
+        boundary = self.alphabet.boundary
+        starts, stops = sentence_spans(stream, boundary)
+        spans = zip(starts, stops - (stream[stops - 1] == boundary), strict=True)
+        if self.unit == "byte":
+            data = stream.astype(np.uint8).tobytes()
+            return [data[start:stop].decode(errors="replace") for start, stop in spans]
+        tokens = self.tokens(stream)
+        return [self._separator.join(tokens[start:stop]) for start, stop in spans]
+
+    def tokens(self, ids: Any) -> list[str]:
+        """The name of each id, and an empty string for padding."""
+        stream = as_stream(ids, self.alphabet)
+        return self._tokens.take(pa.array(stream, mask=stream == PAD)).fill_null("").to_pylist()
+
+    @property
+    def _separator(self) -> str:
+        return " " if self.unit == "word" else ""
+
+    def _encode(self, text: TextLike, keep_blank: bool) -> tuple[Stream, list[int]]:
+        """The stream, and how many bytes of each document are in it."""
+        parts = [cut(document, self.unit) for document in documents(text)]
+        if not parts:
+            return np.zeros(0, np.int32), []
+        types, codes = unify(parts)
+        if self.unit == "byte":
+            ids, keep_blank = types.to_numpy(), True
+        else:
+            ids = vocabularies.look_up(types, self._tokens)
+        sizes = [int(part.line_bytes[keep_blank | (part.line_tokens > 0)].sum()) for part in parts]
+        return _assemble(parts, codes, ids, self.alphabet.boundary, keep_blank), sizes
+
+
+def tokenize(
+    text: TextLike,
+    *,
+    unit: str = "word",
+    min_count: int = 1,
+    max_size: int | None = None,
+    vocabulary: Iterable[str] | None = None,
+) -> tuple[Tokenizer, Stream]:
+    """Choose a vocabulary and encode a training text, in one pass over it.
+
+    The vocabulary holds the tokens seen `min_count` times or more, at most `max_size` of them
+    with `</s>` and `<unk>`; or else it is the given list. Other tokens become `<unk>`.
+    """
+    check_choice("The unit", unit, UNITS)
+    check_integer("The minimum count", min_count, 1)
+    if max_size is not None:
+        check_integer("The maximum vocabulary size", max_size, len(RESERVED) + 1, MAX_VOCABULARY)
+    text = as_text(text)
+    if unit == "byte" or vocabulary is not None:
+        if min_count != 1 or max_size is not None:
+            raise InputError(
+                "Bytes and a given list are fixed vocabularies; leave out the minimum count and "
+                "the maximum size."
+            )
+        tokenizer = Tokenizer(unit, vocabulary)
+        return tokenizer, encode_corpus(tokenizer, text)[0]
+    parts = [cut(document, unit) for document in documents(text)]
+    _check_filled(text, [len(part.codes) for part in parts])
+    types, codes = unify(parts)
+    counts = np.sum([np.bincount(part, minlength=len(types)) for part in codes], axis=0)
+    tokens, ids = vocabularies.most_frequent(types, counts, min_count, max_size)
+    return Tokenizer._of(unit, tokens), _assemble(parts, codes, ids, BOUNDARY, keep_blank=False)
+
+
+def encode_corpus(tokenizer: Tokenizer, text: TextLike) -> tuple[Stream, int]:
+    """The stream of a text to train or evaluate on, and the number of bytes that it covers."""
+    text = as_text(text)
+    stream, sizes = tokenizer._encode(text, keep_blank=False)
+    _check_filled(text, sizes)
+    return stream, sum(sizes)
+
+
+def _check_filled(text: Text, sizes: list[int]) -> None:
+    empty = [document.name for document, n in zip(documents(text), sizes, strict=True) if n == 0]
+    if empty or not sizes:
+        name = empty[0] if empty else "The list of files"
+        raise InputError(f"{name} is empty or blank; give text with one sentence a line.")
+
+
+def _assemble(
+    parts: list[Pieces], codes: list[np.ndarray], ids: np.ndarray, boundary: int, keep_blank: bool
+) -> Stream:
+    """End each line with the boundary, and put `PAD` between documents."""
+    check_tokens(sum(len(part.codes) + len(part.line_tokens) for part in parts))
+    streams = []
+    for part, part_codes in zip(parts, codes, strict=True):
+        lengths = part.line_tokens[keep_blank | (part.line_tokens > 0)]
+        streams += [np.insert(ids.take(part_codes), np.cumsum(lengths), boundary), [PAD]]
+    return np.concatenate(streams[:-1], dtype=np.int32)
