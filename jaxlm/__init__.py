@@ -1,0 +1,7 @@
+"""Classic language models as pure JAX functions, at accelerator speed."""
+
+import lazy_loader
+
+# The public names are listed in `__init__.pyi`, and imported on first use, so that the command
+# line can answer without starting JAX.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

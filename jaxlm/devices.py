@@ -1,5 +1,6 @@
 """Which device runs the work, and whether the work fits on it."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -22,16 +23,21 @@ def current() -> jax.Device:
 
 
 def find(name: str) -> jax.Device:
-    """The device called `cpu`, `gpu` or `tpu`, with an optional index as in `gpu:1`."""
+    """The device called `cpu`, `gpu` or `tpu`, with an optional index; `auto` is JAX's choice."""
     platform, _, index = name.partition(":")
-    if platform not in ("cpu", "gpu", "tpu") or not (index or "0").isdecimal():
+    if platform not in ("auto", "cpu", "gpu", "tpu") or not (index or "0").isdecimal():
         raise InputError(f"The device is {name!r}; choose auto, cpu, gpu, tpu, or one like gpu:1.")
     try:
-        found = jax.local_devices(backend=platform)
-    except RuntimeError:
-        remedy = f"If this machine has one, run: {INSTALL[platform]}." if platform in INSTALL else ""
+        found = jax.local_devices(backend=None if platform == "auto" else platform)
+    except (RuntimeError, AssertionError) as error:
+        if platform in INSTALL:
+            raise InputError(
+                f"JAX can use no {platform.upper()} here. Pass --device cpu, or if this machine "
+                f"has one, run: {INSTALL[platform]}."
+            ) from None
         raise InputError(
-            f"JAX can use no {platform.upper()} here. {remedy or 'Unset JAX_PLATFORMS.'}"
+            f"JAX cannot start ({str(error).partition(os.linesep)[0] or 'no device'}). Pass "
+            f"--device cpu, unset JAX_PLATFORMS, or for an NVIDIA GPU run: {INSTALL['gpu']}."
         ) from None
     if int(index or 0) >= len(found):
         raise InputError(f"There is no {name}; the last is {platform}:{len(found) - 1}.")

@@ -35,6 +35,10 @@ class Model(Protocol):
         """The distribution of the token that follows `context`, a stream of any length."""
 
 
+def scoring_width(model: Model) -> int:
+    return getattr(model, "scoring_width", model.alphabet.size)
+
+
 def last_tokens(context: Ids, size: int) -> Int[Array, " size"]:
     """The end of a context, with padding before it if it is short."""
     padded = jnp.pad(jnp.asarray(context, jnp.int32), (size, 0), constant_values=PAD)

@@ -10,8 +10,8 @@ from jaxtyping import Array, Float, Int
 
 from jaxlm import devices
 from jaxlm.errors import check_integer
-from jaxlm.model import Ids, Model
-from jaxlm.text.streams import PAD, Alphabet, as_stream, sentence_spans
+from jaxlm.model import Ids, Model, scoring_width
+from jaxlm.text.streams import PAD, Alphabet, as_stream, is_unknown, sentence_spans
 
 _BLOCKS_IN_FLIGHT = 4
 
@@ -41,8 +41,7 @@ def score_tokens(
     stream = as_stream(stream, model.alphabet)
     overlap = model.context_size
     if block_size is None:
-        width = getattr(model, "scoring_width", model.alphabet.size)
-        block_size = max(devices.working_set() // width, overlap, 32)
+        block_size = max(devices.working_set() // scoring_width(model), overlap, 32)
     check_integer("The block size", block_size, 1)
     model = jax.device_put(model)
     padded = np.pad(stream, (overlap, -len(stream) % block_size), constant_values=PAD)
@@ -69,10 +68,6 @@ def sum_sentences(scores: np.ndarray, stream: np.ndarray, alphabet: Alphabet) ->
         tokens=stops - starts,
         oov=np.add.reduceat(is_unknown(stream, alphabet), starts, dtype=np.int64),
     )
-
-
-def is_unknown(stream: np.ndarray, alphabet: Alphabet) -> np.ndarray:
-    return stream == (alphabet.size if alphabet.unknown is None else alphabet.unknown)
 
 
 def next_log_probs(model: Model, context: Any = ()) -> Float[np.ndarray, " vocabulary"]:

@@ -18,7 +18,10 @@ from jaxlm.text.streams import PAD, Alphabet
 MAX_CONTEXT = 1024
 
 _ACTIVATIONS = {"relu": nn.relu, "tanh": nn.tanh}
-_INITIALIZERS = {"lecun": nn.initializers.lecun_normal(), "xavier": nn.initializers.xavier_uniform()}
+_INITIALIZERS = {
+    "lecun": nn.initializers.lecun_normal(),
+    "xavier": nn.initializers.xavier_uniform(),
+}
 _DTYPES = ("float32", "bfloat16")
 
 
@@ -46,7 +49,11 @@ class Network(nn.Module):
         # A token's row has one input, so LeCun's rule would read the vocabulary as the fan-in.
         embed_init = init if self.initializer == "xavier" else nn.linear.default_embed_init
         table = self.param("embedding", embed_init, (self.vocabulary, self.embedding), jnp.float32)
-        x = dropout(table[windows].reshape(*windows.shape[:-1], self.context * self.embedding).astype(self.dtype))
+        x = dropout(
+            table[windows]
+            .reshape(*windows.shape[:-1], self.context * self.embedding)
+            .astype(self.dtype)
+        )
         for n, features in enumerate(self.hidden):
             x = dropout(_ACTIVATIONS[self.activation](dense(features, f"hidden_{n}")(x)))
         if not self.tied:

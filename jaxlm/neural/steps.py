@@ -1,5 +1,6 @@
 """The pure pieces of training: the loss, one step, and many steps in one scan."""
 
+from functools import partial
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from jaxlm import devices
 from jaxlm.model import Ids, Model
 from jaxlm.neural.feedforward import target_log_probs
 from jaxlm.neural.windows import Examples, examples_at
@@ -60,13 +62,17 @@ def scan_steps(
     optimizer: optax.GradientTransformation,
 ) -> tuple[M, Any, Float[Array, " steps"]]:
     """One step for each row of positions in the stream."""
+    # One gather for all the steps is faster than a small one in each, where it fits.
+    early = positions.size * model.context_size <= devices.working_set()
+    gather = partial(examples_at, model, stream)
 
-    def body(carry: tuple[M, Any], inputs: tuple[Array, Array]) -> tuple[tuple[M, Any], Array]:
-        rows, key = inputs
-        model, state, value = step(*carry, examples_at(carry[0], stream, rows), key, optimizer)
+    def body(carry: tuple[M, Any], inputs: tuple[Any, Array]) -> tuple[tuple[M, Any], Array]:
+        batch, key = inputs
+        model, state, value = step(*carry, batch if early else gather(batch), key, optimizer)
         return (model, state), value
 
-    (model, state), losses = jax.lax.scan(body, (model, state), (positions, keys))
+    inputs = gather(positions) if early else positions, keys
+    (model, state), losses = jax.lax.scan(body, (model, state), inputs)
     return model, state, losses
 
 

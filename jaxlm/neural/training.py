@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from jaxlm import devices
 from jaxlm.errors import InputError, check_integer
 from jaxlm.limits import check_tokens
-from jaxlm.model import Ids, is_traced
+from jaxlm.model import Ids, is_traced, scoring_width
 from jaxlm.neural.recipe import Recipe, check_recipe, make_optimizer
 from jaxlm.neural.steps import M, in_batches, scan_steps, stream_loss
 from jaxlm.text.streams import as_corpus
@@ -93,7 +93,9 @@ def train(
         positions, keys = _shuffle(stream, key, run.epochs, recipe)
         for first in range(0, steps, per_call):
             size = min(per_call, steps - first)
-            model, state, values = _advance(model, state, stream, positions, keys, recipe, first, size)
+            model, state, values = _advance(
+                model, state, stream, positions, keys, recipe, first, size
+            )
             losses.append(np.asarray(values))
             if not (finite := np.isfinite(losses[-1])).all():
                 raise _divergence(epoch * steps + first + int(finite.argmin()) + 1, steps)
@@ -117,8 +119,10 @@ def _train(model: M, stream: Array, key: Array, recipe: Recipe, valid: Array | N
         model, state, losses = _advance(model, state, stream, positions, keys, recipe, 0, len(keys))
         return _record(run, model, losses, valid, recipe), state, model
 
-    start = (*_start(model, stream, recipe), model)
-    return jax.lax.while_loop(lambda carry: _continues(carry[0], recipe), epoch, start)[0]
+    run, state = _start(model, stream, recipe)
+    return jax.lax.while_loop(
+        lambda carry: _continues(carry[0], recipe), epoch, (run, state, model)
+    )[0]
 
 
 @jax.jit
@@ -158,7 +162,7 @@ def _advance(
 def _record(run: Run[M], model: M, losses: Array, valid: Array | None, recipe: Recipe) -> Run[M]:
     """Close an epoch: validate, and keep the model if it is sound and the best so far."""
     sound = jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(model)]))
-    best, valid_loss = jnp.bool(True), jnp.nan
+    best, valid_loss = jnp.bool(True), jnp.float32(jnp.nan)
     if valid is not None:
         valid_loss = stream_loss(model, valid, recipe.batch_size)
         sound &= jnp.isfinite(valid_loss)
@@ -190,7 +194,7 @@ def _steps_per_epoch(stream: Array, recipe: Recipe) -> int:
 def _plan(model: M, tokens: int, recipe: Recipe) -> int:
     """Refuse a run that cannot fit in memory, and say how many steps one call should take."""
     parameters, batch = optax.tree.size(model), min(recipe.batch_size, tokens)
-    activations = batch * getattr(model, "scoring_width", model.alphabet.size)
+    activations = batch * scoring_width(model)
     history = recipe.epochs * tokens // batch
     devices.require_memory(
         4 * (8 * parameters + 3 * activations + 4 * tokens + 2 * history),

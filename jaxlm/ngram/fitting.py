@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxlm.errors import InputError
 from jaxlm.ngram.counting import Counts
 from jaxlm.ngram.estimation import interpolate, log_masses, per_order, statistics
 from jaxlm.ngram.index import MISSING, capacity, take
@@ -83,7 +82,9 @@ def _maximise(start: S, counts: Array, contexts: Context, real: Array, vocabular
     def step(_: Array, carry: tuple[S, Any]) -> tuple[S, Any]:
         x, state = carry
         updates, state = optimizer.update(jax.grad(loss)(x), state)
-        return optax.projections.projection_box(optax.apply_updates(x, updates), -_RANGE, _RANGE), state
+        return optax.projections.projection_box(
+            optax.apply_updates(x, updates), -_RANGE, _RANGE
+        ), state
 
     x = jax.tree.map(lambda value: jnp.clip(free(value), -_RANGE, _RANGE), start)
     x, _ = jax.lax.fori_loop(0, _STEPS, step, (x, optimizer.init(x)))

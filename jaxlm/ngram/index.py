@@ -60,7 +60,9 @@ class Index:
         first = jnp.where(large, take(self.buckets, lax.optimization_barrier(bucket)), start)
 
         def probe(n: int | Array, found: Array) -> Array:
-            at = lax.optimization_barrier(jnp.minimum(first + n * window, len(self.tokens) - window))
+            at = lax.optimization_barrier(
+                jnp.minimum(first + n * window, len(self.tokens) - window)
+            )
             stored = jax.vmap(lambda row: lax.dynamic_slice_in_dim(self.tokens, row, window))(at)
             rows = at[:, None] + jnp.arange(window, dtype=jnp.int32)
             owned = (start[:, None] <= rows) & (rows < (start + size)[:, None])

@@ -66,6 +66,10 @@ def as_corpus(ids: Any, alphabet: Alphabet) -> Int[np.ndarray, " tokens"]:
     return stream
 
 
+def is_unknown(stream: np.ndarray, alphabet: Alphabet) -> np.ndarray:
+    return stream == (alphabet.size if alphabet.unknown is None else alphabet.unknown)
+
+
 def sentence_spans(
     stream: Int[np.ndarray, " tokens"], boundary: int
 ) -> tuple[Int[np.ndarray, " sentences"], Int[np.ndarray, " sentences"]]:

@@ -1,5 +1,6 @@
 """Text to ids and back."""
 
+import warnings
 from collections.abc import Iterable
 from typing import Any, Self
 
@@ -11,7 +12,7 @@ from jaxlm.errors import InputError, check_choice, check_integer
 from jaxlm.limits import MAX_VOCABULARY, check_tokens
 from jaxlm.text import vocabulary as vocabularies
 from jaxlm.text.reading import Text, TextLike, as_text, documents
-from jaxlm.text.streams import PAD, Alphabet, as_stream, sentence_spans
+from jaxlm.text.streams import PAD, Alphabet, as_stream, is_unknown, sentence_spans
 from jaxlm.text.units import UNITS, Pieces, cut, unify
 from jaxlm.text.vocabulary import BOUNDARY, RESERVED, UNKNOWN
 
@@ -142,14 +143,28 @@ def encode_corpus(tokenizer: Tokenizer, text: TextLike) -> tuple[Stream, int]:
     text = as_text(text)
     stream, sizes = tokenizer._encode(text, keep_blank=False)
     _check_filled(text, sizes)
+    warn_if_unknown(stream, tokenizer.alphabet, str(text))
     return stream, sum(sizes)
+
+
+def warn_if_unknown(stream: Stream, alphabet: Alphabet, name: str) -> None:
+    unknown = np.count_nonzero(is_unknown(stream, alphabet))
+    tokens = np.count_nonzero((stream != PAD) & (stream != alphabet.boundary))
+    if 2 * unknown > tokens:
+        warnings.warn(
+            f"{unknown / tokens:.0%} of the tokens in {name} are unknown to the model; check that "
+            "its language, case and spacing match the model's vocabulary.",
+            stacklevel=3,
+        )
 
 
 def _check_filled(text: Text, sizes: list[int]) -> None:
     empty = [document.name for document, n in zip(documents(text), sizes, strict=True) if n == 0]
     if empty or not sizes:
-        name = empty[0] if empty else "The list of files"
-        raise InputError(f"{name} is empty or blank; give text with one sentence a line.")
+        name = empty[0] if empty else "the list of files"
+        raise InputError(
+            f"There are no tokens in {name}: it is empty or blank. Give one sentence a line."
+        )
 
 
 def _assemble(
@@ -157,7 +172,7 @@ def _assemble(
 ) -> Stream:
     """End each line with the boundary, and put `PAD` between documents."""
     check_tokens(sum(len(part.codes) + len(part.line_tokens) for part in parts))
-    streams = []
+    streams: list[Any] = []
     for part, part_codes in zip(parts, codes, strict=True):
         lengths = part.line_tokens[keep_blank | (part.line_tokens > 0)]
         streams += [np.insert(ids.take(part_codes), np.cumsum(lengths), boundary), [PAD]]

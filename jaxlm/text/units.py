@@ -70,7 +70,7 @@ def unify(parts: list[Pieces]) -> tuple[pa.Array, list[Int[np.ndarray, " _"]]]:
 
 def split_lines(data: bytes) -> pa.Array:
     """The lines of decoded text, without their ends."""
-    return pc.split_pattern(_strings(data, np.array([0, len(data)])), "\n").values[:-1]
+    return pc.split_pattern(strings(data, np.array([0, len(data)])), "\n").values[:-1]
 
 
 def _chunks(name: str, data: bytes) -> Iterator[_Chunk]:
@@ -112,7 +112,7 @@ def _characters(chunk: _Chunk) -> Pieces:
     trimmed = pc.ascii_trim(lines, BLANKS)
     data = np.frombuffer(trimmed.buffers()[2] or b"", np.uint8, _lengths(trimmed).sum())
     starts = np.flatnonzero(data & 0xC0 != 0x80)  # all but UTF-8's continuation bytes
-    characters = _strings(data, np.append(starts, len(data)))
+    characters = strings(data, np.append(starts, len(data)))
     return _pieces(characters, pc.utf8_length(trimmed).to_numpy(), lines)
 
 
@@ -121,7 +121,9 @@ def _bytes(data: bytes) -> Pieces:
     codes = np.frombuffer(end_last_line(data), np.uint8)
     ends = codes == ord("\n")
     line_bytes = np.diff(np.flatnonzero(ends), prepend=-1)
-    return Pieces(pa.array(np.arange(256, dtype=np.int32)), codes[~ends], line_bytes - 1, line_bytes)
+    return Pieces(
+        pa.array(np.arange(256, dtype=np.int32)), codes[~ends], line_bytes - 1, line_bytes
+    )
 
 
 def _pieces(tokens: pa.Array, line_tokens: np.ndarray, lines: pa.Array) -> Pieces:
@@ -129,10 +131,11 @@ def _pieces(tokens: pa.Array, line_tokens: np.ndarray, lines: pa.Array) -> Piece
     return Pieces(coded.dictionary, coded.indices.to_numpy(), line_tokens, _lengths(lines) + 1)
 
 
-def _strings(data: bytes | np.ndarray, offsets: np.ndarray) -> pa.Array:
+def strings(data: bytes | np.ndarray, offsets: np.ndarray) -> pa.Array:
+    """The pieces of UTF-8 `data` between consecutive offsets, without a copy."""
     buffers = pa.py_buffer(offsets.astype(np.int64, copy=False)), pa.py_buffer(data)
     return pa.LargeStringArray.from_buffers(len(offsets) - 1, *buffers)
 
 
-def _lengths(strings: pa.Array) -> np.ndarray:
-    return pc.binary_length(strings).to_numpy()
+def _lengths(values: pa.Array) -> np.ndarray:
+    return pc.binary_length(values).to_numpy()

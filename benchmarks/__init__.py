@@ -1,0 +1,1 @@
+"""jaxlm beside its peers, measured in one run. `docs/benchmarks.md` gives the method."""

@@ -1,0 +1,89 @@
+"""The `jaxlm` command. Its modules import JAX inside the commands, so `--help` is quick."""
+
+import io
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Annotated, NoReturn
+
+import typer
+
+from jaxlm.cli import demo, generate, info, measure, split, train_mlp, train_ngram
+from jaxlm.cli.output import note
+from jaxlm.errors import InputError
+
+app = typer.Typer(
+    help="Classic language models as pure JAX functions, at accelerator speed.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+train = typer.Typer(help="Train a model on text.", no_args_is_help=True, rich_markup_mode=None)
+train.command("ngram")(train_ngram.train_ngram)
+train.command("mlp")(train_mlp.train_mlp)
+app.add_typer(train, name="train")
+app.command("demo")(demo.demo)
+app.command("eval")(measure.evaluate)
+app.command("score")(measure.score)
+app.command("sample")(generate.sample)
+app.command("next")(generate.next_tokens)
+app.command("split")(split.split)
+app.command("info")(info.info)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"jaxlm {version('jaxlm')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    """The process: its signals and streams, then `run`."""
+    # Exiting by an exception lets a half-written file be removed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    run(sys.argv[1:])
+
+
+def run(arguments: Sequence[str]) -> None:
+    """Run one command. A warning is one line, and so is any failure that a user can mend."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+            try:
+                app(arguments, prog_name="jaxlm")
+            finally:
+                sys.stdout.flush()
+    except InputError as error:
+        _fail(str(error))
+    except OSError as error:
+        # Python would flush standard output again as it exits, and print a second error.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        if isinstance(error, BrokenPipeError):
+            sys.exit(1)
+        _fail(f"{error}. Check the path, its permissions and the free space.")
+    except (MemoryError, RuntimeError, ValueError) as error:
+        exhausted = any(sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory"))
+        if not exhausted and not isinstance(error, MemoryError):
+            raise
+        _fail("Out of memory. Use less text, a smaller model or batch, or a larger device.")
+
+
+def _fail(message: str) -> NoReturn:
+    note(f"error: {message}")
+    sys.exit(1)

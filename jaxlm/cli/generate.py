@@ -1,0 +1,55 @@
+"""`jaxlm sample` and `jaxlm next`."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+import jaxlm
+from jaxlm.cli import options
+from jaxlm.cli.output import note, to_json, visible
+from jaxlm.cli.runtime import start_jax
+
+
+def sample(
+    model: options.ModelPath,
+    count: Annotated[int, Option(metavar="N", help="How many sentences.")] = 10,
+    prompt: Annotated[str, Option(metavar="TEXT", help="How each sentence begins.")] = "",
+    seed: options.Seed = 0,
+    max_length: Annotated[int, Option(metavar="N", help="The most tokens to draw.")] = 200,
+    temperature: Annotated[float, Option(metavar="X", help="0 takes the likeliest token.")] = 1.0,
+    top_k: Annotated[int | None, Option(metavar="K", help="Draw among the K likeliest.")] = None,
+    top_p: Annotated[
+        float | None, Option(metavar="P", help="Draw among the likeliest that add up to P.")
+    ] = None,
+    device: options.Device = "auto",
+) -> None:
+    """Draw sentences from a model, one a line."""
+    device = start_jax(device)
+    sentences = jaxlm.TextModel.load(model).sample(
+        count,
+        prompt=prompt,
+        seed=seed,
+        max_length=max_length,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+    )
+    print("\n".join(sentences))
+    note(f"Sampled on {device}.")
+
+
+def next_tokens(
+    model: options.ModelPath,
+    text: Annotated[str, Argument(metavar="TEXT", help="The start of a sentence; may be empty.")],
+    top: Annotated[int, Option(metavar="K", help="How many tokens to list.")] = 10,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """List the likeliest next tokens, with their probabilities."""
+    device = start_jax(device)
+    ranked = jaxlm.TextModel.load(model).next(text, top)
+    if as_json:
+        print(to_json([{"token": token, "probability": p} for token, p in ranked]))
+    else:
+        print("\n".join(f"{visible(token)}\t{p:.6g}" for token, p in ranked))
+    note(f"Predicted on {device}.")

@@ -1,0 +1,58 @@
+"""Results to standard output; notes and progress to standard error."""
+
+import contextlib
+import json
+import math
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+
+def note(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+def to_json(value: Any) -> str:
+    """Valid JSON, which has no infinity and no NaN."""
+    try:
+        return json.dumps(value, allow_nan=False)
+    except ValueError:
+        return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None))
+
+
+def visible(token: str) -> str:
+    """A token for a column of text: quoted if it is a space, or holds anything unprintable."""
+    return token if token.isprintable() and token != " " else repr(token)
+
+
+def print_record(record: Mapping[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(to_json(record))
+        return
+    width = max(map(len, record))
+    for name, value in record.items():
+        print(f"{name:<{width}}  {_format(value)}")
+
+
+@contextlib.contextmanager
+def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
+    """Give `show(task, done, total)`. The bar is drawn only on a terminal, and then erased."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    hidden = not console.is_terminal
+    with Progress(console=console, transient=True, redirect_stdout=False, disable=hidden) as bar:
+        task = bar.add_task("", total=None)
+        yield lambda name, done, total: bar.update(
+            task, description=name, completed=done, total=total
+        )
+
+
+def _format(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        nested = any(isinstance(item, list | tuple) for item in value)
+        return (", " if nested else " ").join(map(_format, value))
+    if isinstance(value, float) and math.isfinite(value):
+        return f"{value:.2f}" if 1e4 <= abs(value) < 1e15 else f"{value:.6g}"
+    return str(value)

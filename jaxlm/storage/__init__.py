@@ -1,0 +1,1 @@
+"""Files that jaxlm writes and reads back."""

@@ -1,0 +1,38 @@
+"""A feed-forward model as named arrays."""
+
+import jax
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from jaxlm.neural.feedforward import FeedForward, Network
+from jaxlm.storage.container import Arrays, Header
+from jaxlm.text.streams import Alphabet
+
+_SETTINGS = (
+    "context",
+    "embedding",
+    "hidden",
+    "activation",
+    "tied",
+    "dropout",
+    "initializer",
+    "dtype",
+)
+
+
+def encode(model: FeedForward) -> tuple[Header, Arrays]:
+    return _settings(model), flatten_dict(jax.device_get(model.params), sep="/")
+
+
+def decode(settings: Header, arrays: Arrays, alphabet: Alphabet) -> FeedForward:
+    settings["hidden"] = tuple(settings["hidden"])
+    network = Network(alphabet.size, **settings)
+    params = jax.device_put(unflatten_dict(arrays, sep="/"))
+    return FeedForward(params, network, alphabet)
+
+
+def summarize(model: FeedForward) -> Header:
+    return {"parameters": sum(leaf.size for leaf in jax.tree.leaves(model)), **_settings(model)}
+
+
+def _settings(model: FeedForward) -> Header:
+    return {name: getattr(model._network, name) for name in _SETTINGS}
