@@ -40,7 +40,7 @@ def run(
         with jax.default_device(jax.devices(device)[0]):
             model = jaxlm.TextModel.load(folder / build.MODEL)
             found += scoring.measure(model, text, folder, repeats)
-            found += training.measure(3_200 if quick else 182_400, 1 if quick else 5)
+            found += training.measure(3_200 if quick else 182_400, device, 1 if quick else 5)
         record = results.record(found, corpus.describe(text, model), device)
     results.save(record, out)
     print(results.table(record))

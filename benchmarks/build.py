@@ -10,6 +10,9 @@ from benchmarks.results import Measurement
 MODEL = "model.jaxlm"
 KENLM_MODEL = "model.kenlm"
 
+# By default lmplz claims 80% of the memory, and spends seconds on clearing it.
+_SORT_MEMORY = "4G"
+
 _LOAD = """
 import sys, time, jax
 jax.config.update("jax_default_device", jax.devices(sys.argv[2])[0])
@@ -36,7 +39,10 @@ def measure(corpus: Path, folder: Path, device: str, repeats: int) -> list[Measu
         )
         if shutil.which("lmplz") and shutil.which("build_binary"):
             options = "-o", 5, "--discount_fallback", "-T", folder, "--text", corpus, "--arpa", arpa
-            steps = processes.run("lmplz", *options), processes.run("build_binary", arpa, binary)
+            steps = (
+                processes.run("lmplz", "-S", _SORT_MEMORY, *options),
+                processes.run("build_binary", arpa, binary),
+            )
             _add(theirs, binary, *steps)
             arpa.unlink()
     return [ours, theirs]

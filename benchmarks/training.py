@@ -17,7 +17,7 @@ _WORK, _UNIT = "train the small model", "us/step"
 _BATCH, _RATE = 32, 1e-3
 
 
-def measure(tokens: int, repeats: int) -> list[Measurement]:
+def measure(tokens: int, device: str, repeats: int) -> list[Measurement]:
     """Both sides shuffle, then take plain Adam steps from the same weights. Both are warm."""
     key, steps = jax.random.key(0), tokens // _BATCH
     stream = np.random.RandomState(0).randint(27, size=steps * _BATCH).astype(np.int32)
@@ -27,11 +27,12 @@ def measure(tokens: int, repeats: int) -> list[Measurement]:
     recipe = neural.Recipe(epochs=1, batch_size=_BATCH, optimizer=optax.adam(_RATE))
     epochs = {"jaxlm": lambda: jax.block_until_ready(neural.train(model, stream, key, recipe))}
     peers = {f"eager PyTorch, threads: {n}": n for n in (1, os.cpu_count() or 1)}
-    if importlib.util.find_spec("torch"):
+    if device != "tpu" and importlib.util.find_spec("torch"):
         from benchmarks.pytorch import Trainer
 
-        device = "cuda" if jax.numpy.zeros(0).device.platform == "gpu" else "cpu"
-        trainer = Trainer(model, neural.examples(model, stream), _BATCH, _RATE, device)
+        trainer = Trainer(
+            model, neural.examples(model, stream), _BATCH, _RATE, device.replace("gpu", "cuda")
+        )
         check_same("the loss after five steps", _fifth_loss(model, stream), trainer.fifth_loss())
         epochs |= {name: functools.partial(trainer.epoch, n) for name, n in peers.items()}
 

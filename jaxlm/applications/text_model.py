@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 import jax
 import numpy as np
@@ -35,7 +35,7 @@ class TextModel:
             )
 
     @classmethod
-    def load(cls, path: PathLike) -> Self:
+    def load(cls, path: PathLike) -> "TextModel":
         """Open a model file onto the default device. No code in the file is run."""
         return cls(*model_file.load(path))
 

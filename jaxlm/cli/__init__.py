@@ -36,10 +36,11 @@ app.command("split")(split.split)
 app.command("info")(info.info)
 
 
-def _print_version(asked: bool) -> None:
+def _print_version(asked: bool) -> bool:
     if asked:
         print(f"jaxlm {version('jaxlm')}")
         raise typer.Exit
+    return asked
 
 
 @app.callback()

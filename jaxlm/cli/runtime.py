@@ -22,6 +22,8 @@ def start_jax(name: str) -> str:
             if os.access(cache, os.W_OK):
                 jax.config.update("jax_compilation_cache_dir", str(cache))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # A full disk or another process can spoil an entry. JAX then compiles, which is all we need.
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
 
     device = devices.find(name)
     if name == "auto" and device.platform == "cpu" and devices.has_nvidia_gpu():

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import fields, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +48,8 @@ def per_order(smoother: S, order: int) -> S:
         if (value := getattr(smoother, parameter.name)) is None:
             continue
         name, high = f"The smoother's {parameter.name}", parameter.metadata["high"]
-        value = jnp.asarray(value, "float32") if is_traced(value) else np.asarray(value, "float32")
+        arrays: Any = jnp if is_traced(value) else np
+        value = arrays.asarray(value, "float32")
         shape = (order, *np.shape(high))
         if value.shape not in (shape, shape[1:]):
             raise InputError(
@@ -57,8 +58,7 @@ def per_order(smoother: S, order: int) -> S:
         if not is_traced(value):
             for item, bound in np.broadcast(value, high):
                 check_interval(name, float(item), 0, float(bound), parameter.metadata["ends"])
-        value = value.__array_namespace__().broadcast_to(value, shape)
-        smoother = replace(smoother, **{parameter.name: value})
+        smoother = replace(smoother, **{parameter.name: arrays.broadcast_to(value, shape)})
     return smoother
 
 

@@ -79,13 +79,14 @@ def _maximise(start: S, counts: Array, contexts: Context, real: Array, vocabular
     # Rprop reads only the gradient's sign, so one setting suits parameters of any scale.
     optimizer = optax.rprop(0.1, max_step_size=1.0)
 
+    def confine(x: S) -> S:
+        return jax.tree.map(lambda value: jnp.clip(value, -_RANGE, _RANGE), x)
+
     def step(_: Array, carry: tuple[S, Any]) -> tuple[S, Any]:
         x, state = carry
         updates, state = optimizer.update(jax.grad(loss)(x), state)
-        return optax.projections.projection_box(
-            optax.apply_updates(x, updates), -_RANGE, _RANGE
-        ), state
+        return confine(optax.apply_updates(x, updates)), state
 
-    x = jax.tree.map(lambda value: jnp.clip(free(value), -_RANGE, _RANGE), start)
+    x = confine(jax.tree.map(free, start))
     x, _ = jax.lax.fori_loop(0, _STEPS, step, (x, optimizer.init(x)))
     return jax.tree.map(bind, x)

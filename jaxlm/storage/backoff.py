@@ -13,7 +13,7 @@ from jaxlm.text.streams import Alphabet
 
 def encode(model: BackoffModel) -> tuple[Header, Arrays]:
     model = jax.device_get(model)
-    rows = [model.alphabet.size, *(int(index.size) for index in model._indexes)]
+    rows = [model.alphabet.size, *(int(index.starts[-1]) for index in model._indexes)]
     arrays: dict[str, Any] = {"1/log_probs": model._log_probs[0]}
     for n, index in enumerate(model._indexes, 1):
         arrays[f"{n}/log_backoffs"] = model._log_backoffs[n - 1][: rows[n - 1]]

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -40,7 +40,7 @@ class Tokenizer:
         )
 
     @classmethod
-    def _of(cls, unit: str, tokens: pa.Array) -> Self:
+    def _of(cls, unit: str, tokens: pa.Array) -> "Tokenizer":
         """Adopt a vocabulary that is already numbered and checked."""
         tokenizer = cls.__new__(cls)
         tokenizer._unit, tokenizer._tokens = unit, tokens

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, get_args
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from jaxtyping import Int
+from jaxtyping import Int, Integer
 
 from jaxlm.errors import InputError
 from jaxlm.limits import check_tokens
@@ -26,7 +26,7 @@ class Pieces(NamedTuple):
     """The tokens of some lines, without boundaries. `codes` index the distinct `types`."""
 
     types: pa.Array
-    codes: Int[np.ndarray, " tokens"]
+    codes: Integer[np.ndarray, " tokens"]
     line_tokens: Int[np.ndarray, " lines"]
     line_bytes: Int[np.ndarray, " lines"]
 
@@ -59,7 +59,7 @@ def cut(document: Document, unit: str) -> Pieces:
     )
 
 
-def unify(parts: list[Pieces]) -> tuple[pa.Array, list[Int[np.ndarray, " _"]]]:
+def unify(parts: list[Pieces]) -> tuple[pa.Array, list[Integer[np.ndarray, " _"]]]:
     """The types of all parts, and each part's codes into them."""
     if len(parts) == 1:
         return parts[0].types, [parts[0].codes]

@@ -1,0 +1,43 @@
+"""What only a real process shows."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+COMMAND = [sys.executable, "-m", "jaxlm"]
+PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+
+
+def test_demo():
+    done = subprocess.run([Path(sys.executable).with_name("jaxlm"), "demo"], check=True, **PIPES)
+    rows = re.findall(r"^(.*?) +(\d+\.\d\d) +[\d,]+  \S", done.stdout, re.M)
+    assert [name for name, _ in rows] == ["bigram", "Kneser-Ney 5-gram", "feed-forward"]
+    bigram, *better = (float(perplexity) for _, perplexity in rows)
+    assert max(better) < 7.5 < bigram < 11
+    assert re.search(r"[\d,]+ times as fast as a jitted per-token loop", done.stdout)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_run_keeps_the_old_model(folder, stop):
+    before = (folder / "model").read_bytes()
+    arguments = ["train", "mlp", "text", "--out", "model", "--epochs", "1000000"]
+    with subprocess.Popen(COMMAND + arguments, **PIPES) as process:
+        assert any(line.startswith("epoch") for line in process.stderr)
+        process.send_signal(stop)
+        errors = process.communicate()[1]
+    assert process.returncode in (128 + stop, -stop)
+    assert "Traceback" not in errors
+    assert ((folder / "model").read_bytes(), len(os.listdir())) == (before, 2)
+
+
+def test_a_closed_pipe_is_quiet():
+    with subprocess.Popen(
+        [*COMMAND, "eval", "model", "text", "--device", "cpu"], **PIPES
+    ) as process:
+        process.stdout.close()
+        assert process.stderr.read() == ""

@@ -1,0 +1,24 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+    """Keep the command line's cache out of the user's home."""
+    folder = str(tmp_path_factory.mktemp("cache"))
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
+    jax.config.update("jax_compilation_cache_dir", folder)
+
+
+@pytest.fixture(scope="session")
+def data():
+    if "JAXLM_DATA" not in os.environ:
+        pytest.skip("set JAXLM_DATA to a folder that holds names/ and ptb/")
+    return Path(os.environ["JAXLM_DATA"]).resolve()

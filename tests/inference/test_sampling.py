@@ -1,0 +1,58 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxlm
+from jaxlm import devices
+from tests.models import Table
+
+KEY = jax.random.key(0)
+P = np.array([0.1, 0.4, 0.0, 0.25, 0.25])
+MODEL = Table(jnp.tile(P, (5, 1)))
+
+
+@pytest.mark.parametrize(
+    ("options", "weights"),
+    [
+        ({}, P),
+        ({"temperature": 0.5}, P**2),
+        ({"temperature": 1e300}, P > 0),
+        ({"temperature": 1e-300}, [0, 1, 0, 0, 0]),
+        ({"temperature": 0}, [0, 1, 0, 0, 0]),
+        ({"top_k": 2}, P * [0, 1, 0, 1, 0]),
+        ({"top_k": 99, "top_p": 1.0}, P),
+        ({"top_p": 0.01}, [0, 1, 0, 0, 0]),
+        ({"top_p": 0.7}, P * [0, 1, 0, 1, 1]),
+        ({"top_k": 3, "top_p": 0.7}, P * [0, 1, 0, 1, 0]),
+    ],
+)
+def test_distributions(options, weights):
+    drawn = jaxlm.sample(MODEL, KEY, 8000, max_length=1, **options)
+    shares = np.bincount(drawn[:, 0], minlength=5) / 8000
+    np.testing.assert_allclose(shares, np.divide(weights, np.sum(weights)), atol=0.02)
+    assert (shares[np.equal(weights, 0)] == 0).all()
+
+
+def test_follows_the_prompt_and_stops():
+    cycle = Table(jnp.roll(jnp.eye(4), 1, axis=1))
+    assert jaxlm.sample(cycle, KEY, max_length=6).tolist() == [[1, 2, 3, 0, -1, -1]]
+    assert jaxlm.sample(cycle, KEY, prompt=[1, 2], max_length=3).tolist() == [[3, 0, -1]]
+    assert jaxlm.sample(cycle, KEY, max_length=2).tolist() == [[1, 2]]
+
+
+def test_positions_are_independent():
+    lengths = (jaxlm.sample(MODEL, KEY, 4000) >= 0).sum(axis=1)
+    assert lengths.mean() == pytest.approx(1 / P[0], rel=0.05)
+
+
+def test_a_row_depends_on_the_key_alone(monkeypatch):
+    rows = jaxlm.sample(MODEL, KEY, 7)
+    assert not np.array_equal(rows, jaxlm.sample(MODEL, jax.random.key(1), 7))
+    monkeypatch.setattr(devices, "working_set", lambda: 10)
+    np.testing.assert_array_equal(jaxlm.sample(MODEL, KEY, 5), rows[:5])
+
+
+def test_a_bad_prompt_is_refused():
+    with pytest.raises(jaxlm.InputError, match="outside 0 to 4"):
+        jaxlm.sample(MODEL, KEY, prompt=[5, 1, 1])

@@ -1,0 +1,79 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxlm
+from jaxlm import ngram
+from tests.models import ALPHABET, HELD_OUT, STREAM
+
+FITTABLE = [ngram.AddK, ngram.Interpolated, ngram.Dirichlet, ngram.Absolute, ngram.KneserNey]
+
+
+@pytest.fixture(scope="module")
+def counts():
+    return ngram.count(STREAM, ALPHABET, 3)
+
+
+def likelihood(counts, smoother):
+    return ngram.estimate(counts, smoother).log_probs(HELD_OUT).sum()
+
+
+@pytest.mark.parametrize("kind", FITTABLE)
+def test_sweeps_and_gradients(counts, kind):
+    values = jnp.array([0.49, 0.5, 0.51])
+    swept = jax.vmap(likelihood, (None, 0))(counts, kind(values))
+    np.testing.assert_allclose(swept, [likelihood(counts, kind(x)) for x in values], rtol=1e-5)
+    slope = jax.grad(lambda x: likelihood(counts, kind(x)))(0.5)
+    np.testing.assert_allclose(slope, (swept[2] - swept[0]) / 0.02, rtol=0.01, atol=0.002)
+
+
+@pytest.mark.parametrize("kind", FITTABLE)
+def test_fitting_beats_a_grid(counts, kind):
+    axis = np.array([0.02, 0.1, 0.3, 0.5, 0.75, 0.9, 0.99], np.float32)
+    grid = np.stack(np.meshgrid(axis, axis, axis), axis=-1).reshape(-1, 3)
+    best = jax.vmap(likelihood, (None, 0))(counts, kind(grid)).max()
+    assert likelihood(counts, ngram.fit(counts, kind(), HELD_OUT)) >= best - 1e-4
+
+
+@pytest.mark.parametrize("kind", [ngram.MLE, ngram.WittenBell, ngram.ModifiedKneserNey])
+def test_nothing_to_fit(counts, kind):
+    assert ngram.fit(counts, kind(), HELD_OUT) == kind()
+
+
+def test_equal_modified_discounts_are_kneser_ney(counts):
+    plain = likelihood(counts, ngram.KneserNey(0.6))
+    np.testing.assert_allclose(likelihood(counts, ngram.ModifiedKneserNey([0.6] * 3)), plain, 1e-6)
+
+
+def test_counting_under_jit_and_vmap():
+    def score(ids):
+        return likelihood(ngram.count_padded(ids, ALPHABET, 3), None)
+
+    streams = np.stack([STREAM, STREAM[::-1]])
+    expected = [likelihood(ngram.count(ids, ALPHABET, 3), None) for ids in streams]
+    np.testing.assert_allclose(jax.jit(jax.vmap(score))(streams), expected, rtol=1e-6)
+    with pytest.raises(jaxlm.InputError, match="call count_padded"):
+        jax.jit(lambda ids: ngram.count(ids, ALPHABET, 3))(STREAM)
+
+
+@pytest.mark.parametrize(
+    "smoother",
+    [
+        ngram.AddK(0),
+        ngram.Dirichlet(np.nan),
+        ngram.Interpolated(1.5),
+        ngram.KneserNey(1.01),
+        ngram.Absolute([0.5, 0.5]),
+        ngram.ModifiedKneserNey([0.5, 2.5, 1]),
+    ],
+)
+def test_bad_parameters(counts, smoother):
+    with pytest.raises(jaxlm.InputError, match="The smoother's"):
+        ngram.estimate(counts, smoother)
+
+
+@pytest.mark.parametrize(("ids", "order"), [([2, 0], 0), ([2, 0], 33), ([-1], 2), ([99], 2)])
+def test_bad_counting(ids, order):
+    with pytest.raises(jaxlm.InputError):
+        ngram.count(ids, ALPHABET, order)

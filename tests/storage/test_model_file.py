@@ -1,0 +1,110 @@
+import json
+import os
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import jaxlm
+from jaxlm import ngram
+from jaxlm.storage import container
+from tests.models import ALPHABET, STREAM, TEXT, TOKENIZER, Table, build
+
+STORED = Path(__file__).parent.parent / "stored"
+
+
+@pytest.fixture
+def path(tmp_path):
+    jaxlm.TextModel(build("kneser-ney"), TOKENIZER, {"by": ["é", 1.5]}).save(tmp_path / "model")
+    return tmp_path / "model"
+
+
+@pytest.mark.parametrize("name", ["ngram-v1.jaxlm", "mlp-v1.jaxlm"])
+def test_every_released_version_opens(name):
+    expected = json.loads((STORED / "scores.json").read_text())
+    scores = jaxlm.TextModel.load(STORED / name).score(expected["sentences"])
+    np.testing.assert_allclose(scores.log_prob, expected[name], atol=1e-4)
+
+
+@pytest.mark.parametrize("unit", ["word", "char", "byte"])
+def test_the_tokenizer_is_inside(tmp_path, unit):
+    tokenizer, stream = jaxlm.tokenize("é\v \0 😀 a\nb", unit=unit)
+    model = ngram.estimate(ngram.count(stream, tokenizer.alphabet, 2))
+    jaxlm.TextModel(model, tokenizer).save(tmp_path / "model")
+    loaded = jaxlm.TextModel.load(tmp_path / "model").tokenizer
+    ids = range(tokenizer.alphabet.size)
+    assert (loaded.unit, loaded.tokens(ids)) == (unit, tokenizer.tokens(ids))
+
+
+def test_an_order_without_ngrams(tmp_path):
+    tokenizer, stream = jaxlm.tokenize("a")
+    model = jaxlm.TextModel(ngram.estimate(ngram.count(stream, tokenizer.alphabet, 5)), tokenizer)
+    model.save(tmp_path / "model")
+    loaded = jaxlm.TextModel.load(tmp_path / "model")
+    assert loaded.evaluate("a a a a a") == model.evaluate("a a a a a")
+
+
+def test_saving_again_gives_the_same_bytes(path):
+    before, loaded = path.read_bytes(), jaxlm.TextModel.load(path)
+    loaded.save(path)
+    assert (path.read_bytes(), loaded.notes) == (before, {"by": ["é", 1.5]})
+
+
+def test_any_damage_is_found(path):
+    data, expected = path.read_bytes(), jaxlm.TextModel.load(path).evaluate(TEXT)
+    for n in range(0, len(data), 3):
+        path.write_bytes(data[:n])
+        with pytest.raises(jaxlm.InputError, match=r"damaged|empty"):
+            jaxlm.TextModel.load(path)
+        path.write_bytes(data[:n] + bytes([data[n] ^ (1 << n % 8)]) + data[n + 1 :])
+        try:
+            loaded = jaxlm.TextModel.load(path)
+        except jaxlm.InputError:
+            continue
+        assert loaded.evaluate(TEXT) == expected  # such as a space for a tab
+
+
+@pytest.mark.parametrize("change", [{"kind": "transformer"}, {"layout": 2}, None])
+def test_a_newer_file(path, change, monkeypatch):
+    header, arrays = container.read(path)
+    with monkeypatch.context() as patch:
+        if change is None:
+            patch.setattr(container, "FORMAT_VERSION", 2)
+        container.write(path, header | {"model": header["model"] | (change or {})}, arrays)
+    with pytest.raises(jaxlm.InputError, match=r"newer jaxlm .* upgrade"):
+        jaxlm.TextModel.load(path)
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, OSError(28, "No space left on device")])
+def test_a_failed_save_keeps_the_old_model(path, failure, monkeypatch):
+    def fail(arrays, scratch, metadata):
+        scratch.write_bytes(b"half")
+        raise failure
+
+    before = path.read_bytes()
+    monkeypatch.setattr(safetensors.numpy, "save_file", fail)
+    with pytest.raises((KeyboardInterrupt, jaxlm.InputError)):
+        jaxlm.TextModel(build("mle"), TOKENIZER).save(path)
+    assert (path.read_bytes(), os.listdir(path.parent)) == (before, ["model"])
+
+
+def test_links_and_permissions_are_kept(path):
+    (plain := path.with_name("plain")).touch()
+    assert path.stat().st_mode == plain.stat().st_mode
+    path.chmod(0o640)
+    (link := path.with_name("link")).symlink_to(path)
+    jaxlm.TextModel(build("unigram"), TOKENIZER).save(link)
+    assert (link.is_symlink(), path.stat().st_mode & 0o777) == (True, 0o640)
+    assert jaxlm.TextModel.load(path).model.order == 1
+
+
+def test_what_cannot_be_saved(path):
+    counts = ngram.count(STREAM, ALPHABET, 2)
+    batch = jax.vmap(lambda k: ngram.estimate(counts, ngram.AddK(k)))(np.ones(2))
+    for model, message in (batch, "batch of models"), (Table(np.eye(ALPHABET.size)), "cannot hold"):
+        with pytest.raises(jaxlm.InputError, match=message):
+            jaxlm.TextModel(model, TOKENIZER).save(path)
+    with pytest.raises(jaxlm.InputError, match="pair a model with the tokenizer"):
+        jaxlm.TextModel(build("mle"), jaxlm.Tokenizer("byte"))

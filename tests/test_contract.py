@@ -1,0 +1,109 @@
+"""What every model promises."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxlm
+from jaxlm import PAD
+from tests.models import ALPHABET, HELD_OUT, NAMES, TOKENIZER, build
+
+
+@pytest.fixture(params=NAMES)
+def model(request):
+    return build(request.param)
+
+
+@pytest.fixture
+def close(request):
+    tolerance = 3e-2 if "bfloat16" in request.node.name else 1e-5
+    return lambda actual, expected: np.testing.assert_allclose(
+        actual, expected, atol=tolerance, equal_nan=False
+    )
+
+
+def distributions(model):
+    return np.array([jaxlm.next_log_probs(model, HELD_OUT[:n]) for n in range(len(HELD_OUT))])
+
+
+def test_has_the_interface(model):
+    assert isinstance(model, jaxlm.Model)
+    chex.assert_type([model.log_probs(HELD_OUT), model.next_log_probs(HELD_OUT)], jnp.float32)
+    chex.assert_shape(model.next_log_probs(HELD_OUT[:0]), (ALPHABET.size,))
+
+
+def test_sums_to_one(model):
+    np.testing.assert_allclose(np.exp(distributions(model)).sum(axis=1), 1, atol=1e-5)
+
+
+def test_the_two_queries_agree(model, close):
+    close(distributions(model)[np.arange(len(HELD_OUT)), HELD_OUT], model.log_probs(HELD_OUT))
+    close(model.next_log_probs(HELD_OUT[:11]), distributions(model)[11])
+
+
+def test_no_prediction_sees_the_future(model):
+    scores = model.log_probs(HELD_OUT)
+    for n in range(len(HELD_OUT)):
+        changed = np.append(HELD_OUT[:n], (HELD_OUT[n:] + 1) % ALPHABET.size)
+        np.testing.assert_array_equal(model.log_probs(changed)[:n], scores[:n])
+
+
+def test_context_stops_at_a_boundary_and_at_padding(model, close):
+    for separator in (ALPHABET.boundary, PAD):
+        joined = np.concatenate([HELD_OUT[:2], [separator], HELD_OUT], dtype=np.int32)
+        close(model.log_probs(joined)[3:], model.log_probs(HELD_OUT))
+
+
+def test_padding_changes_no_score(model, close):
+    (batch,) = jaxlm.batches(HELD_OUT, ALPHABET, 6, length=12)
+    scores = np.asarray(jax.vmap(model.log_probs)(batch.ids))
+    close(scores[batch.mask], model.log_probs(HELD_OUT))
+    assert (scores[~batch.mask] == 0).all()
+
+
+def test_jit_vmap_and_scan_equal_eager(model, close):
+    def both(model, stream):
+        return jnp.append(model.log_probs(stream), model.next_log_probs(stream))
+
+    streams = np.stack([HELD_OUT, HELD_OUT[::-1]])
+    with jax.disable_jit():
+        eager = np.stack([both(model, stream) for stream in streams])
+    close(jax.jit(both)(model, streams[0]), eager[0])
+    close(jax.jit(jax.vmap(both, (None, 0)))(model, streams), eager)
+    close(
+        jax.lax.scan(lambda model, stream: (model, both(model, stream)), model, streams)[1], eager
+    )
+
+
+def test_gradients_reach_the_float_leaves(model):
+    grads = jax.grad(lambda model: model.log_probs(HELD_OUT).sum(), allow_int=True)(model)
+    floats = [leaf for leaf in jax.tree.leaves(grads) if leaf.dtype == jnp.float32]
+    chex.assert_tree_all_finite(floats)
+    assert any(leaf.any() for leaf in floats)
+
+
+def test_a_second_call_does_not_retrace(model):
+    chex.clear_trace_counter()
+    score = jax.jit(chex.assert_max_traces(lambda model, ids: model.log_probs(ids), n=1))
+    halved = jax.tree.map(lambda x: x / 2 if x.dtype == jnp.float32 else x, model)
+    assert not np.array_equal(score(model, HELD_OUT), score(halved, HELD_OUT))
+
+
+def test_blocks_change_no_score(model, close):
+    close(jaxlm.score_tokens(model, HELD_OUT, block_size=2), model.log_probs(HELD_OUT))
+
+
+def test_samples_follow_the_distribution(model):
+    drawn = jaxlm.sample(model, jax.random.key(0), 4000, prompt=HELD_OUT[:2], max_length=1)
+    shares = np.bincount(drawn[:, 0], minlength=ALPHABET.size) / 4000
+    np.testing.assert_allclose(shares, np.exp(distributions(model)[2]), atol=0.03)
+
+
+def test_survives_saving(model, tmp_path):
+    jaxlm.TextModel(model, TOKENIZER).save(tmp_path / "model")
+    loaded = jaxlm.TextModel.load(tmp_path / "model").model
+    assert jax.tree.structure(loaded) == jax.tree.structure(model)
+    np.testing.assert_array_equal(loaded.log_probs(HELD_OUT), model.log_probs(HELD_OUT))
+    np.testing.assert_array_equal(distributions(loaded), distributions(model))

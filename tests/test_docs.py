@@ -1,0 +1,46 @@
+"""The examples in the docs run, in order, in an empty folder, and print what they show."""
+
+import doctest
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+import jaxlm
+from tests.cli.running import run
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^```(pycon|console)\n(.*?)^```", re.M | re.S)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
+)
+def test_examples(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(ROOT / "jaxlm/data/names.txt", tmp_path)
+    names = {}
+    for language, block in BLOCK.findall(page.read_text()):
+        if language == "pycon":
+            test = doctest.DocTestParser().get_doctest(block, names, page.name, str(page), 0)
+            result = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(
+                test, clear_globs=False
+            )
+            assert result.attempted
+            assert not result.failed
+            names = test.globs
+            continue
+        for command, shown in re.findall(r"^\$ jaxlm (.*)\n((?:[^$].*\n)*)", block, re.M):
+            done = run(*shlex.split(command))
+            assert done.status == 0, done.err
+            flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+            assert doctest.OutputChecker().check_output(shown or "...", done.out, flags), done.out
+
+
+def test_every_public_name_is_documented():
+    manual = "".join(page.read_text() for page in PAGES)
+    for name in (*jaxlm.__all__, *jaxlm.ngram.__all__, *jaxlm.neural.__all__):
+        assert re.search(rf"[`.]{name}\b", manual), name

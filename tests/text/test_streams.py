@@ -1,0 +1,44 @@
+import pytest
+
+import jaxlm
+from jaxlm.text.reading import documents
+
+LINES = [f"line {n}" for n in range(100)]
+
+
+def split(text=LINES, **options):
+    parts = jaxlm.split_text(text, **options)
+    return [documents(part)[0].data.decode().splitlines() for part in parts]
+
+
+def test_batches():
+    first, last = jaxlm.batches([2, 3, 0, -1, 0, 4, -1], jaxlm.Alphabet(5), 2)
+    assert first.ids.tolist() == [[2, 3, 0, -1], [0, -1, -1, -1]]
+    assert last.ids.tolist() == [[4], [-1]]
+    assert last.mask.tolist() == [[True], [False]]
+    assert list(jaxlm.batches([], jaxlm.Alphabet(5), 2)) == []
+
+
+def test_a_batch_never_cuts_a_sentence():
+    with pytest.raises(jaxlm.InputError, match="from 3"):
+        next(jaxlm.batches([2, 3, 0], jaxlm.Alphabet(5), 2, length=2))
+
+
+@pytest.mark.parametrize("arguments", [(0,), (2**31,), (3, 3), (3, 0, 3), (3, 1, 1)])
+def test_bad_alphabets(arguments):
+    with pytest.raises(jaxlm.InputError):
+        jaxlm.Alphabet(*arguments)
+
+
+def test_a_split_is_a_seeded_partition():
+    parts = split([*LINES, "", " "], valid=0.2, test=0.05)
+    assert [len(part) for part in parts] == [75, 20, 5]
+    assert sorted(line for part in parts for line in part) == sorted(LINES)
+    assert parts == split(valid=0.2, test=0.05) != split(valid=0.2, test=0.05, seed=1)
+
+
+def test_small_splits():
+    assert [len(part) for part in split(LINES[:3])] == [1, 1, 1]
+    assert [len(part) for part in split(LINES[:3], test=0)] == [2, 1, 0]
+    with pytest.raises(jaxlm.InputError, match="leaves none to train on"):
+        split(LINES[:2])
