@@ -5,15 +5,14 @@ import shutil
 from pathlib import Path
 
 import jax
-import psutil
 
+from jaxlm import memory
 from jaxlm.errors import InputError
 
 INSTALL = {
     "gpu": 'pip install "jax[cuda13]" (or "jax[cuda12]" for an NVIDIA driver older than 580)',
     "tpu": 'pip install "jax[tpu]"',
 }
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def current() -> jax.Device:
@@ -60,24 +59,7 @@ def working_set() -> int:
 
 
 def require_memory(size: int, work: str, remedy: str) -> None:
-    """Refuse work that cannot fit. Linux would grant the memory, then kill us without a word."""
-    free = _free_memory(current())
-    if size > free:
-        raise InputError(
-            f"Out of memory: {work} needs about {size / 1e9:,.1f} GB, and "
-            f"{describe(current())} has {free / 1e9:,.1f} GB free. {remedy}"
-        )
-
-
-def _free_memory(device: jax.Device) -> int:
-    if stats := device.memory_stats():
-        return stats["bytes_limit"] - stats["bytes_in_use"]
-    process = psutil.Process()
-    used = process.memory_info()
-    room = [psutil.virtual_memory().available]
-    for path in map(Path, _CGROUP_LIMITS):
-        if path.exists() and (limit := path.read_text().strip()).isdecimal():
-            room.append(int(limit) - used.rss)
-    if hasattr(process, "rlimit") and (cap := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
-        room.append(cap - used.vms)
-    return max(min(room), 0)
+    """Refuse work that cannot fit on the current device. A CPU reports no memory of its own."""
+    stats = current().memory_stats() or {}
+    free = stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else None
+    memory.require(size, f"{work} on {describe(current())}", remedy, free)

@@ -2,7 +2,7 @@ import jax
 import pytest
 
 import jaxlm
-from jaxlm import devices, neural, ngram
+from jaxlm import devices, memory, neural, ngram
 from tests.models import ALPHABET, STREAM, build
 
 
@@ -15,6 +15,8 @@ def test_follows_the_default_device():
 @pytest.mark.parametrize(
     "work",
     [
+        lambda model: jaxlm.read_text(__file__),
+        lambda model: jaxlm.tokenize("word " * 20),
         lambda model: ngram.count(STREAM, ALPHABET, 3),
         lambda model: neural.feed_forward(jax.random.key(0), ALPHABET),
         lambda model: neural.train(model, STREAM, jax.random.key(0)),
@@ -23,12 +25,13 @@ def test_follows_the_default_device():
 )
 def test_work_that_cannot_fit_is_refused_first(work, monkeypatch):
     model = build("mlp")
-    monkeypatch.setattr(devices, "_free_memory", lambda device: 100)
+    monkeypatch.setattr(memory, "_free_on_host", lambda: 100)
+    monkeypatch.setattr(devices, "current", lambda: devices.find("cpu"))
     with pytest.raises(jaxlm.InputError, match=r"Out of memory: .* needs about"):
         work(model)
 
 
 def test_a_container_limit_counts(tmp_path, monkeypatch):
     (tmp_path / "limit").write_text("1000\n")
-    monkeypatch.setattr(devices, "_CGROUP_LIMITS", [tmp_path / "limit"])
-    assert devices._free_memory(devices.find("cpu")) == 0
+    monkeypatch.setattr(memory, "_CGROUP_LIMITS", [tmp_path / "limit"])
+    assert memory._free_on_host() == 0

@@ -8,7 +8,7 @@ import pytest
 import jaxlm
 
 LAYERS = [
-    {"errors", "limits"},
+    {"errors", "limits", "memory"},
     {"text"},
     {"model", "devices"},
     {"inference"},

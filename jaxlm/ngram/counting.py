@@ -19,7 +19,7 @@ from jaxlm.text.streams import PAD, Alphabet, as_corpus
 
 # Peak bytes for each token: to start counting, and for one more order. Then bytes for each row.
 _GROUPING_BYTES = 80
-_STEP_BYTES = 60
+_STEP_BYTES = 45
 _SMOOTHING_BYTES = 16
 _REMEDY = "Lower the order, raise the minimum count, or train on less text."
 

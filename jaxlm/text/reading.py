@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from jaxlm import memory
 from jaxlm.errors import InputError
 
 
@@ -70,6 +71,7 @@ def _read(path: str, encoding: str | None) -> Document:
             raise InputError("Standard input is closed; give the name of a file.")
         return Document("standard input", sys.stdin.buffer.read(), encoding)
     try:
+        memory.require(os.path.getsize(path), f"reading {path}", "Use a part of it.")
         return Document(path, Path(path).read_bytes(), encoding)
     except OSError as error:
         raise InputError(

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from jaxtyping import Int, Integer
 
+from jaxlm import memory
 from jaxlm.errors import InputError
 from jaxlm.limits import check_tokens
 from jaxlm.text.decoding import decode, end_last_line
@@ -19,6 +20,8 @@ UNITS: tuple[str, ...] = get_args(Unit)
 BLANKS = " \t\0"
 
 _CHUNK_BYTES = 8 << 20
+# The memory that encoding takes, for each byte of English text.
+_PEAK_BYTES = {"word": 5, "char": 21, "byte": 14}
 _BLANKS_TO_SPACES = bytes.maketrans(BLANKS.encode(), b" " * len(BLANKS))
 
 
@@ -42,6 +45,10 @@ class _Chunk(NamedTuple):
 
 def cut(document: Document, unit: str) -> Pieces:
     """Split a document. Types come in the order of their first use, however it is chunked."""
+    size = len(document.data)
+    if unit == "byte":
+        check_tokens(size)
+    memory.require(size * _PEAK_BYTES[unit], f"tokenizing {document.name}", "Use a part of it.")
     if unit == "byte":
         return _bytes(document.data)
     with ThreadPoolExecutor(pa.cpu_count()) as pool:
@@ -117,7 +124,6 @@ def _characters(chunk: _Chunk) -> Pieces:
 
 
 def _bytes(data: bytes) -> Pieces:
-    check_tokens(len(data))
     codes = np.frombuffer(end_last_line(data), np.uint8)
     ends = codes == ord("\n")
     line_bytes = np.diff(np.flatnonzero(ends), prepend=-1)
