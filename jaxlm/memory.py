@@ -1,12 +1,15 @@
 """Refuse work that cannot fit. Linux would grant the memory, then kill us without a word."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 from jaxlm.errors import InputError
 
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def require(size: int, work: str, remedy: str, free: int | None = None) -> None:
@@ -23,9 +26,21 @@ def _free_on_host() -> int:
     process = psutil.Process()
     used = process.memory_info()
     room = [psutil.virtual_memory().available]
-    for path in map(Path, _CGROUP_LIMITS):
-        if path.exists() and (limit := path.read_text().strip()).isdecimal():
-            room.append(int(limit) - used.rss)
+    for path in _limit_files():
+        with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+            room.append(int(path.read_text()) - used.rss)
     if hasattr(process, "rlimit") and (cap := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
         room.append(cap - used.vms)
     return max(min(room), 0)
+
+
+def _limit_files() -> Iterator[Path]:
+    """Where a container or a job scheduler may cap our memory: our cgroups and their parents."""
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        group = Path(name.lstrip("/"))
+        for folder in (group, *group.parents):
+            if controllers == "":
+                yield _CGROUPS / folder / "memory.max"
+            elif controllers == "memory":
+                yield _CGROUPS / "memory" / folder / "memory.limit_in_bytes"

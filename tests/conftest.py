@@ -7,6 +7,7 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+jax.config.update("jax_default_matmul_precision", "float32")  # a GPU would round to TF32
 
 
 @pytest.fixture(scope="session", autouse=True)

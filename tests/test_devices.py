@@ -1,3 +1,7 @@
+import subprocess
+import sys
+from pathlib import Path
+
 import jax
 import pytest
 
@@ -6,10 +10,19 @@ from jaxlm import devices, memory, neural, ngram
 from tests.models import ALPHABET, STREAM, build
 
 
-def test_follows_the_default_device():
-    cpu = devices.find("cpu:0")
-    with jax.default_device(cpu):
-        assert devices.describe(devices.current()) == "cpu"
+def test_work_follows_the_default_device(tmp_path):
+    script = """
+import jax, jaxlm.devices
+jax.config.update("jax_num_cpu_devices", 2)
+second = jaxlm.devices.find("cpu:1")
+with jax.default_device(second):
+    tokenizer, stream = jaxlm.tokenize("a b")
+    model = jaxlm.ngram.estimate(jaxlm.ngram.count(stream, tokenizer.alphabet, 2))
+    jaxlm.TextModel(model, tokenizer).save("model")
+    leaves = jax.tree.leaves([model, jaxlm.TextModel.load("model").model])
+    assert {jaxlm.devices.current(), *(leaf.device for leaf in leaves)} == {second}
+"""
+    assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == 0
 
 
 @pytest.mark.parametrize(
@@ -17,6 +30,7 @@ def test_follows_the_default_device():
     [
         lambda model: jaxlm.read_text(__file__),
         lambda model: jaxlm.tokenize("word " * 20),
+        lambda model: jaxlm.TextModel.load(Path(__file__).parent / "stored/mlp-v1.jaxlm"),
         lambda model: ngram.count(STREAM, ALPHABET, 3),
         lambda model: neural.feed_forward(jax.random.key(0), ALPHABET),
         lambda model: neural.train(model, STREAM, jax.random.key(0)),
@@ -31,7 +45,15 @@ def test_work_that_cannot_fit_is_refused_first(work, monkeypatch):
         work(model)
 
 
-def test_a_container_limit_counts(tmp_path, monkeypatch):
-    (tmp_path / "limit").write_text("1000\n")
-    monkeypatch.setattr(memory, "_CGROUP_LIMITS", [tmp_path / "limit"])
-    assert memory._free_on_host() == 0
+@pytest.mark.parametrize(
+    ("membership", "limit"),
+    [("0::/job/step", "job/memory.max"), ("4:memory:/job", "memory/job/memory.limit_in_bytes")],
+)
+def test_a_jobs_limit_counts(tmp_path, monkeypatch, membership, limit):
+    (tmp_path / "cgroup").write_text(membership)
+    monkeypatch.setattr(memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "cgroup")
+    (tmp_path / limit).parent.mkdir(parents=True)
+    for value, exhausted in ("max\n", False), ("1000\n", True):
+        (tmp_path / limit).write_text(value)
+        assert (memory._free_on_host() == 0) == exhausted

@@ -21,7 +21,7 @@ BLOCK = re.compile(r"^```(pycon|console)\n(.*?)^```", re.M | re.S)
 )
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    shutil.copy(ROOT / "jaxlm/data/names.txt", tmp_path)
+    shutil.copy(Path(jaxlm.__file__).parent / "data/names.txt", tmp_path)
     names = {}
     for language, block in BLOCK.findall(page.read_text()):
         if language == "pycon":

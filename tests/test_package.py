@@ -30,8 +30,11 @@ def test_imports_point_down():
     for path in root.rglob("*.py"):
         own = path.relative_to(root).parts[0].removesuffix(".py")
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("jaxlm."):
-                assert height[node.module.split(".")[1]] <= height[own], (path, node.module)
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                for alias in node.names:
+                    name = f"{getattr(node, 'module', '')}.{alias.name}.__init__".lstrip(".")
+                    package, layer, *_ = name.split(".")
+                    assert package != "jaxlm" or height[layer] <= height[own], (path, name)
 
 
 @pytest.mark.parametrize(

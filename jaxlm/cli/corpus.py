@@ -1,9 +1,12 @@
-"""The text that both training commands start from."""
+"""The files of both training commands."""
 
+import os
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import jaxlm
 from jaxlm.errors import InputError
+from jaxlm.storage.atomic import check_writable
 
 if TYPE_CHECKING:
     import numpy as np
@@ -23,6 +26,18 @@ def input_paths(corpus: list[str], *others: str | None) -> list[str]:
     return paths
 
 
+def check_model_output(out: str, inputs: list[str]) -> None:
+    """Before training: `--out *.txt`, with the model's name forgotten, must not cost a corpus."""
+    from jaxlm.storage.container import is_model_file
+
+    check_writable(out, inputs)
+    if ".arpa" in Path(out.lower()).suffixes:
+        raise InputError(f"{out} would not be an ARPA file; use a name such as model.jaxlm.")
+    occupied = os.path.exists(out) and os.path.getsize(out) > 0
+    if occupied and not out.endswith(".jaxlm") and not is_model_file(out):
+        raise InputError(f"{out} exists and is not a model; remove it, or choose another --out.")
+
+
 def read_training_data(
     corpus: list[str],
     valid: str | None,
@@ -34,7 +49,6 @@ def read_training_data(
     encoding: str | None,
 ) -> TrainingData:
     from jaxlm.text.tokenizer import encode_corpus
-    from jaxlm.text.vocabulary import read_list
 
     held_out = None if valid is None else jaxlm.read_text(valid, encoding=encoding)
     tokenizer, stream = jaxlm.tokenize(
@@ -42,7 +56,7 @@ def read_training_data(
         unit=unit,
         min_count=min_count,
         max_size=max_vocab,
-        vocabulary=None if vocab is None else read_list(vocab, encoding),
+        vocabulary=None if vocab is None else jaxlm.read_text(vocab, encoding=encoding).lines(),
     )
     valid_stream = None if held_out is None else encode_corpus(tokenizer, held_out)[0]
     return TrainingData(tokenizer, stream, valid_stream, int((stream != jaxlm.PAD).sum()))

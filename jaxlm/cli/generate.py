@@ -34,7 +34,7 @@ def sample(
         top_k=top_k,
         top_p=top_p,
     )
-    print("\n".join(sentences))
+    print("\n".join(sentences).encode(errors="surrogateescape").decode(errors="backslashreplace"))
     note(f"Sampled on {device}.")
 
 

@@ -19,5 +19,5 @@ Encoding = Annotated[
     str | None, Option(metavar="NAME", help="The encoding of text files, if not UTF-8.")
 ]
 Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, gpu, tpu, or one like gpu:1.")]
-Seed = Annotated[int, Option(metavar="N", help="The same seed gives the same result.")]
+Seed = Annotated[int, Option(metavar="N", help="Fixes every random choice.")]
 Json = Annotated[bool, Option("--json", help="Print JSON. A number that is not finite is null.")]

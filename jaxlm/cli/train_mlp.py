@@ -8,7 +8,7 @@ from typer import Option
 
 import jaxlm
 from jaxlm.cli import options
-from jaxlm.cli.corpus import input_paths, read_training_data
+from jaxlm.cli.corpus import check_model_output, input_paths, read_training_data
 from jaxlm.cli.info import describe
 from jaxlm.cli.output import note, print_record, progress_bar
 from jaxlm.cli.runtime import start_jax
@@ -59,7 +59,7 @@ def train_mlp(
     """Train a feed-forward network."""
     check_integer("--seed", seed, 0, MAX_SEED)
     inputs = input_paths(corpus, valid, vocab)
-    check_writable(out, inputs)
+    check_model_output(out, inputs)
     if plot is not None:
         check_writable(plot, [*inputs, out])
     device = start_jax(device)

@@ -7,13 +7,12 @@ from typer import Option
 
 import jaxlm
 from jaxlm.cli import options
-from jaxlm.cli.corpus import input_paths, read_training_data
+from jaxlm.cli.corpus import check_model_output, input_paths, read_training_data
 from jaxlm.cli.info import describe
 from jaxlm.cli.output import note, print_record, progress_bar
 from jaxlm.cli.runtime import start_jax
 from jaxlm.errors import InputError, check_choice, check_integer
 from jaxlm.limits import MAX_ORDER
-from jaxlm.storage.atomic import check_writable
 
 _SMOOTHING_HELP = (
     "mle, add-k, interpolated, dirichlet, witten-bell, absolute, kneser-ney or modified-kneser-ney."
@@ -40,7 +39,7 @@ def train_ngram(
 ) -> None:
     """Count n-grams and smooth them."""
     check_integer("--order", order, 1, MAX_ORDER)
-    check_writable(out, input_paths(corpus, valid, vocab))
+    check_model_output(out, input_paths(corpus, valid, vocab))
     device = start_jax(device)
     from jaxlm import ngram
     from jaxlm.ngram.fitting import is_fittable

@@ -14,6 +14,9 @@ from jaxlm.inference.scoring import context_window
 from jaxlm.model import Ids, Model, is_traced, last_tokens, scoring_width
 from jaxlm.text.streams import PAD
 
+# Within this factor of 1, float32 can divide by a temperature.
+_HOTTEST = 1e20
+
 
 def sample(
     model: Model,
@@ -22,9 +25,9 @@ def sample(
     *,
     prompt: Any = (),
     max_length: int = 200,
-    temperature: float = 1.0,
+    temperature: float | Array = 1.0,
     top_k: int | None = None,
-    top_p: float | None = None,
+    top_p: float | Array | None = None,
 ) -> Int[Array, "count max_length"]:
     """`count` continuations of the ids in `prompt`, one a row, padded after the boundary.
 
@@ -34,14 +37,16 @@ def sample(
     """
     check_integer("The number of samples", count, 1)
     check_integer("The maximum length", max_length, 1)
-    check_interval("The temperature", temperature, 0, math.inf, "[)")
     if top_k is not None:
         check_integer("Top-k", top_k, 1)
-    if top_p is not None:
-        check_interval("Top-p", top_p, 0, 1, "(]")
-    top_k = 1 if temperature == 0 else top_k and min(top_k, model.alphabet.size)
-    top_p = None if top_p == 1 else top_p
-    temperature = min(max(temperature, 1e-20), 1e20)  # so that float32 can divide by it
+        top_k = min(top_k, model.alphabet.size)
+    if not is_traced(temperature):
+        check_interval("The temperature", float(temperature), 0, math.inf, "[)")
+        top_k = 1 if temperature == 0 else top_k
+        temperature = min(float(temperature), _HOTTEST)
+    if top_p is not None and not is_traced(top_p):
+        check_interval("Top-p", float(top_p), 0, 1, "(]")
+        top_p = None if top_p == 1 else top_p
     work = f"sampling {count:,} sentences of up to {max_length:,} tokens"
     devices.require_memory(16 * count * max_length, work, "Ask for fewer, or shorter ones.")
 
@@ -72,6 +77,7 @@ def _sentences(
 ) -> Int[Array, "lanes max_length"]:
     """Sentences `first` to `first + lanes`, drawn in step until all have ended."""
     keys = jax.vmap(partial(jax.random.fold_in, key))(first + jnp.arange(lanes))
+    temperature = jnp.clip(temperature, 1 / _HOTTEST, _HOTTEST)
 
     def draw(key: Array, context: Array, position: Array) -> Array:
         log_probs = model.next_log_probs(context)

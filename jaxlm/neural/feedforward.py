@@ -1,6 +1,6 @@
 """The feed-forward model of Bengio et al. (2003), "A neural probabilistic language model"."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,7 +22,11 @@ _INITIALIZERS = {
     "lecun": nn.initializers.lecun_normal(),
     "xavier": nn.initializers.xavier_uniform(),
 }
-_DTYPES = ("float32", "bfloat16")
+CHOICES: dict[str, Collection[str]] = {
+    "activation": _ACTIVATIONS,
+    "initializer": _INITIALIZERS,
+    "dtype": ("float32", "bfloat16"),
+}
 
 
 class Network(nn.Module):
@@ -112,7 +116,7 @@ def feed_forward(
     tied: bool = False,
     dropout: float = 0.1,
     initializer: str = "lecun",
-    dtype: str = "float32",
+    dtype: jax.typing.DTypeLike = "float32",
 ) -> FeedForward:
     """An untrained model. `vmap` over the key gives an ensemble.
 
@@ -127,9 +131,9 @@ def feed_forward(
     for width in layers:
         check_integer("The hidden size", width, 1)
     check_interval("The dropout rate", dropout, 0, 1, "[)")
-    check_choice("The activation", activation, _ACTIVATIONS)
-    check_choice("The initializer", initializer, _INITIALIZERS)
-    check_choice("The dtype", dtype, _DTYPES)
+    dtype = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
+    for name, value in ("activation", activation), ("initializer", initializer), ("dtype", dtype):
+        check_choice(f"The {name}", value, CHOICES[name])
     network = Network(
         alphabet.size, int(context), int(embedding), tuple(map(int, layers)), activation,
         bool(tied), float(dropout), initializer, dtype,

@@ -41,7 +41,7 @@ class Run(Generic[M]):
 
 
 class Progress(NamedTuple):
-    """Where `train` is. `valid_loss` is set at the end of a validated epoch."""
+    """Where `train` is. `loss` is the epoch's mean so far; `valid_loss` comes at its end."""
 
     epoch: int
     step: int
@@ -89,22 +89,22 @@ def train(
 
     run, state = _start(model, stream, recipe)
     while _continues(run, recipe):
-        epoch, losses = int(run.epochs), []
+        epoch, losses = int(run.epochs), np.zeros(steps, np.float32)
         positions, keys = _shuffle(stream, key, run.epochs, recipe)
         for first in range(0, steps, per_call):
             size = min(per_call, steps - first)
             model, state, values = _advance(
                 model, state, stream, positions, keys, recipe, first, size
             )
-            losses.append(np.asarray(values))
-            if not (finite := np.isfinite(losses[-1])).all():
+            losses[first : first + size] = values
+            if not (finite := np.isfinite(losses[first : first + size])).all():
                 raise _divergence(epoch * steps + first + int(finite.argmin()) + 1, steps)
             valid_loss = None
             if first + size == steps:
-                run = _record(run, model, np.concatenate(losses), valid, recipe)
+                run = _record(run, model, jnp.asarray(losses), valid, recipe)
                 valid_loss = None if valid is None else float(np.asarray(run.valid_loss)[epoch])
             if report:
-                done, loss = epoch * steps + first + size, float(losses[-1].mean())
+                done, loss = epoch * steps + first + size, float(losses[: first + size].mean())
                 report(Progress(epoch + 1, done, steps * recipe.epochs, loss, valid_loss))
     if run.diverged_at:
         raise _divergence(int(run.diverged_at), steps)
@@ -183,7 +183,7 @@ def _record(run: Run[M], model: M, losses: Array, valid: Array | None, recipe: R
 
 @jax.jit
 def _continues(run: Run[M], recipe: Recipe) -> Array:
-    patient = run.epochs - run.best_epoch < (recipe.patience or recipe.epochs)
+    patient = recipe.patience is None or run.epochs - run.best_epoch < recipe.patience
     return (run.epochs < recipe.epochs) & (run.diverged_at == 0) & patient
 
 

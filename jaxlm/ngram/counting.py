@@ -21,7 +21,7 @@ from jaxlm.text.streams import PAD, Alphabet, as_corpus
 _GROUPING_BYTES = 80
 _STEP_BYTES = 45
 _SMOOTHING_BYTES = 16
-_REMEDY = "Lower the order, raise the minimum count, or train on less text."
+_REMEDY = "Use a lower order, a smaller vocabulary, or less text."
 
 
 class Level(NamedTuple):
@@ -62,7 +62,7 @@ def count(stream: Any, alphabet: Alphabet, order: int) -> Counts:
     check_tokens(np.size(stream))
     stream = as_corpus(stream, alphabet)
     slots = capacity(max(len(stream) + 2, alphabet.size))
-    work = f"counting {len(stream):,} tokens"
+    work = f"counting {len(stream):,} tokens over {alphabet.size:,} ids"
     devices.require_memory(slots * _GROUPING_BYTES, work, _REMEDY)
     padded = jnp.asarray(np.pad(stream, (1, slots - len(stream) - 1), constant_values=PAD))
 

@@ -15,7 +15,7 @@ from jaxlm.ngram.counting import Counts, Level
 from jaxlm.ngram.discounts import modified_discounts
 from jaxlm.ngram.index import take
 from jaxlm.ngram.model import BackoffModel
-from jaxlm.ngram.smoothers import Context, ModifiedKneserNey, Smoother
+from jaxlm.ngram.smoothers import SMOOTHERS, Context, ModifiedKneserNey, Smoother
 
 S = TypeVar("S", bound=Smoother)
 
@@ -42,7 +42,7 @@ def estimate(counts: Counts, smoother: Smoother | None = None) -> BackoffModel:
 
 def per_order(smoother: S, order: int) -> S:
     """Check a smoother's parameters where they are known, and give each a value for each order."""
-    if not isinstance(smoother, Smoother):
+    if not isinstance(smoother, tuple(SMOOTHERS.values())):
         raise InputError(f"{smoother!r} is not a smoother; give one such as ngram.KneserNey().")
     for parameter in fields(smoother):
         if (value := getattr(smoother, parameter.name)) is None:
@@ -84,7 +84,11 @@ def log_masses(smoother: Smoother, h: Context, vocabulary: int) -> tuple[Array, 
 
 def interpolate(smoother: Smoother, counts: Array, total: Array, log_lower: Array) -> Array:
     """`log(kept / total + lower)`, where `lower` is what the order below adds."""
-    return jnp.logaddexp(_log(smoother._kept(counts.astype(jnp.float32)) / total), log_lower)
+    share = smoother._kept(counts.astype(jnp.float32)) / total
+    # Unlike logaddexp, this keeps the gradient of a share of 0. Where the share is 0, `lower` may
+    # be too small for float32, so it is scaled to 1.
+    shift = jax.lax.stop_gradient(jnp.where((share > 0) | jnp.isinf(log_lower), 0, log_lower))
+    return shift + _log(share * jnp.exp(jnp.minimum(-shift, 80)) + jnp.exp(log_lower - shift))
 
 
 @jax.jit(static_argnames="vocabulary")

@@ -26,7 +26,7 @@ class Context(NamedTuple):
 
 @dataclass(frozen=True)
 class Smoother:
-    """A rule that turns counts into probabilities. `estimate` applies one."""
+    """The type of the smoothers below, for annotations. Its hooks are private."""
 
     def _counts(self, counts: Array, predecessors: Array) -> Array:
         """The counts that the formula reads."""
@@ -80,7 +80,7 @@ class AddK(Smoother):
 class Interpolated(Smoother):
     """`weight c(h,w) / c(h) + (1 - weight) P(w|h')`, after Jelinek and Mercer."""
 
-    weight: Any = _parameter(0.7, 1, "[]")
+    weight: Any = _parameter(0.7, 1, "[)")
 
     def _kept(self, count: Array) -> Array:
         return self.weight * count

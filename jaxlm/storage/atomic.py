@@ -16,7 +16,7 @@ def check_writable(path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
     """Find out now, not after the work, that `path` cannot be written or is one of the inputs."""
     with _staging(path):
         for source in inputs:
-            if os.path.realpath(source) == os.path.realpath(path):
+            if _same_file(source, path):
                 raise InputError(f"Writing {path} would overwrite {source}; choose another name.")
 
 
@@ -32,14 +32,21 @@ def replacing(path: PathLike) -> Iterator[Path]:
         scratch.replace(target)
 
 
+def _same_file(source: PathLike, path: PathLike) -> bool:
+    try:
+        return os.path.samestat(os.stat(0 if source == "-" else source), os.stat(path))
+    except OSError:  # one of them is yet to be written
+        return os.path.realpath(source) == os.path.realpath(path)
+
+
 @contextlib.contextmanager
 def _staging(path: PathLike) -> Iterator[tuple[Path, Path]]:
     """An empty file on the target's disk, in a folder of its own that is always removed."""
     target = Path(os.path.realpath(path))  # a link keeps pointing at the new file
     folder = target.parent / f".jaxlm-{secrets.token_hex(8)}"
     try:
-        if os.fspath(path).endswith(os.sep) or (os.path.exists(path) and not target.is_file()):
-            raise InputError(f"Cannot write {path}: it is a folder or a device. Name a file.")
+        if os.path.basename(path) in ("", "-") or (os.path.exists(path) and not target.is_file()):
+            raise InputError(f"Cannot write '{path}': it is a folder or a stream. Name a file.")
         if target.exists() and not os.access(target, os.W_OK):
             raise InputError(f"Cannot write {path}: it is read-only. Choose another name.")
         folder.mkdir()

@@ -10,6 +10,8 @@ from jaxlm.ngram.model import BackoffModel
 from jaxlm.storage.container import Arrays, Header
 from jaxlm.text.streams import Alphabet
 
+SETTINGS = ("layout", "bounds")
+
 
 def encode(model: BackoffModel) -> tuple[Header, Arrays]:
     model = jax.device_get(model)

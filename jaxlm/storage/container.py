@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import safetensors
 import safetensors.numpy
 import xxhash
 
+from jaxlm import devices, memory
 from jaxlm.errors import InputError
 from jaxlm.storage.atomic import PathLike, replacing
 
@@ -20,8 +22,9 @@ Arrays = dict[str, np.ndarray]
 
 def write(path: PathLike, header: Header, arrays: Arrays) -> None:
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    # The checksum covers the header as a reader will parse it.
-    header = json.loads(json.dumps({**header, "version": FORMAT_VERSION}, default=_plain))
+    # The checksum covers the header as a reader will parse it. JSON has no infinity.
+    text = json.dumps({**header, "version": FORMAT_VERSION}, default=_plain)
+    header = json.loads(text, parse_constant=lambda _: None)
     text = json.dumps({**header, "checksum": _checksum(header, arrays)})
     with replacing(path) as scratch:
         try:
@@ -30,21 +33,26 @@ def write(path: PathLike, header: Header, arrays: Arrays) -> None:
             raise OSError(str(error)) from None
 
 
+def is_model_file(path: PathLike) -> bool:
+    with open(path, "rb") as file:
+        return b'"jaxlm"' in file.read(64)
+
+
 def read(path: PathLike) -> tuple[Header, Arrays]:
+    remedy = "Give a model file made by `jaxlm train`."
     try:
-        with open(path, "rb") as probe:
-            head = probe.read(64)
+        size = os.path.getsize(path)
+        if not os.path.isfile(path):
+            raise InputError(f"{path} is a folder or a pipe. {remedy}")
+        if not is_model_file(path):
+            cause = "not a jaxlm model, or is damaged" if size else "empty"
+            raise InputError(f"{path} is {cause}. {remedy}")
     except OSError as error:
-        raise InputError(
-            f"Cannot read {path}: {error.strerror}. Give a model file made by `jaxlm train`."
-        ) from None
-    if b'"jaxlm"' not in head:
-        raise InputError(
-            f"{path} is {'not a jaxlm model, or is damaged' if head else 'empty'}; give a model "
-            "file made by `jaxlm train`."
-        )
+        raise InputError(f"Cannot read {path}: {error.strerror}. {remedy}") from None
+    for require in (memory.require, devices.require_memory):
+        require(size + size // 4, f"loading {path}", "Free some memory, or train a smaller model.")
     try:
-        with safetensors.safe_open(os.fspath(path), "numpy") as file:
+        with safetensors.safe_open(os.fspath(path), "numpy", backend="pread") as file:
             header = json.loads(file.metadata()["jaxlm"])
             if header["version"] > FORMAT_VERSION:
                 raise newer(path, f"format version {header['version']}")
@@ -56,6 +64,13 @@ def read(path: PathLike) -> tuple[Header, Arrays]:
     except (safetensors.SafetensorError, OSError, ValueError, LookupError, TypeError):
         raise damaged(path, "it is cut short, or its header is broken") from None
     return header, arrays
+
+
+def check_known(what: str, found: Iterable[str], known: Collection[str]) -> None:
+    """Refuse what a later release added: ignoring it could give wrong scores."""
+    for name in found:
+        if name not in known:
+            raise NotImplementedError(f"{what} {name!r}")
 
 
 def damaged(path: PathLike, cause: str) -> InputError:

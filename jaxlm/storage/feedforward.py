@@ -3,11 +3,11 @@
 import jax
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from jaxlm.neural.feedforward import FeedForward, Network
-from jaxlm.storage.container import Arrays, Header
+from jaxlm.neural.feedforward import CHOICES, FeedForward, Network
+from jaxlm.storage.container import Arrays, Header, check_known
 from jaxlm.text.streams import Alphabet
 
-_SETTINGS = (
+SETTINGS = (
     "context",
     "embedding",
     "hidden",
@@ -24,6 +24,8 @@ def encode(model: FeedForward) -> tuple[Header, Arrays]:
 
 
 def decode(settings: Header, arrays: Arrays, alphabet: Alphabet) -> FeedForward:
+    for name, choices in CHOICES.items():
+        check_known(name, [settings[name]], choices)
     settings["hidden"] = tuple(settings["hidden"])
     network = Network(alphabet.size, **settings)
     params = jax.device_put(unflatten_dict(arrays, sep="/"))
@@ -35,4 +37,4 @@ def summarize(model: FeedForward) -> Header:
 
 
 def _settings(model: FeedForward) -> Header:
-    return {name: getattr(model._network, name) for name in _SETTINGS}
+    return {name: getattr(model._network, name) for name in SETTINGS}

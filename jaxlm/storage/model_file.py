@@ -14,10 +14,10 @@ from jaxlm.errors import InputError
 from jaxlm.model import Model
 from jaxlm.storage import container
 from jaxlm.storage.atomic import PathLike
-from jaxlm.storage.container import Arrays
+from jaxlm.storage.container import Arrays, check_known
 from jaxlm.text.streams import Alphabet
 from jaxlm.text.tokenizer import Tokenizer
-from jaxlm.text.units import strings
+from jaxlm.text.units import UNITS, strings
 
 # For each kind: its class, and the module here that stores it. Both go by name so that a count
 # model opens without importing Flax.
@@ -46,17 +46,20 @@ def save(path: PathLike, model: Model, tokenizer: Tokenizer, notes: Mapping[str,
 def load(path: PathLike) -> tuple[Model, Tokenizer, dict[str, Any]]:
     header, arrays = container.read(path)
     try:
-        tokenizer = Tokenizer._of(header["tokenizer"]["unit"], _decode_tokens(arrays))
-        settings = header["model"]
+        check_known("part", header, ("version", "model", "tokenizer", "notes"))
+        check_known("tokenizer setting", header["tokenizer"], ("unit",))
+        unit, settings = header["tokenizer"].get("unit"), header["model"]
         kind, alphabet = settings.pop("kind"), Alphabet(*settings.pop("alphabet"))
-        if kind not in _KINDS:
-            raise NotImplementedError(f"model kind {kind!r}")
+        check_known("unit", [unit], UNITS)
+        check_known("model kind", [kind], _KINDS)
+        check_known("model setting", settings, _codec(kind).SETTINGS)
+        tokenizer = Tokenizer._of(unit, _decode_tokens(arrays))
         # Moving the arrays lets the decoder free each one as soon as it is on the device.
         owned = {name.removeprefix("model/"): arrays.pop(name) for name in list(arrays)}
         return _codec(kind).decode(settings, owned, alphabet), tokenizer, header["notes"]
     except NotImplementedError as feature:
         raise container.newer(path, str(feature)) from None
-    except (LookupError, TypeError, ValueError):
+    except (LookupError, TypeError, pa.ArrowInvalid):
         raise container.damaged(path, "its parts do not fit together") from None
 
 

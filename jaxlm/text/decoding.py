@@ -2,9 +2,9 @@
 
 import codecs
 import re
+from typing import NamedTuple
 
 from jaxlm.errors import InputError
-from jaxlm.text.reading import Document
 
 # UTF-32 comes first because its little-endian mark starts with that of UTF-16.
 _MARKS = {
@@ -15,6 +15,14 @@ _MARKS = {
     codecs.BOM_UTF8: "utf-8",
 }
 _CONTROL = re.compile(rb"[\x01-\x08\x0e-\x1a\x1c-\x1f]")
+
+
+class Document(NamedTuple):
+    """Bytes as they were read. The unit decides later whether they are decoded."""
+
+    name: str
+    data: bytes
+    encoding: str | None
 
 
 def decode(document: Document) -> bytes:
@@ -33,7 +41,7 @@ def decode(document: Document) -> bytes:
         line = _unify_line_ends(before.encode(errors="replace")).count(b"\n") + 1
         raise InputError(
             f"{name}, line {line}: not valid {encoding.upper()}. Name the file's encoding with "
-            "--encoding (cp1252, for example), or model raw bytes with --unit byte."
+            "--encoding (cp1252, for example), or train on raw bytes with --unit byte."
         ) from None
     return end_last_line(_unify_line_ends(data))
 
@@ -57,5 +65,5 @@ def _check_looks_like_text(name: str, head: bytes) -> None:
     if len(_CONTROL.findall(head)) + head.count(b"\0\0") > 3 + 0.03 * len(head):
         raise InputError(
             f"{name} looks like a binary file, not text. Unpack it if it is compressed, name its "
-            "encoding with --encoding, or model raw bytes with --unit byte."
+            "encoding with --encoding, or train on raw bytes with --unit byte."
         )

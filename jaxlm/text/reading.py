@@ -5,18 +5,10 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 from jaxlm import memory
 from jaxlm.errors import InputError
-
-
-class Document(NamedTuple):
-    """Bytes as they were read. The unit decides later whether they are decoded."""
-
-    name: str
-    data: bytes
-    encoding: str | None
+from jaxlm.text.decoding import Document, decode
 
 
 @dataclass(frozen=True)
@@ -25,12 +17,16 @@ class Text:
 
     _documents: tuple[Document, ...] = field(repr=False)
 
+    def lines(self) -> list[str]:
+        """Every line, decoded and without its end."""
+        return [line for doc in self._documents for line in decode(doc).decode().split("\n")[:-1]]
+
     def __str__(self) -> str:
         return ", ".join(document.name for document in self._documents)
 
 
 # A `str` is always the text itself, never a file's name. An iterable holds one line an item.
-TextLike = Text | Path | str | Iterable[str]
+TextLike = Text | Path | str | bytes | Iterable[str]
 
 
 def read_text(*paths: str | os.PathLike[str], encoding: str | None = None) -> Text:
@@ -52,6 +48,8 @@ def as_text(text: TextLike) -> Text:
         return text
     if isinstance(text, Path):
         return read_text(text)
+    if isinstance(text, bytes):
+        return Text((Document("the text", text, None),))
     string = text if isinstance(text, str) else _join(text)
     try:
         data = string.encode(errors="surrogateescape")
@@ -88,8 +86,8 @@ def _join(items: Iterable[str]) -> str:
                 f"Item {number} of the text is {type(item).__name__}, not str; pass lines of "
                 "text, or read files with read_text."
             )
-        line = item.removesuffix("\n").removesuffix("\r")
-        if "\n" in line or "\r" in line:
+        line = item.removesuffix("\n")
+        if "\n" in line or "\r" in line[:-1]:
             raise InputError(f"Item {number} of the text holds a line break; give one line each.")
         lines.append(line + "\n")
     return "".join(lines)

@@ -6,8 +6,8 @@ import pyarrow.compute as pc
 
 from jaxlm.errors import InputError, check_integer, check_interval
 from jaxlm.limits import MAX_SEED
-from jaxlm.text.decoding import decode
-from jaxlm.text.reading import Document, Text, TextLike, as_text, documents
+from jaxlm.text.decoding import Document, decode
+from jaxlm.text.reading import Text, TextLike, as_text, documents
 from jaxlm.text.units import BLANKS, split_lines
 
 

@@ -27,11 +27,13 @@ class Alphabet:
 
     def __post_init__(self) -> None:
         check_integer("The vocabulary size", self.size, 1, MAX_VOCABULARY)
-        check_integer("The boundary id", self.boundary, 0, self.size - 1)
+        check_integer("The boundary id", self.boundary, 0, int(self.size) - 1)
         if self.unknown is not None:
-            check_integer("The unknown id", self.unknown, 0, self.size - 1)
+            check_integer("The unknown id", self.unknown, 0, int(self.size) - 1)
         if self.unknown == self.boundary:
             raise InputError("The unknown id is the boundary id; give another, or None.")
+        for name, value in vars(self).items():  # a NumPy integer would leak its width
+            object.__setattr__(self, name, None if value is None else int(value))
 
 
 class Batch(NamedTuple):

@@ -65,30 +65,35 @@ class Tokenizer:
 
     def encode_prompt(self, text: str) -> Stream:
         """The ids of a sentence's beginning: no boundary follows, and a last blank is kept."""
-        return self.encode(text + self._separator + ".", keep_blank=True)[:-2]
+        if "\n" in text or ("\r" in text and self.unit != "byte"):
+            raise InputError("The prompt holds a line break; give the start of one sentence.")
+        if self.unit == "word":
+            text = (text + " ").removeprefix("<s> ")
+        return self.encode(text + ".")[:-2]  # less the full stop and the boundary
 
     def decode(self, ids: Any) -> list[str]:
-        """The sentences of a stream, or of a padded batch, as text."""
+        """The sentences of a stream, or of a padded batch's ids, as text.
+
+        Bytes that are not UTF-8 become lone surrogates, which `encode` turns back.
+        """
         rows = np.atleast_2d(ids)
         stream = as_stream(rows.ravel(), self.alphabet)
         stream = np.pad(stream.reshape(rows.shape), [(0, 0), (0, 1)], constant_values=PAD).ravel()
+        real = stream != PAD
+        stream = stream[real | np.roll(real, 1)]  # one PAD is enough to end a sentence
         boundary = self.alphabet.boundary
         starts, stops = sentence_spans(stream, boundary)
         spans = zip(starts, stops - (stream[stops - 1] == boundary), strict=True)
         if self.unit == "byte":
             data = stream.astype(np.uint8).tobytes()
-            return [data[start:stop].decode(errors="replace") for start, stop in spans]
-        tokens = self.tokens(stream)
-        return [self._separator.join(tokens[start:stop]) for start, stop in spans]
+            return [data[start:stop].decode(errors="surrogateescape") for start, stop in spans]
+        tokens, separator = self.tokens(stream), " " if self.unit == "word" else ""
+        return [separator.join(tokens[start:stop]) for start, stop in spans]
 
     def tokens(self, ids: Any) -> list[str]:
         """The name of each id, and an empty string for padding."""
         stream = as_stream(ids, self.alphabet)
         return self._tokens.take(pa.array(stream, mask=stream == PAD)).fill_null("").to_pylist()
-
-    @property
-    def _separator(self) -> str:
-        return " " if self.unit == "word" else ""
 
     def _encode(self, text: TextLike, keep_blank: bool) -> tuple[Stream, list[int]]:
         """The stream, and how many bytes of each document are in it."""
@@ -135,7 +140,10 @@ def tokenize(
     types, codes = unify(parts)
     counts = np.sum([np.bincount(part, minlength=len(types)) for part in codes], axis=0)
     tokens, ids = vocabularies.most_frequent(types, counts, min_count, max_size)
-    return Tokenizer._of(unit, tokens), _assemble(parts, codes, ids, BOUNDARY, keep_blank=False)
+    tokenizer = Tokenizer._of(unit, tokens)
+    stream = _assemble(parts, codes, ids, BOUNDARY, keep_blank=False)
+    warn_if_unknown(stream, tokenizer.alphabet, str(text))
+    return tokenizer, stream
 
 
 def encode_corpus(tokenizer: Tokenizer, text: TextLike) -> tuple[Stream, int]:
@@ -152,8 +160,8 @@ def warn_if_unknown(stream: Stream, alphabet: Alphabet, name: str) -> None:
     tokens = np.count_nonzero((stream != PAD) & (stream != alphabet.boundary))
     if 2 * unknown > tokens:
         warnings.warn(
-            f"{unknown / tokens:.0%} of the tokens in {name} are unknown to the model; check that "
-            "its language, case and spacing match the model's vocabulary.",
+            f"{unknown / tokens:.0%} of the tokens in {name} are unknown to the model; check the "
+            "text's language, case and spacing, and the vocabulary's size.",
             stacklevel=3,
         )
 

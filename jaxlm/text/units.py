@@ -12,8 +12,7 @@ from jaxtyping import Int, Integer
 from jaxlm import memory
 from jaxlm.errors import InputError
 from jaxlm.limits import check_tokens
-from jaxlm.text.decoding import decode, end_last_line
-from jaxlm.text.reading import Document
+from jaxlm.text.decoding import Document, decode, end_last_line
 
 Unit = Literal["word", "char", "byte"]
 UNITS: tuple[str, ...] = get_args(Unit)

@@ -1,7 +1,7 @@
 """Choose the tokens that a model knows, and look tokens up among them."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -9,9 +9,7 @@ import pyarrow.compute as pc
 from jaxtyping import Int
 
 from jaxlm.errors import InputError
-from jaxlm.text.decoding import decode
-from jaxlm.text.reading import documents, read_text
-from jaxlm.text.units import BLANKS, split_lines
+from jaxlm.text.units import BLANKS
 
 # Word and character vocabularies start with these two, in this order.
 RESERVED = ("</s>", "<unk>")
@@ -37,7 +35,12 @@ def most_frequent(
 
 def from_list(entries: Iterable[str], unit: str) -> pa.Array:
     """A vocabulary in the given order, less empty entries, repeats and the three markers."""
-    tokens = pa.array(entries, pa.large_string())
+    if isinstance(entries, Mapping | os.PathLike) or (isinstance(entries, str) and unit == "word"):
+        raise InputError(
+            f"The vocabulary is a {type(entries).__name__}; give a list of tokens, such as "
+            "read_text(path).lines()."
+        )
+    tokens = pa.array(list(entries), pa.large_string())
     if unit == "word":
         tokens = pc.ascii_trim(tokens, BLANKS)
     ignored = _is_reserved(tokens) | _mask(pc.is_in(tokens, pa.array(["", "<s>"])))
@@ -52,11 +55,6 @@ def from_list(entries: Iterable[str], unit: str) -> pa.Array:
     if ignored.all():
         raise InputError("The vocabulary is empty; list one token a line.")
     return _with_reserved(pc.unique(tokens.filter(~ignored)))
-
-
-def read_list(path: str | os.PathLike[str], encoding: str | None) -> list[str]:
-    (document,) = documents(read_text(path, encoding=encoding))
-    return split_lines(decode(document)).to_pylist()
 
 
 def look_up(types: pa.Array, vocabulary: pa.Array) -> Int[np.ndarray, " types"]:

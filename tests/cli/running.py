@@ -5,6 +5,7 @@ import warnings
 from typing import NamedTuple
 from unittest import mock
 
+import jax
 import pytest
 
 from jaxlm import cli
@@ -25,6 +26,7 @@ class Done(NamedTuple):
 def run(*arguments, stdin=""):
     """Run the command line in this process."""
     out, err = io.StringIO(), io.StringIO()
+    options = {name: jax.config.values[name] for name in ("jax_default_device", "jax_platforms")}
     with (
         contextlib.redirect_stdout(out),
         contextlib.redirect_stderr(err),
@@ -34,4 +36,6 @@ def run(*arguments, stdin=""):
         warnings.simplefilter("always", UserWarning)
         with pytest.raises(SystemExit) as exit:
             cli.run([str(argument) for argument in arguments])
+    for name, value in options.items():  # or `--device cpu` would move later tests off a GPU
+        jax.config.update(name, value)
     return Done(exit.value.code, out.getvalue(), err.getvalue())

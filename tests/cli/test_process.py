@@ -35,6 +35,14 @@ def test_an_interrupted_run_keeps_the_old_model(folder, stop):
     assert ((folder / "model").read_bytes(), len(os.listdir())) == (before, 2)
 
 
+def test_standard_input_is_not_overwritten(folder):
+    with (folder / "text").open() as text:
+        done = subprocess.run(
+            [*COMMAND, "train", "ngram", "-", "--out", "text"], stdin=text, **PIPES
+        )
+    assert (done.returncode, "would overwrite" in done.stderr) == (1, True)
+
+
 def test_a_closed_pipe_is_quiet():
     with subprocess.Popen(
         [*COMMAND, "eval", "model", "text", "--device", "cpu"], **PIPES

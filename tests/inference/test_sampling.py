@@ -53,6 +53,14 @@ def test_a_row_depends_on_the_key_alone(monkeypatch):
     np.testing.assert_array_equal(jaxlm.sample(MODEL, KEY, 5), rows[:5])
 
 
+def test_vmap_sweeps_the_temperature_and_top_p():
+    def draw(temperature, top_p):
+        return jaxlm.sample(MODEL, KEY, 3, temperature=temperature, top_p=top_p)
+
+    swept = jax.vmap(draw)(jnp.array([0.0, 2.0]), jnp.array([0.5, 0.95]))
+    np.testing.assert_array_equal(swept, [draw(0, 0.5), draw(2, 0.95)])
+
+
 def test_a_bad_prompt_is_refused():
     with pytest.raises(jaxlm.InputError, match="outside 0 to 4"):
         jaxlm.sample(MODEL, KEY, prompt=[5, 1, 1])

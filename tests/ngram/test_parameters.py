@@ -28,6 +28,19 @@ def test_sweeps_and_gradients(counts, kind):
     np.testing.assert_allclose(slope, (swept[2] - swept[0]) / 0.02, rtol=0.01, atol=0.002)
 
 
+@pytest.mark.parametrize(
+    ("kind", "end", "inside"),
+    [
+        (ngram.KneserNey, 1.0, 0.9999),
+        (ngram.Interpolated, 0.0, 1e-5),
+        (lambda x: ngram.ModifiedKneserNey(x * jnp.arange(1.0, 4.0)), 1.0, 0.9999),
+    ],
+)
+def test_gradients_at_the_end_of_a_range(counts, kind, end, inside):
+    slope = jax.grad(lambda x: likelihood(counts, kind(x)))
+    np.testing.assert_allclose(slope(end), slope(inside), rtol=0.01)
+
+
 @pytest.mark.parametrize("kind", FITTABLE)
 def test_fitting_beats_a_grid(counts, kind):
     axis = np.array([0.02, 0.1, 0.3, 0.5, 0.75, 0.9, 0.99], np.float32)
@@ -62,7 +75,7 @@ def test_counting_under_jit_and_vmap():
     [
         ngram.AddK(0),
         ngram.Dirichlet(np.nan),
-        ngram.Interpolated(1.5),
+        ngram.Interpolated(1),
         ngram.KneserNey(1.01),
         ngram.Absolute([0.5, 0.5]),
         ngram.ModifiedKneserNey([0.5, 2.5, 1]),

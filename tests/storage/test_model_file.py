@@ -66,13 +66,26 @@ def test_any_damage_is_found(path):
         assert loaded.evaluate(TEXT) == expected  # such as a space for a tab
 
 
-@pytest.mark.parametrize("change", [{"kind": "transformer"}, {"layout": 2}, None])
-def test_a_newer_file(path, change, monkeypatch):
-    header, arrays = container.read(path)
+@pytest.mark.parametrize(
+    ("name", "part", "change"),
+    [
+        ("ngram", "model", {"kind": "transformer"}),
+        ("ngram", "model", {"layout": 2}),
+        ("ngram", "model", {"quantized": True}),
+        ("ngram", "tokenizer", {"unit": "subword"}),
+        ("ngram", "tokenizer", {"lowercase": True}),
+        ("ngram", "classes", {}),
+        ("mlp", "model", {"activation": "gelu"}),
+        ("mlp", "model", {"residual": True}),
+        ("mlp", "notes", None),
+    ],
+)
+def test_a_newer_file(path, name, part, change, monkeypatch):
+    header, arrays = container.read(STORED / f"{name}-v1.jaxlm")
     with monkeypatch.context() as patch:
         if change is None:
             patch.setattr(container, "FORMAT_VERSION", 2)
-        container.write(path, header | {"model": header["model"] | (change or {})}, arrays)
+        container.write(path, header | {part: header.get(part, {}) | (change or {})}, arrays)
     with pytest.raises(jaxlm.InputError, match=r"newer jaxlm .* upgrade"):
         jaxlm.TextModel.load(path)
 

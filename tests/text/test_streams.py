@@ -1,14 +1,13 @@
+import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm.text.reading import documents
 
 LINES = [f"line {n}" for n in range(100)]
 
 
 def split(text=LINES, **options):
-    parts = jaxlm.split_text(text, **options)
-    return [documents(part)[0].data.decode().splitlines() for part in parts]
+    return [part.lines() for part in jaxlm.split_text(text, **options)]
 
 
 def test_batches():
@@ -28,6 +27,10 @@ def test_a_batch_never_cuts_a_sentence():
 def test_bad_alphabets(arguments):
     with pytest.raises(jaxlm.InputError):
         jaxlm.Alphabet(*arguments)
+
+
+def test_an_alphabet_holds_plain_integers():
+    assert repr(jaxlm.Alphabet(*np.uint8([255, 0, 1]))) == repr(jaxlm.Alphabet(255, 0, 1))
 
 
 def test_a_split_is_a_seeded_partition():

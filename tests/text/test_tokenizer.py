@@ -41,6 +41,8 @@ def test_vocabularies(options, vocabulary, stream):
         ({"unit": "byte", "vocabulary": ["a"]}, "none for bytes"),
         ({"vocabulary": ["a", "b\t12"]}, "line 2: .* is not one word"),
         ({"vocabulary": ["a", "bc"], "unit": "char"}, "line 2: 'bc' is not one char"),
+        ({"vocabulary": "vocab.txt"}, "is a str; give a list"),
+        ({"vocabulary": {"a": 5}}, "is a dict; give a list"),
         ({"vocabulary": []}, "vocabulary is empty"),
     ],
 )
@@ -57,6 +59,24 @@ def test_decoding_undoes_encoding(unit):
     (batch,) = jaxlm.batches(stream, tokenizer.alphabet, 4)
     assert tokenizer.decode(stream) == tokenizer.decode(batch.ids) == lines
     assert tokenizer.decode(tokenizer.encode("")) == []
+
+
+def test_any_bytes_survive_decoding():
+    tokenizer = jaxlm.Tokenizer("byte")
+    stream = tokenizer.encode(b"\xff\xc8 \r\n")
+    assert tokenizer.encode(tokenizer.decode(stream)).tolist() == [255, 200, 32, 13, 10]
+
+
+def test_a_vocabulary_that_loses_most_of_its_text_warns():
+    with pytest.warns(UserWarning, match="60% of the tokens"):
+        jaxlm.tokenize("a a b c d", min_count=2)
+
+
+def test_a_prompt_is_the_start_of_one_sentence():
+    tokenizer = jaxlm.Tokenizer("word", ["a"])
+    assert tokenizer.encode_prompt("<s> a").tolist() == [2]
+    with pytest.raises(jaxlm.InputError, match="line break"):
+        tokenizer.encode_prompt("a\na")
 
 
 def test_rows_without_a_boundary_stay_apart():
