@@ -5,9 +5,12 @@ import jax
 import pytest
 from hypothesis import settings
 
+DATA = Path(os.environ.get("JAXLM_DATA", "")).resolve()  # before any test changes folder
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 jax.config.update("jax_default_matmul_precision", "float32")  # a GPU would round to TF32
+jax.config.update("jax_disable_most_optimizations", True)  # tiny tests are mostly compilation
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -19,8 +22,11 @@ def compilation_cache(tmp_path_factory):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def data():
+    """The real corpora, with XLA's optimiser on as users have it."""
     if "JAXLM_DATA" not in os.environ:
         pytest.skip("set JAXLM_DATA to a folder that holds names/ and ptb/")
-    return Path(os.environ["JAXLM_DATA"]).resolve()
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield DATA
+    jax.config.update("jax_disable_most_optimizations", True)

@@ -33,7 +33,9 @@ def test_every_smoother(name, train, test, order):
 
 
 @pytest.mark.parametrize("name", ["add-k", "interpolated", "dirichlet", "absolute", "kneser-ney"])
-@given(corpora(4), corpora(5), st.lists(st.sampled_from([0.125, 0.5, 0.875]), min_size=3, max_size=3))
+@given(
+    corpora(4), corpora(5), st.lists(st.sampled_from([0.125, 0.5, 0.875]), min_size=3, max_size=3)
+)
 def test_parameters_by_order(name, train, test, parameters):
     model = ngram.estimate(ngram.count(stream(train), ALPHABET, 3), SMOOTHERS[name](parameters))
     check(model, Reference(train, ALPHABET.size, 3, name, parameters), test)
