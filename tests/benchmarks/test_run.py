@@ -25,7 +25,7 @@ def test_a_quick_run(tmp_path):
 
 
 def test_the_docs_show_the_stored_results():
-    table = results.table(results.load(ROOT / "benchmarks/results/cpu.json"))
+    table = results.table(results.load(ROOT / "benchmarks/runs/cpu.json"))
     assert table in (ROOT / "docs/benchmarks.md").read_text()
 
 
