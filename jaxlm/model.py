@@ -39,6 +39,15 @@ def scoring_width(model: Model) -> int:
     return getattr(model, "scoring_width", model.alphabet.size)
 
 
+def signature(model: Model) -> int:
+    """A static argument that keeps `jit` from taking one class of model for another.
+
+    Registered dataclasses of one shape have tree structures that hash apart but compare equal,
+    so a collision in the cache of compilations would run the wrong class's code.
+    """
+    return hash(jax.tree.structure(model))
+
+
 def last_tokens(context: Ids, size: int) -> Int[Array, " size"]:
     """The end of a context, with padding before it if it is short."""
     padded = jnp.pad(jnp.asarray(context, jnp.int32), (size, 0), constant_values=PAD)

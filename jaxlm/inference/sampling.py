@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from jaxlm import devices
 from jaxlm.errors import check_integer, check_interval
 from jaxlm.inference.scoring import context_window
-from jaxlm.model import Ids, Model, is_traced, last_tokens, scoring_width
+from jaxlm.model import Ids, Model, is_traced, last_tokens, scoring_width, signature
 from jaxlm.text.streams import PAD
 
 # Within this factor of 1, float32 can divide by a temperature.
@@ -57,14 +57,26 @@ def sample(
     width = max(scoring_width(model), model.alphabet.size)
     lanes = min(count, max(devices.working_set() // width, 1))
     rows = [
-        _sentences(model, key, first, context, temperature, top_p, top_k, lanes, max_length)
+        _sentences(
+            signature(model),
+            model,
+            key,
+            first,
+            context,
+            temperature,
+            top_p,
+            top_k,
+            lanes,
+            max_length,
+        )
         for first in range(0, count, lanes)
     ]
     return jnp.concatenate(rows)[:count]
 
 
-@jax.jit(static_argnames=("top_k", "lanes", "max_length"))
+@jax.jit(static_argnames=("_signature", "top_k", "lanes", "max_length"))
 def _sentences(
+    _signature: int,
     model: Model,
     key: Array,
     first: int | Array,

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxlm import devices
 from jaxlm.errors import check_integer
-from jaxlm.model import Ids, Model, scoring_width
+from jaxlm.model import Ids, Model, scoring_width, signature
 from jaxlm.text.streams import PAD, Alphabet, as_stream, is_unknown, sentence_spans
 
 _BLOCKS_IN_FLIGHT = 4
@@ -48,7 +48,8 @@ def score_tokens(
     scores = np.empty((-(-len(stream) // block_size), block_size), np.float32)
     pending: deque[tuple[int, Array]] = deque()
     for n in range(len(scores)):
-        pending.append((n, _log_probs(model, padded[n * block_size :][: overlap + block_size])))
+        ids = padded[n * block_size :][: overlap + block_size]
+        pending.append((n, _log_probs(signature(model), model, ids)))
         while len(pending) > (_BLOCKS_IN_FLIGHT if n + 1 < len(scores) else 0):
             done, block = pending.popleft()
             scores[done] = np.asarray(block)[overlap:]
@@ -72,7 +73,7 @@ def sum_sentences(scores: np.ndarray, stream: np.ndarray, alphabet: Alphabet) ->
 
 def next_log_probs(model: Model, context: Any = ()) -> Float[np.ndarray, " vocabulary"]:
     """The natural log-probability of every token after `context`, whose ids are checked."""
-    return np.asarray(_next_log_probs(model, context_window(model, context)))
+    return np.asarray(_next_log_probs(signature(model), model, context_window(model, context)))
 
 
 def context_window(model: Model, context: Any) -> Int[np.ndarray, " size"]:
@@ -82,11 +83,11 @@ def context_window(model: Model, context: Any) -> Int[np.ndarray, " size"]:
     return padded[len(padded) - size :]
 
 
-@jax.jit
-def _log_probs(model: Model, block: Ids) -> Array:
+@jax.jit(static_argnums=0)
+def _log_probs(_signature: int, model: Model, block: Ids) -> Array:
     return model.log_probs(block)
 
 
-@jax.jit
-def _next_log_probs(model: Model, context: Ids) -> Array:
+@jax.jit(static_argnums=0)
+def _next_log_probs(_signature: int, model: Model, context: Ids) -> Array:
     return model.next_log_probs(context)

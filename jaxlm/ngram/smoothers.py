@@ -7,7 +7,7 @@ Goodman (1998), "An empirical study of smoothing techniques for language modelin
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 import jax
@@ -27,6 +27,15 @@ class Context(NamedTuple):
 @dataclass(frozen=True)
 class Smoother:
     """The type of the smoothers below, for annotations. Its hooks are private."""
+
+    def __init_subclass__(cls) -> None:
+        # Not `register_dataclass`: its tree structures compare equal across classes, and `jit`
+        # would now and then run one smoother's formula for another.
+        jax.tree_util.register_pytree_node(
+            cls,
+            lambda self: ([getattr(self, each.name) for each in fields(self)], cls.__name__),
+            lambda _, parameters: cls(*parameters),
+        )
 
     def _counts(self, counts: Array, predecessors: Array) -> Array:
         """The counts that the formula reads."""
@@ -51,7 +60,6 @@ def adjusted_counts(counts: Array, predecessors: Array) -> Array:
     return jnp.where(predecessors > 0, predecessors, counts)
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class MLE(Smoother):
     """`c(h,w) / c(h)`. An unseen token after a seen context has probability zero."""
@@ -60,7 +68,6 @@ class MLE(Smoother):
         return 0.0, h.total
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class AddK(Smoother):
     """`(c(h,w) + k) / (c(h) + k V)`. An unseen context is uniform."""
@@ -75,7 +82,6 @@ class AddK(Smoother):
         return self.k * vocabulary, h.total + self.k * vocabulary
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Interpolated(Smoother):
     """`weight c(h,w) / c(h) + (1 - weight) P(w|h')`, after Jelinek and Mercer."""
@@ -89,7 +95,6 @@ class Interpolated(Smoother):
         return (1 - self.weight) * h.total, h.total
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Dirichlet(Smoother):
     """`(c(h,w) + alpha P(w|h')) / (c(h) + alpha)`."""
@@ -100,7 +105,6 @@ class Dirichlet(Smoother):
         return self.alpha, h.total + self.alpha
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class WittenBell(Smoother):
     """`Dirichlet`, with `alpha` the number of distinct tokens after the context."""
@@ -109,7 +113,6 @@ class WittenBell(Smoother):
         return h.distinct, h.total + h.distinct
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Absolute(Smoother):
     """`(max(c(h,w) - discount, 0) + discount distinct(h) P(w|h')) / c(h)`."""
@@ -123,7 +126,6 @@ class Absolute(Smoother):
         return self.discount * h.distinct, h.total
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class KneserNey(Absolute):
     """`Absolute` on adjusted counts."""
@@ -132,7 +134,6 @@ class KneserNey(Absolute):
         return adjusted_counts(counts, predecessors)
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class ModifiedKneserNey(Smoother):
     """Kneser-Ney with three discounts, for adjusted counts of 1, 2, and 3 or more.

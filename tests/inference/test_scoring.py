@@ -1,5 +1,7 @@
 import math
+from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -57,3 +59,22 @@ def test_any_length_compiles_once_at_one_size(monkeypatch):
 def test_bad_ids_are_refused(query, ids):
     with pytest.raises(jaxlm.InputError, match=r"outside 0 to 2|flat array of integer ids"):
         query(MODEL, ids)
+
+
+def test_classes_of_one_shape_never_share_a_compilation():
+    """JAX takes their tree structures for equal, so a hash collision in its cache would."""
+    for n in range(1, 80):
+
+        @jax.tree_util.register_dataclass
+        @dataclass(frozen=True)
+        class Constant:
+            alphabet, context_size, value = jaxlm.Alphabet(2), 0, -float(n)
+
+            def log_probs(self, stream):
+                return jnp.full(len(stream), self.value)
+
+            def next_log_probs(self, context):
+                return jnp.full(2, self.value)
+
+        assert jaxlm.score_tokens(Constant(), [0], block_size=1) == -n
+        assert jaxlm.next_log_probs(Constant())[0] == -n

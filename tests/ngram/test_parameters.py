@@ -5,6 +5,7 @@ import pytest
 
 import jaxlm
 from jaxlm import ngram
+from jaxlm.ngram.smoothers import SMOOTHERS
 from tests.models import ALPHABET, HELD_OUT, STREAM
 
 FITTABLE = [ngram.AddK, ngram.Interpolated, ngram.Dirichlet, ngram.Absolute, ngram.KneserNey]
@@ -90,3 +91,8 @@ def test_bad_parameters(counts, smoother):
 def test_bad_counting(ids, order):
     with pytest.raises(jaxlm.InputError):
         ngram.count(ids, ALPHABET, order)
+
+
+def test_jit_can_tell_the_smoothers_apart():
+    structures = [jax.tree.structure(kind()) for kind in SMOOTHERS.values()]
+    assert [structures.count(structure) for structure in structures] == [1] * 8
