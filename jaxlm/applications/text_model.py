@@ -15,8 +15,8 @@ from jaxlm.limits import MAX_SEED
 from jaxlm.model import Model
 from jaxlm.storage import model_file
 from jaxlm.storage.atomic import PathLike
-from jaxlm.text.reading import TextLike, as_text
-from jaxlm.text.tokenizer import Tokenizer, encode_corpus, warn_if_unknown
+from jaxlm.text.reading import TextLike
+from jaxlm.text.tokenizer import Tokenizer, encode_corpus, encode_lines, warn_if_unknown
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,10 +50,7 @@ class TextModel:
 
     def score(self, text: TextLike) -> SentenceScores:
         """One score for each line. A blank line scores as the empty sentence."""
-        text = as_text(text)
-        stream = self.tokenizer.encode(text, keep_blank=True)
-        warn_if_unknown(stream, self.model.alphabet, str(text))
-        return score_sentences(self.model, stream)
+        return score_sentences(self.model, encode_lines(self.tokenizer, text))
 
     def next(self, prompt: str = "", top: int = 10) -> list[tuple[str, float]]:
         """The `top` likeliest tokens after the start of a sentence, with their probabilities."""

@@ -61,13 +61,12 @@ def _rows(
     text_model: "jaxlm.TextModel", text: "jaxlm.Text", per_token: bool
 ) -> Iterator[dict[str, Any]]:
     from jaxlm.inference.scoring import sum_sentences
-    from jaxlm.text.tokenizer import warn_if_unknown
+    from jaxlm.text.tokenizer import encode_lines
 
     tokenizer = text_model.tokenizer
-    stream = tokenizer.encode(text, keep_blank=True)
+    stream = encode_lines(tokenizer, text)
     if len(stream) == 0:
         raise InputError(f"There are no lines in {text}: it is empty. Give one sentence a line.")
-    warn_if_unknown(stream, tokenizer.alphabet, str(text))
     scores = jaxlm.score_tokens(text_model.model, stream)
     sentences = sum_sentences(scores, stream, tokenizer.alphabet)
     start = 0

@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -43,13 +44,12 @@ def score_tokens(
     if block_size is None:
         block_size = max(devices.working_set() // scoring_width(model), overlap, 32)
     check_integer("The block size", block_size, 1)
-    model = jax.device_put(model)
+    score = partial(_log_probs, signature(model), jax.device_put(model))
     padded = np.pad(stream, (overlap, -len(stream) % block_size), constant_values=PAD)
     scores = np.empty((-(-len(stream) // block_size), block_size), np.float32)
     pending: deque[tuple[int, Array]] = deque()
     for n in range(len(scores)):
-        ids = padded[n * block_size :][: overlap + block_size]
-        pending.append((n, _log_probs(signature(model), model, ids)))
+        pending.append((n, score(padded[n * block_size :][: overlap + block_size])))
         while len(pending) > (_BLOCKS_IN_FLIGHT if n + 1 < len(scores) else 0):
             done, block = pending.popleft()
             scores[done] = np.asarray(block)[overlap:]

@@ -155,6 +155,14 @@ def encode_corpus(tokenizer: Tokenizer, text: TextLike) -> tuple[Stream, int]:
     return stream, sum(sizes)
 
 
+def encode_lines(tokenizer: Tokenizer, text: TextLike) -> Stream:
+    """The stream of a text to score line by line, with a sentence for each blank line too."""
+    text = as_text(text)
+    stream = tokenizer.encode(text, keep_blank=True)
+    warn_if_unknown(stream, tokenizer.alphabet, str(text))
+    return stream
+
+
 def warn_if_unknown(stream: Stream, alphabet: Alphabet, name: str) -> None:
     unknown = np.count_nonzero(is_unknown(stream, alphabet))
     tokens = np.count_nonzero((stream != PAD) & (stream != alphabet.boundary))
