@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,13 @@ import pyarrow as pa
 from jaxtyping import Int
 
 from jaxlm.errors import InputError, check_choice, check_integer
-from jaxlm.limits import MAX_VOCABULARY, check_tokens
+from jaxlm.limits import MAX_VOCABULARY
+from jaxlm.text import coding
 from jaxlm.text import vocabulary as vocabularies
+from jaxlm.text.lexicon import Lexicon
 from jaxlm.text.reading import Text, TextLike, as_text, documents
 from jaxlm.text.streams import PAD, Alphabet, as_stream, is_unknown, sentence_spans
-from jaxlm.text.units import UNITS, Pieces, cut, unify
+from jaxlm.text.units import UNITS
 from jaxlm.text.vocabulary import BOUNDARY, RESERVED, UNKNOWN
 
 Stream = Int[np.ndarray, " _tokens"]
@@ -61,7 +64,7 @@ class Tokenizer:
 
     def encode(self, text: TextLike, *, keep_blank: bool = False) -> Stream:
         """The stream of a text. Blank lines are skipped unless kept, or the unit is the byte."""
-        return self._encode(text, keep_blank)[0]
+        return self._encode(text, keep_blank).stream
 
     def encode_prompt(self, text: str) -> Stream:
         """The ids of a sentence's beginning: no boundary follows, and a last blank is kept."""
@@ -95,18 +98,14 @@ class Tokenizer:
         stream = as_stream(ids, self.alphabet)
         return self._tokens.take(pa.array(stream, mask=stream == PAD)).fill_null("").to_pylist()
 
-    def _encode(self, text: TextLike, keep_blank: bool) -> tuple[Stream, list[int]]:
-        """The stream, and how many bytes of each document are in it."""
-        parts = [cut(document, self.unit) for document in documents(text)]
-        if not parts:
-            return np.zeros(0, np.int32), []
-        types, codes = unify(parts)
+    def _encode(self, text: TextLike, keep_blank: bool) -> coding.Coded:
         if self.unit == "byte":
-            ids, keep_blank = types.to_numpy(), True
-        else:
-            ids = vocabularies.look_up(types, self._tokens)
-        sizes = [int(part.line_bytes[keep_blank | (part.line_tokens > 0)].sum()) for part in parts]
-        return _assemble(parts, codes, ids, self.alphabet.boundary, keep_blank), sizes
+            return coding.encode_bytes(documents(text))
+        return coding.encode(documents(text), self._tokens, self._lexicon, keep_blank)
+
+    @cached_property
+    def _lexicon(self) -> Lexicon | None:
+        return Lexicon(self._tokens) if self.unit == "word" else None
 
 
 def tokenize(
@@ -135,13 +134,12 @@ def tokenize(
             )
         tokenizer = Tokenizer(unit, vocabulary)
         return tokenizer, encode_corpus(tokenizer, text)[0]
-    parts = [cut(document, unit) for document in documents(text)]
-    _check_filled(text, [len(part.codes) for part in parts])
-    types, codes = unify(parts)
-    counts = np.sum([np.bincount(part, minlength=len(types)) for part in codes], axis=0)
+    types, (stream, sizes) = coding.discover(documents(text), unit)
+    _check_filled(text, sizes)
+    counts = coding.histogram(stream, len(types))
     tokens, ids = vocabularies.most_frequent(types, counts, min_count, max_size)
+    coding.renumber(stream, ids)
     tokenizer = Tokenizer._of(unit, tokens)
-    stream = _assemble(parts, codes, ids, BOUNDARY, keep_blank=False)
     warn_if_unknown(stream, tokenizer.alphabet, str(text))
     return tokenizer, stream
 
@@ -181,15 +179,3 @@ def _check_filled(text: Text, sizes: list[int]) -> None:
         raise InputError(
             f"There are no tokens in {name}: it is empty or blank. Give one sentence a line."
         )
-
-
-def _assemble(
-    parts: list[Pieces], codes: list[np.ndarray], ids: np.ndarray, boundary: int, keep_blank: bool
-) -> Stream:
-    """End each line with the boundary, and put `PAD` between documents."""
-    check_tokens(sum(len(part.codes) + len(part.line_tokens) for part in parts))
-    streams: list[Any] = []
-    for part, part_codes in zip(parts, codes, strict=True):
-        lengths = part.line_tokens[keep_blank | (part.line_tokens > 0)]
-        streams += [np.insert(ids.take(part_codes), np.cumsum(lengths), boundary), [PAD]]
-    return np.concatenate(streams[:-1], dtype=np.int32)

@@ -1,40 +1,25 @@
-"""Cut text into words, characters or bytes, with Arrow kernels on all cores."""
+"""Cut a chunk of text into words or characters. Every pass is vectorised, and frees the GIL."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Literal, NamedTuple, get_args
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from jaxtyping import Int, Integer
+from jaxtyping import Bool, Int
 
-from jaxlm import memory
 from jaxlm.errors import InputError
-from jaxlm.limits import check_tokens
-from jaxlm.text.decoding import Document, decode, end_last_line
+from jaxlm.text.lexicon import KEY_BYTES, LINE_END, Lexicon, is_word, keys_of
 
-Unit = Literal["word", "char", "byte"]
-UNITS: tuple[str, ...] = get_args(Unit)
+UNITS = ("word", "char", "byte")
 BLANKS = " \t\0"
 
-_CHUNK_BYTES = 8 << 20
-# The memory that encoding takes, for each byte of English text.
-_PEAK_BYTES = {"word": 5, "char": 21, "byte": 14}
-_BLANKS_TO_SPACES = bytes.maketrans(BLANKS.encode(), b" " * len(BLANKS))
+# Small enough that a chunk's arrays stay in the cache.
+_CHUNK_BYTES = 1 << 19
 
 
-class Pieces(NamedTuple):
-    """The tokens of some lines, without boundaries. `codes` index the distinct `types`."""
-
-    types: pa.Array
-    codes: Integer[np.ndarray, " tokens"]
-    line_tokens: Int[np.ndarray, " lines"]
-    line_bytes: Int[np.ndarray, " lines"]
-
-
-class _Chunk(NamedTuple):
-    """The whole lines `data[start:stop]` of the document `name`."""
+class Chunk(NamedTuple):
+    """The whole lines `data[start:stop]` of the decoded document `name`."""
 
     name: str
     data: bytes
@@ -42,36 +27,64 @@ class _Chunk(NamedTuple):
     stop: int
 
 
-def cut(document: Document, unit: str) -> Pieces:
-    """Split a document. Types come in the order of their first use, however it is chunked."""
-    size = len(document.data)
-    if unit == "byte":
-        check_tokens(size)
-    memory.require(size * _PEAK_BYTES[unit], f"tokenizing {document.name}", "Use a part of it.")
-    if unit == "byte":
-        return _bytes(document.data)
-    with ThreadPoolExecutor(pa.cpu_count()) as pool:
-        chunks = _chunks(document.name, decode(document))
-        parts = list(pool.map(_words if unit == "word" else _characters, chunks))
-    if len(parts) == 1:
-        return parts[0]
-    check_tokens(sum(len(part.codes) + len(part.line_tokens) for part in parts))
-    types, codes = unify(parts)
-    return Pieces(
-        types,
-        np.concatenate(codes),
-        np.concatenate([part.line_tokens for part in parts]),
-        np.concatenate([part.line_bytes for part in parts]),
-    )
+class Piece(NamedTuple):
+    """A chunk's tokens, with `LINE_END` after each line. The code `~n` stands for `fresh[n]`."""
+
+    codes: Int[np.ndarray, " tokens"]
+    fresh: pa.Array
+    num_bytes: int
 
 
-def unify(parts: list[Pieces]) -> tuple[pa.Array, list[Integer[np.ndarray, " _"]]]:
-    """The types of all parts, and each part's codes into them."""
-    if len(parts) == 1:
-        return parts[0].types, [parts[0].codes]
-    merged = pa.concat_arrays([part.types for part in parts]).dictionary_encode()
-    tables = np.split(merged.indices.to_numpy(), np.cumsum([len(p.types) for p in parts[:-1]]))
-    return merged.dictionary, [t.take(p.codes) for t, p in zip(tables, parts, strict=True)]
+def chunks(name: str, data: bytes) -> Iterator[Chunk]:
+    start = 0
+    while (stop := data.find(b"\n", start + _CHUNK_BYTES, -1) + 1) > 0:
+        yield Chunk(name, data, start, stop)
+        start = stop
+    yield Chunk(name, data, start, len(data))
+
+
+def words(chunk: Chunk, lexicon: Lexicon, keep_blank: bool) -> Piece:
+    """The words that the lexicon holds get its codes. The others are fresh."""
+    data = np.pad(np.frombuffer(chunk.data, np.uint8)[chunk.start : chunk.stop], (1, KEY_BYTES))
+    ends = data == ord("\n")
+    inside = ~(ends | (data == ord(" ")) | (data == ord("\t")) | (data == 0))
+    apart = ~(inside[1:] & inside[:-1])
+    filled = inside | ends  # a line's end is a token too
+    starts = np.flatnonzero(filled[1:] & apart) + 1
+    stops = np.flatnonzero(filled[:-1] & apart) + 1
+    keys = keys_of(data, starts, stops)
+
+    last = np.flatnonzero(ends.take(starts))
+    line_tokens, line_bytes = np.diff(last, prepend=-1) - 1, np.diff(stops[last], prepend=1)
+    dropped = is_word(keys, "<s>") | (closes := is_word(keys, "</s>"))
+    if dropped.any():
+        wrapped = _wrapped_lines(chunk, dropped & ~closes, closes, last)
+        inner = starts[closes] - stops[dropped & ~closes]
+        line_tokens[wrapped] -= 2
+        line_bytes[wrapped] = np.maximum(inner - 1, 1)
+    kept = keep_blank | (line_tokens > 0)
+    dropped[last[~kept]] = True
+
+    codes = lexicon.find(keys)
+    missed = np.flatnonzero((codes < 0) & ~dropped)
+    bounds = np.append(np.stack([starts[missed], stops[missed]], axis=1), len(data))
+    fresh = strings(data, bounds).take(np.arange(0, len(bounds) - 1, 2)).dictionary_encode()
+    codes[missed] = ~fresh.indices.to_numpy()
+    codes = codes[~dropped] if dropped.any() else codes
+    return Piece(codes, fresh.dictionary, int(line_bytes[kept].sum()))
+
+
+def characters(chunk: Chunk, keep_blank: bool) -> Piece:
+    """Every character is fresh."""
+    lines = split_lines(chunk.data[chunk.start : chunk.stop])
+    trimmed = pc.ascii_trim(lines, BLANKS)
+    data = np.frombuffer(trimmed.buffers()[2] or b"", np.uint8, _lengths(trimmed).sum())
+    starts = np.flatnonzero(data & 0xC0 != 0x80)  # all but UTF-8's continuation bytes
+    fresh = strings(data, np.append(starts, len(data))).dictionary_encode()
+    line_tokens = pc.utf8_length(trimmed).to_numpy()
+    kept = keep_blank | (line_tokens > 0)
+    codes = np.insert(~fresh.indices.to_numpy(), np.cumsum(line_tokens[kept]), LINE_END)
+    return Piece(codes, fresh.dictionary, int((_lengths(lines) + 1)[kept].sum()))
 
 
 def split_lines(data: bytes) -> pa.Array:
@@ -79,67 +92,29 @@ def split_lines(data: bytes) -> pa.Array:
     return pc.split_pattern(strings(data, np.array([0, len(data)])), "\n").values[:-1]
 
 
-def _chunks(name: str, data: bytes) -> Iterator[_Chunk]:
-    start = 0
-    while (stop := data.find(b"\n", start + _CHUNK_BYTES, -1) + 1) > 0:
-        yield _Chunk(name, data, start, stop)
-        start = stop
-    yield _Chunk(name, data, start, len(data))
-
-
-def _words(chunk: _Chunk) -> Pieces:
-    data = chunk.data[chunk.start : chunk.stop].translate(_BLANKS_TO_SPACES)
-    lines = split_lines(data)
-    if b"<s>" in data or b"</s>" in data:
-        lines = _unwrap(lines, chunk)
-    fields = pc.split_pattern(lines, " ")
-    words, offsets = fields.values, fields.offsets.to_numpy()
-    filled = _lengths(words) > 0
-    if not filled.all():
-        words = words.filter(filled)
-        offsets = offsets - np.searchsorted(np.flatnonzero(~filled), offsets)
-    return _pieces(words, np.diff(offsets), lines)
-
-
-def _unwrap(lines: pa.Array, chunk: _Chunk) -> pa.Array:
-    bare = pc.replace_substring_regex(lines, r"^ *<s> (?:(.*) )?</s> *$", r"\1")
-    stray = pc.index(pc.match_substring_regex(bare, r"(^| )</?s>( |$)"), True).as_py()
-    if stray >= 0:
-        line = chunk.data.count(b"\n", 0, chunk.start) + stray + 1
-        raise InputError(
-            f"{chunk.name}, line {line}: <s> and </s> may only wrap a whole line, as a pair. "
-            "Remove them, or put each sentence on a line of its own."
-        )
-    return bare
-
-
-def _characters(chunk: _Chunk) -> Pieces:
-    lines = split_lines(chunk.data[chunk.start : chunk.stop])
-    trimmed = pc.ascii_trim(lines, BLANKS)
-    data = np.frombuffer(trimmed.buffers()[2] or b"", np.uint8, _lengths(trimmed).sum())
-    starts = np.flatnonzero(data & 0xC0 != 0x80)  # all but UTF-8's continuation bytes
-    characters = strings(data, np.append(starts, len(data)))
-    return _pieces(characters, pc.utf8_length(trimmed).to_numpy(), lines)
-
-
-def _bytes(data: bytes) -> Pieces:
-    codes = np.frombuffer(end_last_line(data), np.uint8)
-    ends = codes == ord("\n")
-    line_bytes = np.diff(np.flatnonzero(ends), prepend=-1)
-    return Pieces(
-        pa.array(np.arange(256, dtype=np.int32)), codes[~ends], line_bytes - 1, line_bytes
-    )
-
-
-def _pieces(tokens: pa.Array, line_tokens: np.ndarray, lines: pa.Array) -> Pieces:
-    coded = tokens.dictionary_encode()
-    return Pieces(coded.dictionary, coded.indices.to_numpy(), line_tokens, _lengths(lines) + 1)
-
-
 def strings(data: bytes | np.ndarray, offsets: np.ndarray) -> pa.Array:
     """The pieces of UTF-8 `data` between consecutive offsets, without a copy."""
     buffers = pa.py_buffer(offsets.astype(np.int64, copy=False)), pa.py_buffer(data)
     return pa.LargeStringArray.from_buffers(len(offsets) - 1, *buffers)
+
+
+def _wrapped_lines(
+    chunk: Chunk,
+    opens: Bool[np.ndarray, " tokens"],
+    closes: Bool[np.ndarray, " tokens"],
+    last: Int[np.ndarray, " lines"],
+) -> Bool[np.ndarray, " lines"]:
+    """Which lines `<s>` opens and `</s>` closes. A marker anywhere else is an error."""
+    first = np.append(0, last[:-1] + 1)
+    wrapped = opens[first] & closes[last - 1]
+    stray = np.add.reduceat(opens | closes, first, dtype=np.int64) != 2 * wrapped
+    if stray.any():
+        line = chunk.data.count(b"\n", 0, chunk.start) + int(stray.argmax()) + 1
+        raise InputError(
+            f"{chunk.name}, line {line}: <s> and </s> may only wrap a whole line, as a pair. "
+            "Remove them, or put each sentence on a line of its own."
+        )
+    return wrapped
 
 
 def _lengths(values: pa.Array) -> np.ndarray:

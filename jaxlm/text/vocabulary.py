@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from jaxtyping import Int
 
 from jaxlm.errors import InputError
+from jaxlm.text.lexicon import LINE_END
 from jaxlm.text.units import BLANKS
 
 # Word and character vocabularies start with these two, in this order.
@@ -29,6 +30,7 @@ def most_frequent(
             "lower the minimum count, or give more text."
         )
     ids = np.full(len(types), UNKNOWN, np.int32)
+    ids[LINE_END] = BOUNDARY
     ids[kept] = len(RESERVED) + np.arange(len(kept))
     return _with_reserved(types.take(kept)), ids
 
