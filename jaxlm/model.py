@@ -35,11 +35,24 @@ class Model(Protocol):
         """The distribution of the token that follows `context`, a stream of any length."""
 
 
+@runtime_checkable
+class Sampler(Protocol):
+    """A pytree that draws tokens one after another. A model that can do so without building the
+    distribution returns one from a method `_sampler`.
+    """
+
+    def start(self, context: Ids) -> Any:
+        """The state after `context`."""
+
+    def attempt(self, key: Array, state: Any) -> tuple[Int[Array, ""], Any]:
+        """The next token and the state after it; or `PAD` and the same state, to try again."""
+
+
 def scoring_width(model: Model) -> int:
     return getattr(model, "scoring_width", model.alphabet.size)
 
 
-def signature(model: Model) -> int:
+def signature(model: Model | Sampler) -> int:
     """A static argument that keeps `jit` from taking one class of model for another.
 
     Registered dataclasses of one shape have tree structures that hash apart but compare equal,

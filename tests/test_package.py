@@ -10,7 +10,7 @@ import jaxlm
 LAYERS = [
     {"errors", "limits", "memory"},
     {"text"},
-    {"model", "devices"},
+    {"model", "devices", "transfers"},
     {"inference"},
     {"ngram", "neural"},
     {"storage"},

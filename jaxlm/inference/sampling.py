@@ -2,20 +2,24 @@
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Int, PRNGKeyArray
 
 from jaxlm import devices
 from jaxlm.errors import check_integer, check_interval
 from jaxlm.inference.scoring import context_window
-from jaxlm.model import Ids, Model, is_traced, last_tokens, scoring_width, signature
+from jaxlm.inference.shaping import HOTTEST, ShapedSampler
+from jaxlm.model import Ids, Model, Sampler, is_traced, last_tokens, scoring_width, signature
 from jaxlm.text.streams import PAD
 
-# Within this factor of 1, float32 can divide by a temperature.
-_HOTTEST = 1e20
+# A lane counts as at least this many numbers of the working set. With more lanes than fill the
+# device, most would idle while the last sentences end.
+_LANE_WIDTH = 8192
+# Between calls the host hears Ctrl-C.
+_ROWS_PER_LANE = 64
 
 
 def sample(
@@ -43,7 +47,7 @@ def sample(
     if not is_traced(temperature):
         check_interval("The temperature", float(temperature), 0, math.inf, "[)")
         top_k = 1 if temperature == 0 else top_k
-        temperature = min(float(temperature), _HOTTEST)
+        temperature = min(float(temperature), HOTTEST)
     if top_p is not None and not is_traced(top_p):
         check_interval("Top-p", float(top_p), 0, 1, "(]")
         top_p = None if top_p == 1 else top_p
@@ -54,85 +58,64 @@ def sample(
         context: Any = last_tokens(prompt, model.context_size)
     else:
         context = context_window(model, prompt)
-    width = max(scoring_width(model), model.alphabet.size)
-    lanes = min(count, max(devices.working_set() // width, 1))
-    rows = [
-        _sentences(
-            signature(model),
-            model,
-            key,
-            first,
-            context,
-            temperature,
-            top_p,
-            top_k,
-            lanes,
-            max_length,
-        )
-        for first in range(0, count, lanes)
-    ]
-    return jnp.concatenate(rows)[:count]
+    plain = top_k is None and top_p is None and not is_traced(temperature) and temperature == 1
+    if plain and hasattr(model, "_sampler"):
+        sampler, width = model._sampler(), _LANE_WIDTH
+    else:
+        sampler = ShapedSampler(model, temperature, top_p, top_k)
+        width = max(scoring_width(model), model.alphabet.size, _LANE_WIDTH)
+    lanes = max(devices.working_set() // width, 1)
+    calls = -(-count // (lanes * _ROWS_PER_LANE))
+    rows = -(-count // calls)
+    shape = _Shape(rows, max_length, min(lanes, rows), model.alphabet.boundary)
+    draw = partial(_sentences, signature(sampler), shape, sampler, key, context)
+    return jnp.concatenate([draw(first) for first in range(0, count, rows)])[:count]
 
 
-@jax.jit(static_argnames=("_signature", "top_k", "lanes", "max_length"))
+class _Shape(NamedTuple):
+    rows: int
+    max_length: int
+    lanes: int
+    boundary: int
+
+
+class _Lane(NamedTuple):
+    """One sentence in the making."""
+
+    row: Array
+    length: Array
+    attempts: Array
+    state: Any
+
+
+@jax.jit(static_argnums=(0, 1))
 def _sentences(
-    _signature: int,
-    model: Model,
-    key: Array,
-    first: int | Array,
-    context: Ids,
-    temperature: float | Array,
-    top_p: float | Array | None,
-    top_k: int | None,
-    lanes: int,
-    max_length: int,
-) -> Int[Array, "lanes max_length"]:
-    """Sentences `first` to `first + lanes`, drawn in step until all have ended."""
-    keys = jax.vmap(partial(jax.random.fold_in, key))(first + jnp.arange(lanes))
-    temperature = jnp.clip(temperature, 1 / _HOTTEST, _HOTTEST)
-
-    def draw(key: Array, context: Array, position: Array) -> Array:
-        log_probs = model.next_log_probs(context)
-        logits = _truncate((log_probs - log_probs.max()) / temperature, top_k, top_p)
-        return _categorical(jax.random.fold_in(key, position), logits)
-
-    def advance(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        position, running, contexts, tokens = carry
-        drawn = jax.vmap(draw, (0, 0, None))(keys, contexts, position)
-        tokens = tokens.at[position].set(jnp.where(running, drawn, PAD))
-        contexts = jnp.concatenate([contexts, drawn[:, None]], axis=1)[:, 1:]
-        return position + 1, running & (drawn != model.alphabet.boundary), contexts, tokens
-
-    start: tuple[Array, ...] = (
-        jnp.int32(0),
-        jnp.ones(lanes, bool),
-        jnp.broadcast_to(context, (lanes, model.context_size)),
-        jnp.full((max_length, lanes), PAD, jnp.int32),
-    )
-    return jax.lax.while_loop(lambda c: (c[0] < max_length) & c[1].any(), advance, start)[-1].T
-
-
-def _categorical(key: Array, logits: Float[Array, " vocabulary"]) -> Int[Array, ""]:
-    """Draw a group of tokens, then one of it: 2 sqrt(V) random numbers, where one stage needs V.
-
-    The largest logit must be 0.
+    _signature: int, shape: _Shape, sampler: Sampler, key: Array, context: Ids, first: int | Array
+) -> Int[Array, "rows max_length"]:
+    """The sentences from number `first` on. A lane that ends one begins the next, so that none
+    idles while the longest is drawn.
     """
-    side = math.isqrt(len(logits) - 1) + 1
-    groups = jnp.pad(logits, (0, -len(logits) % side), constant_values=-jnp.inf).reshape(-1, side)
-    group_key, token_key = jax.random.split(key)
-    group = jax.random.categorical(group_key, jnp.log(jnp.exp(groups).sum(axis=1)))
-    return (group * side + jax.random.categorical(token_key, groups[group])).astype(jnp.int32)
+    zero, state = jnp.int32(0), sampler.start(context)
 
+    def attempt(lane: _Lane) -> tuple[Array, _Lane]:
+        own = jax.random.fold_in(jax.random.fold_in(key, first + lane.row), lane.attempts)
+        token, state = sampler.attempt(own, lane.state)
+        return token, _Lane(lane.row, lane.length + (token != PAD), lane.attempts + 1, state)
 
-def _truncate(
-    logits: Float[Array, " vocabulary"], top_k: int | None, top_p: float | Array | None
-) -> Float[Array, " vocabulary"]:
-    """Rule out all but the likeliest tokens. Among equals, the lower id stays."""
-    if top_k is None and top_p is None:
-        return logits
-    ranked = jnp.sort(logits)[::-1] if top_k is None else jax.lax.top_k(logits, top_k)[0]
-    kept: Any = len(ranked)
-    if top_p is not None:
-        kept = 1 + jnp.count_nonzero(jnp.cumsum(jax.nn.softmax(ranked))[:-1] < top_p)
-    above, tied = logits > ranked[kept - 1], logits == ranked[kept - 1]
-    return jnp.where(above | (tied & (above.sum() + jnp.cumsum(tied) <= kept)), logits, -jnp.inf)
+    def begin(row: Array) -> _Lane:
+        return _Lane(row, zero, zero, state)
+
+    def renew(ended: Array, row: Array, lane: _Lane) -> _Lane:
+        return jax.tree.map(partial(jnp.where, ended), begin(row), lane)
+
+    def advance(carry: tuple[_Lane, Array]) -> tuple[_Lane, Array]:
+        before, tokens = carry
+        drawn, lanes = jax.vmap(attempt)(before)
+        tokens = tokens.at[before.row, before.length].set(drawn, mode="drop", unique_indices=True)
+        ended = (drawn == shape.boundary) | (lanes.length == shape.max_length)
+        rows = lanes.row.max() + jnp.cumsum(ended, dtype=jnp.int32)
+        return jax.vmap(renew)(ended, rows, lanes), tokens
+
+    lanes = jax.vmap(begin)(jnp.arange(shape.lanes, dtype=jnp.int32))
+    blank = jnp.full((shape.rows, shape.max_length), PAD, jnp.int32)
+    return jax.lax.while_loop(lambda c: c[0].row.min() < shape.rows, advance, (lanes, blank))[1]

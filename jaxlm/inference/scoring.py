@@ -1,20 +1,23 @@
 """Score a stream of any length, in blocks of one shape."""
 
-from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
+from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxlm import devices
 from jaxlm.errors import check_integer
 from jaxlm.model import Ids, Model, scoring_width, signature
 from jaxlm.text.streams import PAD, Alphabet, as_stream, is_unknown, sentence_spans
 
-_BLOCKS_IN_FLIGHT = 4
+# On an accelerator, some blocks are copied while another is scored.
+_BLOCKS_IN_FLIGHT = 3
+# On a CPU each core takes whole blocks, and goes through one in tiles that stay in its cache.
+_CPU_TILE = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,23 +40,36 @@ def score_tokens(
     """The natural log-probability of each token, and 0 for padding.
 
     The device sees `block_size` new tokens at a time, after the context that they need, so its
-    memory is bounded and one compilation serves every stream.
+    memory is bounded and a few compilations serve every stream.
     """
     stream = as_stream(stream, model.alphabet)
     overlap = model.context_size
     if block_size is None:
-        block_size = max(devices.working_set() // scoring_width(model), overlap, 32)
+        block_size = _block_size(model, len(stream))
     check_integer("The block size", block_size, 1)
-    score = partial(_log_probs, signature(model), jax.device_put(model))
-    padded = np.pad(stream, (overlap, -len(stream) % block_size), constant_values=PAD)
-    scores = np.empty((-(-len(stream) // block_size), block_size), np.float32)
-    pending: deque[tuple[int, Array]] = deque()
-    for n in range(len(scores)):
-        pending.append((n, score(padded[n * block_size :][: overlap + block_size])))
-        while len(pending) > (_BLOCKS_IN_FLIGHT if n + 1 < len(scores) else 0):
-            done, block = pending.popleft()
-            scores[done] = np.asarray(block)[overlap:]
-    return scores.ravel()[: len(stream)]
+    on_cpu = devices.current().platform == "cpu"
+    tiles = max(block_size // max(_CPU_TILE, 16 * overlap), 1) if on_cpu else 1
+    tile = block_size // tiles
+    block_size, model = tiles * tile, jax.device_put(model)
+    scores = np.empty(-(-len(stream) // block_size) * block_size, np.float32)
+
+    def block(start: int) -> np.ndarray:
+        ids = np.full(overlap + block_size, PAD, np.int32)
+        real = stream[max(start - overlap, 0) : start + block_size]
+        ids[max(overlap - start, 0) :][: len(real)] = real
+        return sliding_window_view(ids, overlap + tile)[::tile]
+
+    if len(scores) <= block_size:
+        return np.array(_log_probs(signature(model), model, block(0)))[: len(stream)]
+    # Compiled here, because JAX's settings, the default device among them, belong to one thread.
+    score = _log_probs.lower(signature(model), model, block(0)).compile()
+
+    def fill(start: int) -> None:
+        scores[start : start + block_size] = score(model, block(start))
+
+    with ThreadPoolExecutor(devices.cores() if on_cpu else _BLOCKS_IN_FLIGHT) as pool:
+        list(pool.map(fill, range(0, len(stream), block_size)))
+    return scores[: len(stream)]
 
 
 def score_sentences(model: Model, stream: Any) -> SentenceScores:
@@ -64,10 +80,11 @@ def score_sentences(model: Model, stream: Any) -> SentenceScores:
 
 def sum_sentences(scores: np.ndarray, stream: np.ndarray, alphabet: Alphabet) -> SentenceScores:
     starts, stops = sentence_spans(stream, alphabet.boundary)
+    unknown = np.flatnonzero(is_unknown(stream, alphabet))
     return SentenceScores(
         log_prob=np.add.reduceat(scores, starts, dtype=np.float64),
         tokens=stops - starts,
-        oov=np.add.reduceat(is_unknown(stream, alphabet), starts, dtype=np.int64),
+        oov=np.diff(np.searchsorted(unknown, stops), prepend=0),
     )
 
 
@@ -83,9 +100,20 @@ def context_window(model: Model, context: Any) -> Int[np.ndarray, " size"]:
     return padded[len(padded) - size :]
 
 
+def _block_size(model: Model, tokens: int) -> int:
+    """What suits the device, or a power of 16 less if that holds the stream."""
+    least = max(model.context_size, 32)
+    size = max(devices.working_set() // scoring_width(model), least)
+    while size // 16 >= max(tokens, least):
+        size //= 16
+    return size
+
+
 @jax.jit(static_argnums=0)
-def _log_probs(_signature: int, model: Model, block: Ids) -> Array:
-    return model.log_probs(block)
+def _log_probs(_signature: int, model: Model, tiles: Int[Array, "tiles size"]) -> Array:
+    """Each tile starts with the context that it needs."""
+    scores = jax.lax.map(model.log_probs, tiles) if len(tiles) > 1 else model.log_probs(tiles[0])
+    return scores[..., model.context_size :].ravel()
 
 
 @jax.jit(static_argnums=0)

@@ -144,12 +144,22 @@ def feed_forward(
     return FeedForward(_init(network, key), network, alphabet)
 
 
+@jax.custom_jvp
 def target_log_probs(
     logits: Float[Array, "*n vocabulary"], targets: Int[Array, "*n"]
 ) -> Float[Array, "*n"]:
-    # A comparison, unlike a gather, has a gradient that fuses with the softmax's.
-    chosen = jnp.where(targets[..., None] == jnp.arange(logits.shape[-1]), logits, 0).sum(axis=-1)
+    chosen = jnp.take_along_axis(logits, targets[..., None], axis=-1, mode="clip")[..., 0]
     return jnp.where(targets == PAD, 0, chosen - jax.nn.logsumexp(logits, axis=-1))
+
+
+@target_log_probs.defjvp
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Any]) -> tuple[Array, Array]:
+    """The one-hot target less the softmax: one pass over the logits, where autodiff takes three."""
+    logits, targets = primals
+    softmax = jnp.exp(logits - jax.nn.logsumexp(logits, axis=-1)[..., None])
+    slope = (targets[..., None] == jnp.arange(logits.shape[-1])) - softmax
+    tangent = jnp.where(targets == PAD, 0, jnp.sum(slope * tangents[0], axis=-1))
+    return target_log_probs(logits, targets), tangent
 
 
 @jax.jit(static_argnums=0)

@@ -16,11 +16,7 @@ from jaxlm.limits import check_tokens
 from jaxlm.model import Ids, is_traced, scoring_width
 from jaxlm.neural.recipe import Recipe, check_recipe, make_optimizer
 from jaxlm.neural.steps import M, in_batches, scan_steps, stream_loss
-from jaxlm.text.streams import as_corpus
-
-# Multiply-adds in one compiled call, for each number of the device's working set: about a second
-# on a CPU. Between calls the host reports progress, sees a divergence, and hears Ctrl-C.
-_WORK_PER_CALL = 4096
+from jaxlm.transfers import checked_corpus
 
 
 @jax.tree_util.register_dataclass
@@ -81,8 +77,8 @@ def train(
         raise InputError("train watches from the host; under jit or vmap, call train_pure.")
     check_recipe(recipe)
     check_tokens(np.size(stream))
-    stream = jnp.asarray(as_corpus(stream, model.alphabet))
-    valid = None if valid is None else jnp.asarray(as_corpus(valid, model.alphabet))
+    stream = jnp.asarray(checked_corpus(stream, model.alphabet))
+    valid = None if valid is None else jnp.asarray(checked_corpus(valid, model.alphabet))
     steps = _steps_per_epoch(stream, recipe)
     check_integer("The number of steps", steps * recipe.epochs, 1)
     per_call = _plan(model, len(stream), recipe)
@@ -201,7 +197,8 @@ def _plan(model: M, tokens: int, recipe: Recipe) -> int:
         f"training {parameters:,} parameters on batches of {batch:,}",
         "Use a smaller batch, vocabulary or model.",
     )
-    return max(_WORK_PER_CALL * devices.working_set() // (parameters * batch), 1)
+    # Between calls the host reports progress, sees a divergence, and hears Ctrl-C.
+    return max(devices.work_per_call() // (parameters * batch), 1)
 
 
 def _divergence(step: int, steps_per_epoch: int) -> InputError:

@@ -15,7 +15,8 @@ from jaxlm.limits import MAX_ORDER, check_tokens
 from jaxlm.model import Ids, is_traced
 from jaxlm.ngram.grouping import Rows, extend, group_unigrams
 from jaxlm.ngram.index import Index, build_index, capacity, tighten
-from jaxlm.text.streams import PAD, Alphabet, as_corpus
+from jaxlm.text.streams import PAD, Alphabet
+from jaxlm.transfers import checked_corpus
 
 # Peak bytes for each token: to start counting, and for one more order. Then bytes for each row.
 _GROUPING_BYTES = 80
@@ -60,11 +61,12 @@ def count(stream: Any, alphabet: Alphabet, order: int) -> Counts:
     if is_traced(stream):
         raise InputError("count sizes its tables on the host; under jit, call count_padded.")
     check_tokens(np.size(stream))
-    stream = as_corpus(stream, alphabet)
+    stream = checked_corpus(stream, alphabet)
     slots = capacity(max(len(stream) + 2, alphabet.size))
     work = f"counting {len(stream):,} tokens over {alphabet.size:,} ids"
     devices.require_memory(slots * _GROUPING_BYTES, work, _REMEDY)
-    padded = jnp.asarray(np.pad(stream, (1, slots - len(stream) - 1), constant_values=PAD))
+    arrays: Any = np if isinstance(stream, np.ndarray) else jnp
+    padded = jnp.asarray(arrays.pad(stream, (1, slots - len(stream) - 1), constant_values=PAD))
 
     tables, sizes = [], [alphabet.size]
     for rows in _rows(padded, alphabet, order):

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float
 from jaxlm.model import is_traced
 from jaxlm.ngram.counting import Counts
 from jaxlm.ngram.smoothers import adjusted_counts
+from jaxlm.ngram.sums import tally
 
 _FALLBACK = (0.5, 1.0, 1.5)
 
@@ -33,7 +34,7 @@ def modified_discounts(counts: Counts) -> Float[Array, "order 3"]:
 @jax.jit
 def _discounts(counts: Counts) -> tuple[Float[Array, "order 3"], Bool[Array, " order"]]:
     adjusted = [adjusted_counts(level.counts, level.predecessors) for level in counts._levels]
-    n = jnp.array([[jnp.count_nonzero(a == k) for k in (1, 2, 3, 4)] for a in adjusted], "float32")
+    n = jnp.array([tally(a - 1, 4) for a in adjusted], "float32")
     k = jnp.arange(1, 4, dtype=jnp.float32)
     # Over one denominator, a discount of exactly 0 cannot round to a tiny positive one.
     below = (n[:, :1] + 2 * n[:, 1:2]) * n[:, :3]

@@ -11,8 +11,7 @@ from jaxtyping import Array
 
 from jaxlm.ngram.counting import Counts
 from jaxlm.ngram.estimation import interpolate, log_masses, per_order, statistics
-from jaxlm.ngram.index import MISSING, capacity, take
-from jaxlm.ngram.model import matches
+from jaxlm.ngram.index import MISSING, capacity, matches, take
 from jaxlm.ngram.smoothers import Context, ModifiedKneserNey, Smoother
 from jaxlm.text.streams import PAD, as_corpus
 

@@ -12,6 +12,7 @@ from jax import lax
 from jaxtyping import Array, Int, UInt32
 
 from jaxlm.ngram.index import MISSING, scramble, take
+from jaxlm.ngram.sums import cumulative
 from jaxlm.text.streams import PAD
 
 
@@ -64,7 +65,7 @@ def extend(
 
     real = tokens != PAD
     opens = real & ((slots == first) | (tokens != jnp.roll(tokens, 1)))
-    rows = jnp.where(real, jnp.cumsum(opens, dtype=jnp.int32) - 1, MISSING)
+    rows = jnp.where(real, cumulative(opens.astype(jnp.int32)) - 1, MISSING)
     firsts, counts = _runs(rows)
     by_position = groups.rows.at[jnp.where(real, positions, len(stream))].set(rows, mode="drop")
     contexts = jnp.where(tokens == boundary, MISSING, rows)

@@ -6,6 +6,7 @@ row of a unigram is its id. Rows are sorted by context, then by the scrambled to
 hash table with one bucket a row and no empty slots.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import jax
@@ -14,6 +15,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, UInt32
 
+from jaxlm.model import Ids, last_tokens
+from jaxlm.ngram.sums import cumulative, widest_step
 from jaxlm.text.streams import PAD
 
 # The row of an n-gram that is not in the table.
@@ -46,8 +49,8 @@ class Index:
 
     def span(self, context: Int[Array, "*n"]) -> tuple[Int[Array, "*n"], Int[Array, "*n"]]:
         """The first row of each context, and how many it has. A missing context has none."""
-        start = take(self.starts, context)
-        return start, take(self.starts, context + 1) - start
+        start = take_alone(self.starts, context)
+        return start, take_alone(self.starts, context + 1) - start
 
     def find(self, context: Int[Array, " n"], token: Int[Array, " n"]) -> Int[Array, " n"]:
         """The row of each n-gram, or `MISSING`. Whole keys are compared."""
@@ -56,9 +59,9 @@ class Index:
         # Most contexts fit in the window. They skip their bucket, and save a cache miss.
         large = size > window
         bucket = jnp.where(large, _bucket(start, size, token), MISSING)
-        # The barriers keep XLA from repeating this arithmetic in every loop that waits on memory.
-        first = jnp.where(large, take(self.buckets, lax.optimization_barrier(bucket)), start)
+        first = jnp.where(large, take_alone(self.buckets, bucket), start)
 
+        # The barriers keep XLA from repeating this arithmetic in every loop that waits on memory.
         def probe(n: int | Array, found: Array) -> Array:
             at = lax.optimization_barrier(
                 jnp.minimum(first + n * window, len(self.tokens) - window)
@@ -75,6 +78,32 @@ class Index:
         return probe(0, missing)
 
 
+def matches(
+    indexes: tuple[Index, ...], stream: Int[Array, " tokens"], boundary: int
+) -> Iterator[tuple[Int[Array, " tokens"], Int[Array, " tokens"]]]:
+    """For orders 2 and up, the rows of each position's context and of its n-gram.
+
+    A context is the n-gram that the position before found one order down. No n-gram continues
+    past a boundary, so contexts stop there by themselves.
+    """
+    row, before = jnp.where(stream == PAD, boundary, stream), boundary
+    for index in indexes:
+        context = lax.optimization_barrier(jnp.pad(row, (1, 0), constant_values=before)[:-1])
+        row, before = index.find(context, stream), MISSING
+        yield context, row
+
+
+def context_rows(indexes: tuple[Index, ...], context: Ids, boundary: int) -> Int[Array, " orders"]:
+    """For orders 2 and up, the row of the context at the end of a stream."""
+    tokens = last_tokens(context, len(indexes))
+    rows = jnp.where(tokens == PAD, boundary, tokens)
+    ends = [rows[-1:]]
+    for n, index in enumerate(indexes[:-1], 1):
+        rows = index.find(rows[:-1], tokens[n:])
+        ends.append(rows[-1:])
+    return jnp.concatenate(ends)
+
+
 def build_index(
     contexts: Int[Array, " rows"], tokens: Int[Array, " rows"], num_contexts: int, vocabulary: int
 ) -> Index:
@@ -88,9 +117,9 @@ def build_index(
 
 
 def tighten(index: Index) -> Index:
-    """On the host, replace worst-case bounds by round numbers just above the true ones."""
+    """On the host, replace worst-case bounds by the true ones, or just above."""
     bucket, context = np.asarray(_largest(index.buckets, index.starts)).tolist()
-    window = max(-(-bucket // 4) * 4, _WINDOW)
+    window = max(bucket, _WINDOW)
     return replace(index, window=window, width=min(capacity(context), index.width))
 
 
@@ -102,6 +131,11 @@ def scramble(token: Int[Array, "*n"]) -> UInt32[Array, "*n"]:
 def take(table: Array, row: Int[Array, "*n"]) -> Array:
     """`table[row]`, where `MISSING` reads row 0, which costs no cache miss."""
     return jnp.asarray(table).at[row].get(mode="clip", wrap_negative_indices=False)
+
+
+def take_alone(table: Array, row: Int[Array, "*n"]) -> Array:
+    """`take` in a loop of its own. A CPU overlaps more cache misses in so short a loop."""
+    return lax.optimization_barrier(take(table, lax.optimization_barrier(row)))
 
 
 def capacity(size: int) -> int:
@@ -117,9 +151,9 @@ def _bucket(start: Array, size: Array, token: Array) -> Array:
 def _offsets(segments: Array, count: int) -> Array:
     """Where each run of sorted segment ids starts, and where the last one stops."""
     sizes = jax.ops.segment_sum(jnp.ones_like(segments), segments + 1, count + 1, True)
-    return jnp.cumsum(sizes, dtype=jnp.int32)
+    return cumulative(sizes)
 
 
 @jax.jit
 def _largest(*offsets: Array) -> Array:
-    return jnp.array([jnp.diff(table).max() for table in offsets])
+    return jnp.array([widest_step(table) for table in offsets])

@@ -1,14 +1,14 @@
 """The back-off model that every smoother gives, and its two queries."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxlm.model import Ids, last_tokens
-from jaxlm.ngram.index import MISSING, Index, take
+from jaxlm.model import Ids, is_traced
+from jaxlm.ngram.drawing import BackoffSampler, running_sums
+from jaxlm.ngram.index import MISSING, Index, context_rows, matches, take, take_alone
 from jaxlm.text.streams import PAD, Alphabet
 
 
@@ -46,21 +46,24 @@ class BackoffModel:
     def log_probs(self, stream: Ids) -> Float[Array, " tokens"]:
         """The log-probability of each token of a stream, and 0 for padding."""
         stream = jnp.asarray(stream, jnp.int32)
-        result = take(self._log_probs[0], stream)
-        for n, (context, row) in enumerate(matches(self._indexes, stream, self.alphabet.boundary)):
-            backed_off = result + self._log_backoff(n, jnp.where(row == MISSING, context, MISSING))
-            result = jnp.where(row == MISSING, backed_off, take(self._log_probs[n + 1], row))
-        return jnp.where(stream == PAD, 0, result)
+        found = [*matches(self._indexes, stream, self.alphabet.boundary)]
+        # From the top down, so that only the longest match costs a cache miss.
+        result, done = jnp.zeros(len(stream), jnp.float32), stream == PAD
+        for n, (context, row) in reversed([*enumerate(found)]):
+            longest = jnp.where(done, MISSING, row)
+            done |= row != MISSING
+            result += _weight(self._log_probs[n + 1], longest)
+            result += _weight(self._log_backoffs[n], jnp.where(done, MISSING, context))
+        return result + _weight(self._log_probs[0], jnp.where(done, MISSING, stream))
 
     @jax.jit
     def next_log_probs(self, context: Ids) -> Float[Array, " vocabulary"]:
         """The distribution of the token after `context`."""
-        window = jnp.append(last_tokens(context, self.context_size), jnp.int32(PAD))
-        contexts = [rows[-1] for rows, _ in matches(self._indexes, window, self.alphabet.boundary)]
+        contexts = [*context_rows(self._indexes, context, self.alphabet.boundary)]
         # A token found at one order pays the back-off weights of all the orders above it.
         penalties = [jnp.zeros((), jnp.float32)]
         for n, row in reversed(list(enumerate(contexts))):
-            penalties.insert(0, penalties[0] + self._log_backoff(n, row))
+            penalties.insert(0, penalties[0] + _weight(self._log_backoffs[n], row))
         result = self._log_probs[0] + penalties[0]
         for n, (index, row) in enumerate(zip(self._indexes, contexts, strict=True), 1):
             start, size = index.span(row)
@@ -70,20 +73,13 @@ class BackoffModel:
             result = result.at[tokens].set(stored, mode="drop")
         return result
 
-    def _log_backoff(self, n: int, context: Array) -> Array:
-        return jnp.where(context == MISSING, 0, take(self._log_backoffs[n], context))
+    def _sampler(self) -> BackoffSampler:
+        """Its sums take four bytes an n-gram, so they are made on first use, and then kept."""
+        sums = vars(self).get("_sums") or tuple(map(running_sums, self._log_probs))
+        if not is_traced(sums):
+            vars(self)["_sums"] = sums
+        return BackoffSampler(self._indexes, self._log_backoffs, sums, self.alphabet.boundary)
 
 
-def matches(
-    indexes: tuple[Index, ...], stream: Int[Array, " tokens"], boundary: int
-) -> Iterator[tuple[Int[Array, " tokens"], Int[Array, " tokens"]]]:
-    """For orders 2 and up, the rows of each position's context and of its n-gram.
-
-    A context is the n-gram that the position before found one order down. No n-gram continues
-    past a boundary, so contexts stop there by themselves.
-    """
-    row, before = jnp.where(stream == PAD, boundary, stream), boundary
-    for index in indexes:
-        context = jnp.pad(row, (1, 0), constant_values=before)[:-1]
-        row, before = index.find(context, stream), MISSING
-        yield context, row
+def _weight(table: Float[Array, " rows"], row: Int[Array, "*n"]) -> Float[Array, "*n"]:
+    return jnp.where(row == MISSING, 0, take_alone(table, row))

@@ -9,12 +9,13 @@ from jaxlm.ngram.index import LAYOUT_VERSION, Index, capacity
 from jaxlm.ngram.model import BackoffModel
 from jaxlm.storage.container import Arrays, Header
 from jaxlm.text.streams import Alphabet
+from jaxlm.transfers import to_host
 
 SETTINGS = ("layout", "bounds")
 
 
 def encode(model: BackoffModel) -> tuple[Header, Arrays]:
-    model = jax.device_get(model)
+    model = jax.tree.map(to_host, model)
     rows = [model.alphabet.size, *(int(index.starts[-1]) for index in model._indexes)]
     arrays: dict[str, Any] = {"1/log_probs": model._log_probs[0]}
     for n, index in enumerate(model._indexes, 1):

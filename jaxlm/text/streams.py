@@ -77,6 +77,9 @@ def sentence_spans(
 ) -> tuple[Int[np.ndarray, " sentences"], Int[np.ndarray, " sentences"]]:
     """Where each sentence starts and stops. Padding or the end may cut one short."""
     real = stream != PAD
+    if len(stream) and stream[-1] == boundary and real.all():
+        stops = np.flatnonzero(stream == boundary) + 1
+        return np.append(0, stops[:-1]), stops
     last = real & ((stream == boundary) | np.append(~real[1:], True))
     first = real & np.roll(last | ~real, 1)
     return np.flatnonzero(first), np.flatnonzero(last) + 1

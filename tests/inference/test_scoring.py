@@ -43,13 +43,13 @@ def test_totals_do_not_drift():
     assert total == pytest.approx(3e6 * math.log(0.125), rel=1e-7)
 
 
-def test_any_length_compiles_once_at_one_size(monkeypatch):
+def test_any_length_takes_one_of_a_few_compilations(monkeypatch):
     shapes, log_probs = [], Table.log_probs
     monkeypatch.setattr(Table, "log_probs", lambda m, s: shapes.append(s.shape) or log_probs(m, s))
     model = Table(jnp.full((1024, 1024), 1 / 1024))
-    for length in (1, 4096, 50_000):
+    for length in (1, 200, 300, 4096, 50_000, 70_000):
         assert jaxlm.score_tokens(model, np.ones(length, int)).shape == (length,)
-    assert len(shapes) == 1
+    assert shapes == [(257,), (4097,)]
 
 
 @pytest.mark.parametrize("ids", [[3], [-2], [2**32], [1.0], [[1]], "text"])

@@ -93,6 +93,7 @@ def test_an_epoch_in_many_calls_is_the_same(monkeypatch):
     model, reports = build("mlp"), []
     whole = neural.train(model, STREAM, KEY, RECIPE, HELD_OUT)
     monkeypatch.setattr(devices, "working_set", lambda: 1)
+    monkeypatch.setattr(devices, "work_per_call", lambda: 4096)
     assert_same(whole, neural.train(model, STREAM, KEY, RECIPE, HELD_OUT, report=reports.append))
     assert [(p.epoch, p.step, p.valid_loss is None) for p in reports[:3]] == [
         (1, 2, True),

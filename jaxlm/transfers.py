@@ -1,0 +1,61 @@
+"""Keep large arrays from crossing between host and device, or make them cross quickly."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Shaped
+
+from jaxlm import devices
+from jaxlm.model import Ids
+from jaxlm.text.streams import PAD, Alphabet, as_corpus
+
+_STAGE_BYTES = 1 << 25
+_STAGES = 8
+
+
+def checked_corpus(stream: Any, alphabet: Alphabet) -> Ids:
+    """`as_corpus`, except that sound ids on the current device are checked there, and stay."""
+    if (
+        isinstance(stream, jax.Array)
+        and (stream.ndim, stream.dtype, stream.devices()) == (1, np.int32, {devices.current()})
+        and _in_range(stream, alphabet.size)
+    ):
+        return stream
+    return as_corpus(stream, alphabet)
+
+
+def to_host(table: Shaped[Array | np.ndarray, " rows"]) -> Shaped[np.ndarray, " rows"]:
+    """From a GPU, a large table goes in blocks through pinned memory. That is fast once it has
+    been allocated, so a few small stages serve all the blocks.
+    """
+    if isinstance(table, np.ndarray) or table.nbytes <= _STAGE_BYTES or not _is_staged(table):
+        return np.asarray(table)
+    size = _STAGE_BYTES // table.itemsize
+    pinned = table.sharding.with_memory_kind("pinned_host")
+    result = np.empty(table.shape, table.dtype)
+
+    def copy(start: int) -> None:
+        result[start : start + size] = jax.device_put(_block(table, start, size), pinned)
+
+    # Blocks are of one size, so the last overlaps the one before it.
+    starts = [*range(0, len(table) - size, size), len(table) - size]
+    with ThreadPoolExecutor(_STAGES) as pool:
+        list(pool.map(copy, starts))
+    return result
+
+
+def _is_staged(table: Array) -> bool:
+    return [device.platform for device in table.devices()] == ["gpu"]
+
+
+@jax.jit
+def _in_range(stream: Array, size: int | Array) -> Array:
+    highest = stream.max(initial=PAD)
+    return (stream.min(initial=PAD) >= PAD) & (highest > PAD) & (highest < size)
+
+
+@jax.jit(static_argnums=2)
+def _block(table: Array, start: int | Array, size: int) -> Array:
+    return jax.lax.dynamic_slice_in_dim(table, start, size)
