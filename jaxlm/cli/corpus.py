@@ -28,14 +28,17 @@ def input_paths(corpus: list[str], *others: str | None) -> list[str]:
 
 def check_model_output(out: str, inputs: list[str]) -> None:
     """Before training: `--out *.txt`, with the model's name forgotten, must not cost a corpus."""
-    from jaxlm.storage.container import is_model_file
-
     check_writable(out, inputs)
     if ".arpa" in Path(out.lower()).suffixes:
         raise InputError(f"{out} would not be an ARPA file; use a name such as model.jaxlm.")
     occupied = os.path.exists(out) and os.path.getsize(out) > 0
-    if occupied and not out.endswith(".jaxlm") and not is_model_file(out):
-        raise InputError(f"{out} exists and is not a model; remove it, or choose another --out.")
+    if occupied and not out.endswith(".jaxlm"):
+        from jaxlm.storage.container import is_model_file
+
+        if not is_model_file(out):
+            raise InputError(
+                f"{out} exists and is not a model; remove it, or choose another --out."
+            )
 
 
 def read_training_data(

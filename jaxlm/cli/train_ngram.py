@@ -1,5 +1,6 @@
 """`jaxlm train ngram`."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, fields
 from typing import Annotated, Any
 
@@ -40,12 +41,11 @@ def train_ngram(
     """Count n-grams and smooth them."""
     check_integer("--order", order, 1, MAX_ORDER)
     check_model_output(out, input_paths(corpus, valid, vocab))
-    device = start_jax(device)
-    from jaxlm import ngram
-    from jaxlm.ngram.fitting import is_fittable
+    import jaxlm.text.tokenizer  # here, so that no two threads import NumPy at once
 
-    smoother = _smoother(smoothing, parameter, order)
-    with progress_bar() as show:
+    with progress_bar() as show, ThreadPoolExecutor(1) as pool:
+        # Starting JAX takes seconds on a GPU, and reading does not need it.
+        started = pool.submit(lambda: (start_jax(device), _smoother(smoothing, parameter, order)))
         show("reading", 0, 4)
         data = read_training_data(
             corpus,
@@ -56,6 +56,10 @@ def train_ngram(
             max_vocab=max_vocab,
             encoding=encoding,
         )
+        device_name, smoother = started.result()
+        from jaxlm import ngram
+        from jaxlm.ngram.fitting import is_fittable
+
         show("counting", 1, 4)
         counts = ngram.count(data.stream, data.tokenizer.alphabet, order)
         show("smoothing", 2, 4)
@@ -75,7 +79,7 @@ def train_ngram(
         show("saving", 3, 4)
         text_model = jaxlm.TextModel(model, data.tokenizer, notes)
         text_model.save(out)
-    print_record(describe(text_model, out) | {"device": device}, as_json)
+    print_record(describe(text_model, out) | {"device": device_name}, as_json)
 
 
 def _smoother(name: str, parameter: str | None, order: int) -> "jaxlm.ngram.Smoother":
