@@ -1,1 +1,1 @@
-"""jaxlm beside its peers, measured in one run. `docs/benchmarks.md` gives the method."""
+"""jaxlm beside its baselines and peers. `docs/benchmark-suite.md` gives the method."""

@@ -1,4 +1,7 @@
-"""Run a program to its end, and see what it took."""
+"""Run a program to its end, and see what it took.
+
+A child's peak memory starts from its parent's, so this file, run as a small script, stands between.
+"""
 
 import os
 import subprocess
@@ -7,8 +10,6 @@ import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
-
-import jaxlm
 
 
 class Finished(NamedTuple):
@@ -20,21 +21,28 @@ class Finished(NamedTuple):
 
 def run(*command: object, stdin: Path | None = None, **environment: str) -> Finished:
     arguments = [str(part) for part in command]
-    with (
-        open(stdin or os.devnull, "rb") as source,
-        tempfile.TemporaryFile() as output,
-        tempfile.TemporaryFile() as errors,
-    ):
-        start = time.perf_counter()
-        with subprocess.Popen(
-            arguments, stdin=source, stdout=output, stderr=errors, env=os.environ | environment
-        ) as process:
-            _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - start
-        output.seek(0)
-        errors.seek(0)
-        if status:
-            reason = errors.read().decode(errors="replace").strip()[-600:]
-            raise jaxlm.InputError(f"`{' '.join(arguments):.200}` failed:\n{reason}")
-        peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        return Finished(seconds, peak_bytes, output.read(), errors.read())
+    with open(stdin or os.devnull, "rb") as source, tempfile.NamedTemporaryFile("r") as costs:
+        done = subprocess.run(
+            [sys.executable, "-I", "-S", __file__, costs.name, *arguments],
+            stdin=source,
+            capture_output=True,
+            env=os.environ | environment,
+        )
+        if done.returncode:
+            reason = done.stderr.decode(errors="replace").strip()[-300:]
+            raise RuntimeError(f"{Path(arguments[0]).name} failed: {reason}")
+        seconds, peak_bytes = costs.read().split()
+    return Finished(float(seconds), int(peak_bytes), done.stdout, done.stderr)
+
+
+def _watch(costs: str, *command: str) -> int | str:
+    start = time.perf_counter()
+    _, status, usage = os.wait4(os.posix_spawnp(command[0], command, os.environ), 0)
+    peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    Path(costs).write_text(f"{time.perf_counter() - start} {peak_bytes}")
+    code = os.waitstatus_to_exitcode(status)
+    return "killed, most likely for being out of memory" if code == -9 else code
+
+
+if __name__ == "__main__":
+    sys.exit(_watch(*sys.argv[1:]))

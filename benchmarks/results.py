@@ -1,115 +1,161 @@
-"""What a run records, its file, and its table."""
+"""What a run records, and its file."""
 
 import json
 import math
 import os
-import platform
-import subprocess
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
-from importlib import metadata
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import jaxlm
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+
+OK, NOT_MEASURED, FAILED, OUT_OF_MEMORY = "ok", "not measured", "failed", "out of memory"
+
+
+@dataclass
+class Process:
+    """What one process saw, in seconds and bytes. A sample is one blocked run of the work."""
+
+    samples: list[float] = field(default_factory=list)
+    first_run: float | None = None
+    compilation: float | None = None
+    to_device: float | None = None
+    to_host: float | None = None
+    peak_bytes: int | None = None
 
 
 @dataclass
 class Measurement:
-    """One system's costs for one piece of work. Without samples, it was not measured."""
+    """One system's cost for `items` of some `unit`, done in `calls` calls."""
 
+    study: str
     work: str
     system: str
-    unit: str
-    samples: list[float] = field(default_factory=list)
-    peak_bytes: int | None = None
-    file_bytes: int | None = None
+    device: str
+    status: str = OK
+    reason: str = ""
+    baseline: str | None = None
+    # For a point of a curve: what is varied, and its value.
+    axis: str | None = None
+    size: int | None = None
+    unit: str = "token"
+    items: int = 1
+    padded: int | None = None
+    calls: int = 1
+    # The seconds for one item that the machine's measured rates allow.
+    floor: float | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+    processes: list[Process] = field(default_factory=list)
+
+    @property
+    def key(self) -> tuple[str, str, int | None, str, str]:
+        return self.study, self.work, self.size, self.system, self.device
+
+    @property
+    def samples(self) -> list[float]:
+        return [sample for process in self.processes for sample in process.samples]
+
+    @property
+    def seconds(self) -> float:
+        return median(self.samples)
+
+    @property
+    def rate(self) -> float:
+        return self.items / self.seconds
+
+    @property
+    def rates(self) -> tuple[float, float]:
+        """The slowest sample's and the fastest's."""
+        return self.items / max(self.samples), self.items / min(self.samples)
+
+    def typical(self, name: str) -> float | None:
+        """The median of a field of `Process`, over the processes that have it."""
+        values = [value for each in self.processes if (value := getattr(each, name)) is not None]
+        return median(values) if values else None
 
 
-def check_same(what: str, ours: float, theirs: float) -> None:
-    if not math.isclose(ours, theirs, rel_tol=1e-4):
-        raise jaxlm.InputError(
-            f"jaxlm gives {ours} for {what} and its peer {theirs}, so their times do not compare. "
-            "Use a corpus without blank lines that ends with a newline."
-        )
+@dataclass
+class Run:
+    machine: dict[str, Any]
+    corpus: dict[str, Any]
+    settings: dict[str, Any]
+    # What each study says of itself.
+    studies: dict[str, str] = field(default_factory=dict)
+    results: list[Measurement] = field(default_factory=list)
+
+    def add(self, found: Iterable[Measurement]) -> None:
+        """Pool a process's samples with those before. A failure stands beside them."""
+        known = {(old.key, old.status): old for old in self.results}
+        for new in found:
+            if (old := known.setdefault((new.key, new.status), new)) is new:
+                self.results.append(new)
+            else:
+                old.processes += new.processes
 
 
-def record(found: list[Measurement], corpus: dict[str, Any], device: str) -> dict[str, Any]:
-    import jax
-
-    installed = {package.name: package.version for package in metadata.distributions()}
-    machine = {
-        "device": jax.devices(device)[0].device_kind,
-        "processor": _processor(),
-        "cores": os.cpu_count(),
-        "python": platform.python_version(),
-        **{name: installed.get(name) for name in ("jaxlm", "jax", "numpy", "pyarrow", "torch")},
-        "xla_flags": os.environ.get("XLA_FLAGS", ""),
-        "commit": _commit(),
-    }
-    measurements = [asdict(measurement) for measurement in found]
-    return {
-        "version": FORMAT_VERSION,
-        "machine": machine,
-        "corpus": corpus,
-        "results": measurements,
-    }
+def parse_measurement(record: dict[str, Any]) -> Measurement:
+    processes = [Process(**process) for process in record["processes"]]
+    found = Measurement(**record)
+    found.processes = processes
+    amounts = [*found.samples, found.items, found.calls, found.size or 1, found.floor or 1]
+    if found.status == OK and not (found.samples and all(0 < x < math.inf for x in amounts)):
+        raise ValueError(f"{found.work!r} lacks positive samples and sizes")
+    if not all(isinstance(name, str) for name in (*found.key[:2], *found.key[3:], found.unit)):
+        raise ValueError("a name is not text")
+    return found
 
 
-def check_output(path: Path, corpus: Path | None) -> None:
-    if path.is_dir() or not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
+def check_output(path: Path, inputs: Iterable[Path | None]) -> None:
+    irregular = path.exists() and not path.is_file()
+    if irregular or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise jaxlm.InputError(f"Cannot write {path}; name a file in a writable folder.")
-    if corpus and corpus.resolve() == path.resolve():
-        raise jaxlm.InputError(f"Writing {path} would overwrite the corpus; choose another name.")
+    if any(other and other.resolve() == path.resolve() for other in inputs):
+        raise jaxlm.InputError(f"Writing {path} would overwrite an input; choose another name.")
 
 
-def save(run: dict[str, Any], path: Path) -> None:
-    path.write_text(json.dumps(run, indent=1) + "\n")
-
-
-def load(path: Path) -> dict[str, Any]:
+def save(run: Run, path: Path) -> None:
+    """One measurement a line. The earlier file stays until the new one is whole."""
+    record = {"version": FORMAT_VERSION, **asdict(run)}
+    lines = ",\n".join(map(json.dumps, record.pop("results")))
+    scratch = path.resolve().with_name(f".{path.name}.{os.getpid()}")
     try:
-        run = json.loads(path.read_bytes())
-        newer = run["version"] > FORMAT_VERSION
-        if not newer:
-            table(run)
+        scratch.write_text(f'{json.dumps(record, indent=1)[:-2]},\n "results": [\n{lines}\n]}}\n')
+        scratch.replace(path.resolve())
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def load(path: Path) -> Run:
+    try:
+        record = json.loads(path.read_bytes())
+        if (version := record["version"]) <= FORMAT_VERSION:
+            record = _from_version_1(record) if version == 1 else record
+            parts = (dict(record[name]) for name in ("machine", "corpus", "settings", "studies"))
+            machine, corpus, settings, studies = parts
+            found = [parse_measurement(result) for result in record["results"]]
+            return Run(machine, corpus, settings, studies, found)
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise jaxlm.InputError(
             f"Cannot read {path} ({error}); give a file that `run` wrote."
         ) from None
-    if newer:
-        raise jaxlm.InputError(f"{path} comes from a newer jaxlm; upgrade to read it.")
-    return run
+    raise jaxlm.InputError(f"{path} comes from a newer jaxlm; upgrade to read it.")
 
 
-def table(run: dict[str, Any]) -> str:
-    """Medians and ranges, in Markdown. The ratio is a system's cost over jaxlm's."""
-    found = [Measurement(**result) for result in run["results"]]
-    ours = {m.work: median(m.samples) for m in found if m.system == "jaxlm"}
-    rows = [["Work", "System", "Median", "Range", "Ratio", "Peak memory", "File"], ["---"] * 7]
-    for m in found:
-        cells = ["not measured", "", ""]
-        if m.samples:
-            middle = median(m.samples)
-            spread = f"{min(m.samples):.4g} to {max(m.samples):.4g}"
-            cells = [f"{middle:.4g} {m.unit}", spread, f"{middle / ours[m.work]:.2f}"]
-        sizes = [f"{size / 1e6:,.0f} MB" if size else "" for size in (m.peak_bytes, m.file_bytes)]
-        rows.append([m.work, m.system, *cells, *sizes])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
-
-
-def _processor() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return names[0] if names else platform.machine()
-
-
-def _commit() -> str | None:
-    command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
-    try:
-        return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
-    except OSError:
-        return None
+def _from_version_1(record: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 had one study, on one device, with samples in three units."""
+    units = {"s": ("run", 1), "ns/token": ("token", 1e-9), "us/step": ("step", 1e-6)}
+    kind = str(record["machine"]["device"]).lower()
+    device = "cpu" if kind == "cpu" else "tpu" if "tpu" in kind else "gpu"
+    found = []
+    for old in record["results"]:
+        unit, scale = units[old["unit"]]
+        new = Measurement("peers", old["work"], old["system"], device, baseline="jaxlm", unit=unit)
+        new.status = OK if old["samples"] else NOT_MEASURED
+        new.details = {"file_bytes": old["file_bytes"]} if old["file_bytes"] else {}
+        new.processes = [Process([x * scale for x in old["samples"]], peak_bytes=old["peak_bytes"])]
+        found.append(asdict(new))
+    return record | {"settings": {}, "studies": {"peers": ""}, "results": found}

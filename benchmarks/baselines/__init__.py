@@ -1,0 +1,1 @@
+"""The slow forms and the peers that studies measure jaxlm against."""

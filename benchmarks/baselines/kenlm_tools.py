@@ -1,0 +1,109 @@
+"""KenLM's programs, found on `PATH`, and its Python module. Answers are natural logs."""
+
+import importlib.util
+import math
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from benchmarks import processes
+from benchmarks.variants import Absent, Timed, Variant
+
+_PROGRAMS = "lmplz", "build_binary", "kenlm_benchmark"
+
+
+@dataclass(frozen=True)
+class KenLM:
+    """KenLM on one text. The files that it makes lie beside the text."""
+
+    text: Path
+    tokens: int
+    order: int
+
+    @property
+    def binary(self) -> Path:
+        return self.text.with_suffix(".kenlm")
+
+    def building(self, probe: Path) -> Variant | Absent:
+        """Text to the default probing table. The answer is the log-likelihood of `probe`."""
+        details: dict[str, int] = {}
+
+        def answer(_: None) -> float:
+            details["file_bytes"] = self.binary.stat().st_size
+            return self._query(self._ids(probe), 1).result
+
+        return _absent() or Variant(
+            self._build, self.tokens, answer=answer, cold=True, details=details
+        )
+
+    def estimating(self) -> Variant | Absent:
+        """Text to `lmplz`'s intermediate files. The answer is the n-grams of orders 2 and up."""
+
+        def run() -> Timed:
+            base = self.text.with_name("intermediate")
+            done = self._lmplz("--intermediate", base)
+            (counts,) = re.findall("Counts (.*)", Path(f"{base}.kenlm_intermediate").read_text())
+            for file in base.parent.glob(f"{base.name}.*"):
+                file.unlink()
+            return Timed([int(n) for n in counts.split()[1:]], done.seconds, done.peak_bytes)
+
+        return _absent() or Variant(run, self.tokens, cold=True)
+
+    def querying(self, threads: int) -> Variant | Absent:
+        """The text as ids, by KenLM's own clock, which leaves out loading the model."""
+        if absent := _absent():
+            return absent
+        ids = self._ids(self.text)
+        return Variant(lambda: self._query(ids, threads), self.tokens, details={"threads": threads})
+
+    def scoring_lines(self, lines: list[str]) -> Variant | Absent:
+        if absent := _absent():
+            return absent
+        if not importlib.util.find_spec("kenlm"):
+            return Absent("the kenlm module is not installed")
+        import kenlm
+
+        score = kenlm.Model(str(self._built())).score
+        return Variant(
+            lambda: np.fromiter(map(score, lines), np.float64, len(lines)) * math.log(10),
+            self.tokens,
+        )
+
+    def _lmplz(self, *output: object) -> processes.Finished:
+        # By default lmplz claims 80% of the memory, and spends seconds on clearing it. 400 bytes a
+        # token let it sort in memory.
+        megabytes = min(400 * self.tokens + 10**8, psutil.virtual_memory().total * 8 // 10) // 10**6
+        options = "-o", self.order, "-S", f"{megabytes}M", "-T", self.text.parent
+        return processes.run("lmplz", *options, "--discount_fallback", "--text", self.text, *output)
+
+    def _build(self) -> Timed:
+        arpa = self.text.with_suffix(".arpa")
+        steps = self._lmplz("--arpa", arpa), processes.run("build_binary", arpa, self.binary)
+        arpa.unlink()
+        return Timed(None, sum(s.seconds for s in steps), max(s.peak_bytes for s in steps))
+
+    def _built(self) -> Path:
+        if not self.binary.exists():
+            self._build()
+        return self.binary
+
+    def _ids(self, text: Path) -> Path:
+        if not (ids := text.with_suffix(".ids")).exists():
+            done = processes.run("kenlm_benchmark", "-v", "-m", self._built(), stdin=text)
+            ids.write_bytes(done.output)
+        return ids
+
+    def _query(self, ids: Path, threads: int) -> Timed:
+        done = processes.run("kenlm_benchmark", "-q", "-t", threads, "-m", self.binary, stdin=ids)
+        (seconds,) = re.findall(rb"^Excluding load.*Wall: (\S+)", done.output, re.MULTILINE)
+        (log10,) = re.findall(rb"Probability sum: (\S+)", done.errors)
+        return Timed(float(log10) * math.log(10), float(seconds))
+
+
+def _absent() -> Absent | None:
+    missing = [name for name in _PROGRAMS if not shutil.which(name)]
+    return Absent(f"{', '.join(missing)} not on PATH") if missing else None

@@ -1,0 +1,64 @@
+"""Describe the machine. This starts JAX on every device, so it runs as a process of its own."""
+
+import contextlib
+import json
+import os
+import platform
+import subprocess
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+PLATFORMS = ("cpu", "gpu", "tpu")
+PACKAGES = ("jaxlm", "jax", "jaxlib", "flax", "optax", "numpy", "pyarrow", "torch", "kenlm", "nltk")
+
+
+def cores() -> int:
+    """How many cores this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def describe() -> dict[str, Any]:
+    import jax
+
+    devices = {}
+    for name in PLATFORMS:
+        with contextlib.suppress(RuntimeError, AssertionError):
+            devices[name] = jax.devices(name)[0].device_kind
+    installed = {package.name: package.version for package in metadata.distributions()}
+    return {
+        "devices": devices,
+        "processor": _processor(),
+        "cores": cores(),
+        "memory_bytes": psutil.virtual_memory().total,
+        "system": f"{platform.system()} {platform.machine()}",
+        "python": platform.python_version(),
+        **{name: installed.get(name) for name in PACKAGES},
+        "xla_flags": os.environ.get("XLA_FLAGS", ""),
+        "thread_limits": {k: v for k, v in os.environ.items() if k.endswith("_NUM_THREADS")},
+        "matmul_precision": jax.config.jax_default_matmul_precision or "default",
+        "optimised": not jax.config.read("jax_disable_most_optimizations"),
+        "compilation_cache": jax.config.jax_compilation_cache_dir is not None,
+        "commit": _commit(),
+    }
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return names[0] if names else platform.machine()
+
+
+def _commit() -> str | None:
+    command = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
+    except OSError:
+        return None
+
+
+if __name__ == "__main__":
+    print(json.dumps(describe()))

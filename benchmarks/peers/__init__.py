@@ -1,0 +1,1 @@
+"""The races of the `peers` study, one file for each peer."""

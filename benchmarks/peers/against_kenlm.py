@@ -1,0 +1,130 @@
+"""Build, score and sample a modified Kneser-Ney model of words, beside KenLM."""
+
+import json
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jaxlm
+from benchmarks import processes, workloads
+from benchmarks.baselines.kenlm_tools import KenLM
+from benchmarks.bench import Bench
+from benchmarks.corpus import Corpus
+from benchmarks.machine import cores
+from benchmarks.variants import Absent, Timed, Variant
+
+# On more tokens than this KenLM takes minutes, so only the first process has it build.
+_SLOW_TOKENS = 30_000_000
+_PROBE_TOKENS = 20_000
+_LOAD = """
+import sys, time, jax
+jax.config.update("jax_default_device", sys.argv[2])
+jax.device_put(0).block_until_ready()
+start = time.perf_counter()
+import jaxlm
+score = jaxlm.TextModel.load(sys.argv[1]).score("a line to score").log_prob[0]
+print(score, time.perf_counter() - start)
+"""
+
+
+def run(bench: Bench) -> None:
+    corpus, order = workloads.main_corpus(bench), workloads.order(bench)
+    kenlm = _kenlm(bench, "corpus", corpus)
+    path = kenlm.text.with_suffix(".jaxlm")
+    repeated = bench.process == 0 or len(corpus) < _SLOW_TOKENS
+
+    # These come before this process takes the device, because only one can hold a TPU.
+    probe = corpus.sized(min(len(corpus), _PROBE_TOKENS)).write(path.with_name("probe.txt"))
+    variants: dict[str, Variant | Absent] = {"jaxlm": _building(bench, kenlm, path, probe)}
+    variants |= {"lmplz + build_binary": kenlm.building(probe)} if repeated else {}
+    bench.race("text to a saved model", variants, order=order)
+    bench.race("load and score a line", {"jaxlm": _loading(bench, path)}, unit="run")
+
+    variants = {"jaxlm": workloads.counting(corpus, order)}
+    variants |= {"lmplz, text to intermediate files": kenlm.estimating()} if repeated else {}
+    bench.race("ids to an indexed model", variants, order=order)
+    del variants
+
+    with bench.part("scoring"):
+        _scoring(bench, jaxlm.TextModel.load(path), kenlm)
+    with bench.part("sampling"):
+        _sampling(bench, bench.sampling_corpus)
+
+
+def _kenlm(bench: Bench, name: str, corpus: Corpus) -> KenLM:
+    text = bench.folder / bench.device / f"{name}.txt"
+    if not text.exists():
+        text.parent.mkdir(exist_ok=True)
+        corpus.write(text)
+    return KenLM(text, len(corpus), workloads.order(bench))
+
+
+def _building(bench: Bench, kenlm: KenLM, path: Path, probe: Path) -> Variant:
+    """The whole command, from an empty compilation cache."""
+    details: dict[str, Any] = {}
+
+    def command(*arguments: object) -> processes.Finished:
+        with tempfile.TemporaryDirectory() as cache:
+            options = "--device", bench.device, "--json"
+            program = sys.executable, "-m", "jaxlm", *arguments, *options
+            return processes.run(*program, JAX_COMPILATION_CACHE_DIR=cache)
+
+    def build() -> Timed:
+        path.unlink(missing_ok=True)
+        done = command("train", "ngram", kenlm.text, "--order", kenlm.order, "--out", path)
+        return Timed(json.loads(done.output), done.seconds, done.peak_bytes)
+
+    def answer(printed: dict[str, Any]) -> float:
+        details.update({name: printed[name] for name in ("ngrams", "file_bytes")})
+        return json.loads(command("eval", path, probe).output)["log_likelihood"]
+
+    return Variant(build, kenlm.tokens, answer=answer, cold=True, details=details)
+
+
+def _loading(bench: Bench, path: Path) -> Variant:
+    """With JAX started and the compilation cached: import jaxlm, load, and score."""
+
+    def load() -> Timed:
+        done = processes.run(
+            *(sys.executable, "-c", _LOAD, path, bench.device),
+            JAX_COMPILATION_CACHE_DIR=str(path.with_name("cache")),
+            JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
+        )
+        score, seconds = map(float, done.output.split())
+        return Timed(score, seconds, done.peak_bytes)
+
+    return Variant(load, 1)
+
+
+def _scoring(bench: Bench, model: jaxlm.TextModel, kenlm: KenLM) -> None:
+    text = jaxlm.read_text(kenlm.text)
+    stream, lines = model.tokenizer.encode(text), text.lines()
+    variants: dict[str, Variant | Absent] = {
+        "jaxlm": workloads.scoring(model.model, stream, on_device=bench.device != "cpu")
+    }
+    if bench.device != "cpu":
+        variants["jaxlm, host to host"] = workloads.scoring(model.model, stream)
+    variants["KenLM, one thread"] = kenlm.querying(1)
+    variants["KenLM, all threads"] = kenlm.querying(cores())
+    bench.race("score ids", variants, order=kenlm.order, dtype="float32")
+    variants = {
+        "jaxlm": Variant(lambda: model.score(text).log_prob, len(stream)),
+        "jaxlm, from a list of lines": Variant(lambda: model.score(lines).log_prob, len(stream)),
+        "KenLM's Python module": kenlm.scoring_lines(lines),
+    }
+    bench.race("text to sentence scores", variants, order=kenlm.order, dtype="float32")
+
+
+def _sampling(bench: Bench, corpus: Corpus) -> None:
+    """KenLM cannot sample, so the check is that both have the same model."""
+    kenlm = _kenlm(bench, "sampling", corpus)
+    tokenizer, stream = jaxlm.tokenize(kenlm.text)
+    model = workloads.count_model(stream, tokenizer.alphabet, kenlm.order)
+    ours = replace(
+        workloads.sampling(model, bench.pick(2, 1000, 10_000)),
+        answer=lambda _: jaxlm.evaluate(model, stream).log_likelihood,
+    )
+    variants = {"jaxlm": ours, "KenLM's queries, one thread": kenlm.querying(1)}
+    bench.race("sample", variants, order=kenlm.order, ngrams=model.sizes.tolist())

@@ -1,0 +1,70 @@
+"""Train feed-forward models beside PyTorch. Both shuffle, then take steps of plain Adam."""
+
+import importlib.util
+from dataclasses import replace
+from functools import cache
+
+import jax
+
+from benchmarks import workloads
+from benchmarks.bench import Bench
+from benchmarks.corpus import SEED
+from benchmarks.machine import cores
+from benchmarks.variants import Absent, Variant
+from benchmarks.workloads import Shape
+from jaxlm import neural
+
+# From the same weights, the losses must agree after this many steps on one batch.
+_CHECKED_STEPS = 5
+
+
+def run(bench: Bench) -> None:
+    for name, (shape, steps) in workloads.networks(bench).items():
+        with bench.part(work := f"train the {name} network"):
+            modes = {"eager": ("eager", cores())}
+            if name == "small" and bench.device == "cpu":
+                modes["eager, one thread"] = "eager", 1
+            modes["eager, fused Adam"] = "fused", cores()
+            modes |= {"compiled": ("compiled", cores()), "as a CUDA graph": ("graph", cores())}
+            variants: dict[str, Variant | Absent] = {"jaxlm": _ours(bench, shape, steps)}
+            for label, (mode, threads) in modes.items():
+                variants[f"PyTorch {label}"] = _theirs(bench, shape, steps, mode, threads)
+            exact = bench.device == "cpu" and shape.dtype == "float32"
+            bench.race(work, variants, tolerance=1e-4 if exact else 1e-2, **shape._asdict())
+
+
+def _ours(bench: Bench, shape: Shape, steps: int) -> Variant:
+    def answer(_: object) -> jax.Array:
+        stream, recipe = shape.stream(bench.corpus, steps), shape.recipe(_CHECKED_STEPS)
+        run = neural.train(shape.model(), stream[: shape.batch], jax.random.key(SEED), recipe)
+        return run.train_loss[-1]
+
+    return replace(workloads.training(shape, bench.corpus, steps), answer=answer)
+
+
+def _theirs(bench: Bench, shape: Shape, steps: int, mode: str, threads: int) -> Variant | Absent:
+    if not importlib.util.find_spec("torch"):
+        return Absent("torch is not installed")
+    if mode == "graph" and bench.device != "gpu":
+        return Absent("it needs a GPU")
+    if mode == "compiled" and bench.scale != "full":
+        return Absent("only a full run waits for it to compile")
+    import torch
+
+    from benchmarks.baselines.pytorch import Trainer
+
+    if bench.device == "tpu" or (bench.device == "gpu" and not torch.cuda.is_available()):
+        return Absent(f"this PyTorch cannot use the {bench.device.upper()}")
+
+    @cache  # made in the first run, so that its failure is this variant's alone
+    def trainer() -> Trainer:
+        data = neural.examples(shape.model(), shape.stream(bench.corpus, steps))
+        return Trainer(shape, data, bench.device.replace("gpu", "cuda"), mode, threads)
+
+    return Variant(
+        lambda: trainer().epoch(),
+        steps * shape.batch,
+        calls=steps,
+        answer=lambda _: trainer().loss_at_step(_CHECKED_STEPS),
+        details={"threads": threads},
+    )

@@ -1,0 +1,111 @@
+"""Runs as one page, in Markdown and in HTML."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from itertools import pairwise
+from pathlib import Path
+
+from markdown_it import MarkdownIt
+
+from benchmarks.report import comparison, series, tables
+from benchmarks.report.series import Row
+from benchmarks.results import Run
+
+_HEAD = """<!doctype html><meta charset="utf-8"><title>jaxlm benchmarks</title>
+<style>body { font: 15px sans-serif; margin: 2em } img { max-width: 100% }
+table { border-collapse: collapse; font-size: 13px } td, th { border: 1px solid #ccc; padding: 3px }
+</style>
+"""
+_VERSIONS = "python", "jax", "torch", "kenlm", "nltk"
+
+
+def write(runs: Mapping[str, Run], folder: Path) -> Path:
+    from benchmarks.report import plots  # slow to import
+
+    found = series.rows(runs)
+    folder.mkdir(parents=True, exist_ok=True)
+    if _has_headline(found):
+        plots.headline(found, folder / "headline.png")
+    for study, rows in series.grouped(found, lambda row: row.result.study).items():
+        if any(row.measured for row in rows):
+            plots.study(rows, folder / _plot_name(study))
+    text = f"# jaxlm benchmarks\n\n{markdown(runs, str)}\n"
+    (folder / "index.md").write_text(text, encoding="utf-8")
+    html = MarkdownIt("commonmark", {"html": False}).enable("table").render(text)
+    (folder / "index.html").write_text(_HEAD + html, encoding="utf-8")
+    return folder / "index.html"
+
+
+def markdown(runs: Mapping[str, Run], link: Callable[[str], str] | None = None) -> str:
+    """`link` gives the address of a plot from its file's name. Without it there are no plots."""
+    return "\n\n".join(filter(None, _blocks(runs, link)))
+
+
+def _blocks(runs: Mapping[str, Run], link: Callable[[str], str] | None) -> Iterator[str]:
+    def image(title: str, name: str) -> str:
+        return f"![{title}]({link(name)})" if link else ""
+
+    found = series.rows(runs)
+    yield "## Runs"
+    yield tables.table([_conditions(name, run) for name, run in runs.items()])
+    yield "\n".join(comparison.differences(runs, "commit"))
+    if peers := series.against_peers(found):
+        yield "## Headlines"
+        yield (
+            "jaxlm's speed over the peer's in the same run, by the medians; above 1, jaxlm is "
+            "ahead. The range sets the slowest sample of each against the fastest of the other."
+        )
+        yield tables.headlines(peers)
+        yield image("jaxlm against its peers", "headline.png") if _has_headline(found) else ""
+    summaries = {name: text for run in runs.values() for name, text in run.studies.items()}
+    for study, rows in series.grouped(found, lambda row: row.result.study).items():
+        yield f"## {study.capitalize()}"
+        yield str(summaries.get(study, ""))
+        yield image(study, _plot_name(study)) if any(row.measured for row in rows) else ""
+        works = series.grouped(rows, lambda row: row.result.work)
+        if not any(row.result.device != "cpu" for row in rows):
+            yield "GPU: not measured."
+        yield "\n".join(line for group in works.values() for line in _findings(group))
+        yield tables.measurements([row for group in works.values() for row in group])
+
+
+def _conditions(name: str, run: Run) -> dict[str, str]:
+    machine, corpus = run.machine, run.corpus
+    kinds = dict(machine.get("devices") or {"": machine.get("device")}).values()
+    hardware = [f"{machine.get('cores')} cores of {machine.get('processor')}"]
+    hardware += [tables.scaled("B", machine.get("memory_bytes"))]
+    hardware += [str(kind) for kind in kinds if kind != "cpu"]
+    return {
+        "Run": name,
+        "Hardware": ", ".join(filter(None, hardware)),
+        "Software": ", ".join(f"{key} {machine[key]}" for key in _VERSIONS if machine.get(key)),
+        "XLA flags": str(machine.get("xla_flags") or ""),
+        "Corpus": f"{corpus.get('name')}, {corpus.get('tokens', 0):,} tokens",
+        "Scale": str(run.settings.get("scale", "")),
+        "Commit": str(machine.get("commit") or ""),
+    }
+
+
+def _findings(rows: list[Row]) -> Iterator[str]:
+    """Of one work: its crossovers, and if it is counting, how its cost grows."""
+    work, axis = rows[0].result.work, rows[0].result.axis
+    for system, accelerator, cpu, size in series.crossovers(rows):
+        verdict = f"ahead of {cpu} from {size:,} {axis} on" if size else f"behind {cpu} at the end"
+        yield f"- {work}, {system}: {accelerator} is {verdict}."
+    if (rows[0].result.study, axis) != ("counting", "tokens"):
+        return
+    for (place, _), points in series.curves(rows).items():
+        for small, large in pairwise(points):
+            costs = [f"{tables.figure(large.seconds / small.seconds)} times the time"]
+            if (less := small.typical("peak_bytes")) and (more := large.typical("peak_bytes")):
+                costs.append(f"{tables.figure(more / less)} times the memory")
+            step = f"From {small.items:,} to {large.items:,} tokens on {place}"
+            yield f"- {step}: {', '.join(costs)}."
+
+
+def _has_headline(found: list[Row]) -> bool:
+    return any(row.measured and row.baseline for row in series.against_peers(found))
+
+
+def _plot_name(study: str) -> str:
+    return f"study-{re.sub(r'[^A-Za-z0-9_-]', '_', study)}.png"

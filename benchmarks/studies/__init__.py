@@ -1,0 +1,28 @@
+"""A study is a file with a docstring and a function `run(bench)`. It may also set:
+
+`HEADLINE = True`, to be repeated in several processes in a full run;
+`BESIDE_CPU = True`, to be run on the CPU whichever device is asked for.
+"""
+
+from pathlib import Path
+
+import jaxlm
+
+
+def built_in() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(Path(__file__).parent.glob("[!_]*.py"))}
+
+
+def find(names: list[str]) -> dict[str, Path]:
+    """The files of studies given by name or by path; of all the built-in ones, if none is."""
+    known = built_in()
+    found: dict[str, Path] = {}
+    for name in names or known:
+        path = known.get(name, Path(name)).resolve()
+        if path.suffix != ".py" or not path.is_file():
+            raise jaxlm.InputError(
+                f"There is no study {name!r}; choose from {', '.join(known)}, or give a .py file."
+            )
+        if found.setdefault(path.stem, path) != path:
+            raise jaxlm.InputError(f"Two studies are named {path.stem}; rename one.")
+    return found

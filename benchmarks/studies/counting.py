@@ -1,0 +1,55 @@
+"""Counting by sorting and segment sums: against the host's usual tools, and as the corpus grows.
+
+Every system counts all the orders up to the one shown, and jaxlm also indexes them. The second
+curve adds the smoothing; past its own size the corpus is grown.
+"""
+
+from functools import partial
+from typing import Any
+
+from benchmarks import workloads
+from benchmarks.baselines import host
+from benchmarks.bench import Bench
+from benchmarks.corpus import Corpus
+from benchmarks.variants import Variant
+from jaxlm import ngram
+
+
+def run(bench: Bench) -> None:
+    corpus = bench.corpus.sized(bench.pick(500, 100_000, 1_000_000))
+    for order in bench.pick([3], [2, 5], [2, 3, 4, 5, 6]):
+        bench.race("count, by order", _counters(corpus, order), at=("order", order))
+
+    # In rising sizes, because an accelerator's peak memory cannot be reset.
+    for share in bench.pick([0.1, 1], [0.1, 1, 10], [0.01, 0.1, 1, 10]):
+        tokens = max(int(share * len(bench.corpus)), 1)
+        with bench.part(f"{tokens:,} tokens"):
+            variant = workloads.counting(bench.corpus.sized(tokens), workloads.order(bench))
+            bench.race("count and estimate, by size", {"jaxlm": variant}, at=("tokens", tokens))
+
+
+def _counters(corpus: Corpus, order: int) -> dict[str, Variant]:
+    """Each answers with the number of distinct n-grams of orders 2 and up."""
+    details: dict[str, Any] = {"dtype": "int32"}
+
+    def sizes(counts: ngram.Counts) -> list[int]:
+        details["ngrams"] = counts.sizes.tolist()
+        return details["ngrams"][1:]
+
+    return {
+        "Counter": Variant(
+            lambda: [len(counter) for counter in host.count_with_counter(corpus, order)],
+            len(corpus),
+        ),
+        "np.unique": Variant(
+            lambda: [len(table.keys) for table in host.count_with_unique(corpus, order)],
+            len(corpus),
+        ),
+        "jaxlm": Variant(
+            partial(ngram.count, alphabet=corpus.alphabet, order=order),
+            len(corpus),
+            (corpus.stream,),
+            answer=sizes,
+            details=details,
+        ),
+    }

@@ -1,0 +1,42 @@
+"""When an accelerator beats the CPU: the same work, at growing sizes, on each device.
+
+Scoring and sampling end on the host, so their transfers count. The network is the small one with a
+wider hidden layer and batches of 256.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks import workloads
+from benchmarks.bench import Bench
+from benchmarks.corpus import SEED
+from benchmarks.variants import Variant
+
+BESIDE_CPU = True
+
+
+def run(bench: Bench) -> None:
+    random, order = np.random.default_rng(SEED), workloads.order(bench)
+    for n in bench.pick([4, 16], [16, 128, 1024], [4, 16, 64, 256, 1024, 4096]):
+        inputs = tuple(random.standard_normal((2, n, n), np.float32))
+        variants = {"jaxlm": Variant(jax.jit(jnp.matmul), 2 * n**3, inputs)}
+        bench.race("matrix product", variants, unit="FLOP", at=("rows", n), dtype="float32")
+
+    for tokens in bench.pick([2000], [200_000], [1000, 10_000, 100_000, 1_000_000]):
+        variants = {"jaxlm": workloads.counting(bench.corpus.sized(tokens), order)}
+        bench.race("count and estimate", variants, at=("tokens", tokens))
+
+    corpus = bench.sampling_corpus
+    model = workloads.count_model(corpus.stream, corpus.alphabet, order)
+    for tokens in bench.pick([100], [100, 100_000], [10**n for n in range(1, 8)]):
+        variants = {"jaxlm": workloads.scoring(model, corpus.sized(tokens).stream[:tokens])}
+        bench.race("score", variants, at=("tokens", tokens), order=order, dtype="float32")
+    for sentences in bench.pick([2], [1, 1000], [1, 10, 100, 1000, 10_000]):
+        variants = {"jaxlm": workloads.sampling(model, sentences)}
+        bench.race("sample", variants, at=("sentences", sentences), order=order, dtype="float32")
+
+    for hidden in bench.pick([8], [16, 1024], [16, 64, 256, 1024, 4096]):
+        shape = workloads.SMALL._replace(hidden=hidden, batch=256)
+        variants = {"jaxlm": workloads.training(shape, bench.corpus, bench.pick(2, 10, 50))}
+        bench.race("train a network", variants, at=("hidden units", hidden))

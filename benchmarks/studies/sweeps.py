@@ -1,0 +1,53 @@
+"""Many models under `vmap`, against the same compiled program run for one after another.
+
+The count models are Kneser-Ney trigrams that differ in their discount, and each is estimated and
+scores a text. The networks are the small one from different seeds, and each trains for an epoch.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from benchmarks.bench import Bench
+from benchmarks.corpus import SEED
+from benchmarks.variants import Variant
+from benchmarks.workloads import SMALL
+from jaxlm import neural, ngram
+
+
+def run(bench: Bench) -> None:
+    corpus = bench.corpus.sized(bench.pick(200, 20_000, 100_000))
+    counts = ngram.count(corpus.stream, corpus.alphabet, bench.pick(2, 3, 3))
+    steps = bench.pick(2, 20, 100)
+
+    def smooth(discount: jax.Array, counts: ngram.Counts, stream: jax.Array) -> jax.Array:
+        return ngram.estimate(counts, ngram.KneserNey(discount)).log_probs(stream).mean()
+
+    def train(seed: jax.Array, stream: jax.Array) -> jax.Array:
+        done = neural.train_pure(SMALL.model(seed), stream, jax.random.key(SEED), SMALL.recipe())
+        return done.train_loss.mean()
+
+    for size in bench.pick([2], [16], [1, 8, 64], [1, 8, 64, 512]):
+        settings: dict[str, Any] = {"unit": "model", "at": ("models", size)}
+        discounts = np.linspace(0.3, 0.9, size, dtype=np.float32)
+        variants = _both(smooth, discounts, counts, corpus.stream)
+        bench.race("count models", variants, **settings, tokens=len(corpus), dtype="float32")
+        variants = _both(train, np.arange(size, dtype=np.int32), SMALL.stream(corpus, steps))
+        bench.race("networks", variants, **settings, tolerance=1e-3, steps=steps, **SMALL._asdict())
+
+
+def _both(function: Callable[..., Any], values: np.ndarray, *shared: Any) -> dict[str, Variant]:
+    one, count = jax.jit(function), len(values)
+    return {
+        "one after another": Variant(
+            lambda values, *shared: [one(value, *shared) for value in values],
+            count,
+            (list(values), *shared),
+            calls=count,
+        ),
+        "vmap": Variant(
+            jax.jit(jax.vmap(function, (0, *[None] * len(shared)))), count, (values, *shared)
+        ),
+    }

@@ -1,0 +1,130 @@
+"""The models and pieces of work that several studies measure."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+import jaxlm
+from benchmarks.bench import Bench
+from benchmarks.corpus import SEED, Corpus
+from benchmarks.variants import Variant
+from jaxlm import neural, ngram
+
+LEARNING_RATE = 1e-3
+# One object, because `jit` tells optimisers apart by identity.
+ADAM = optax.adam(LEARNING_RATE)
+
+
+class Shape(NamedTuple):
+    """A feed-forward model, and the batch that it trains on."""
+
+    vocabulary: int
+    context: int
+    embedding: int
+    hidden: int
+    batch: int
+    dtype: str = "float32"
+
+    def model(self, seed: Any = SEED) -> neural.FeedForward:
+        return neural.feed_forward(
+            jax.random.key(seed),
+            jaxlm.Alphabet(self.vocabulary),
+            context=self.context,
+            embedding=self.embedding,
+            hidden=self.hidden,
+            dropout=0,
+            dtype=self.dtype,
+        )
+
+    def stream(self, corpus: Corpus, steps: int) -> np.ndarray:
+        return corpus.sized(steps * self.batch).folded(self.vocabulary).stream[: steps * self.batch]
+
+    def recipe(self, epochs: int = 1) -> neural.Recipe:
+        return neural.Recipe(epochs=epochs, batch_size=self.batch, optimizer=ADAM)
+
+    @property
+    def flops_per_token(self) -> int:
+        """Of the matrix products in training: one forward and two backward for each layer."""
+        return 6 * self.hidden * (self.context * self.embedding + self.vocabulary)
+
+
+SMALL = Shape(27, 5, 64, 64, 32)
+MEDIUM = Shape(10_000, 4, 128, 256, 1024)
+LARGE = Shape(32_768, 8, 512, 2048, 16_384, "bfloat16")
+
+
+def order(bench: Bench) -> int:
+    """That of the count models. Each order adds to the compilation, which is most of a tiny run."""
+    return bench.pick(2, 5, 5)
+
+
+def main_corpus(bench: Bench) -> Corpus:
+    """The corpus as it is, or for an accelerator grown tenfold."""
+    return bench.corpus.sized(len(bench.corpus) * bench.pick(1, 1, 1, 10))
+
+
+def networks(bench: Bench) -> dict[str, tuple[Shape, int]]:
+    """The small model and one that fills the device, with the steps to time."""
+    name = bench.pick("medium", "medium", "medium", "large")
+    shape = bench.pick(Shape(50, 2, 8, 8, 64), MEDIUM._replace(batch=256), MEDIUM, LARGE)
+    return {"small": (SMALL, bench.pick(4, 200, 2000)), name: (shape, bench.pick(2, 2, 16, 100))}
+
+
+def count_model(stream: Any, alphabet: jaxlm.Alphabet, order: int) -> ngram.BackoffModel:
+    return ngram.estimate(ngram.count(stream, alphabet, order))
+
+
+def counting(corpus: Corpus, order: int) -> Variant:
+    """Ids on the device to an indexed model. Its answer is the n-grams of orders 2 and up."""
+    details: dict[str, Any] = {"order": order, "dtype": "int32"}
+
+    def answer(model: ngram.BackoffModel) -> list[int]:
+        details["ngrams"] = model.sizes.tolist()
+        return details["ngrams"][1:]
+
+    return Variant(
+        lambda stream: count_model(stream, corpus.alphabet, order),
+        len(corpus),
+        (corpus.stream,),
+        answer=answer,
+        details=details,
+    )
+
+
+def scoring(model: jaxlm.Model, stream: np.ndarray, on_device: bool = False) -> Variant:
+    """From the host to the host, or with ids and scores on the device. It answers their total."""
+
+    def total(scores: Any) -> float:
+        return float(np.asarray(scores).sum(dtype=np.float64))
+
+    if on_device:
+        return Variant(model.log_probs, len(stream), (stream,), answer=total)
+    return Variant(lambda: jaxlm.score_tokens(model, stream), len(stream), answer=total)
+
+
+def sampling(model: jaxlm.Model, sentences: int, max_length: int = 200) -> Variant:
+    """Sentences as ids on the host. Only their real tokens count."""
+    key = jax.random.key(SEED)
+
+    def draw() -> np.ndarray:
+        return np.asarray(jaxlm.sample(model, key, sentences, max_length=max_length))
+
+    def real(ids: np.ndarray) -> int:
+        return int((ids != jaxlm.PAD).sum())
+
+    return Variant(draw, real, details={"sentences": sentences, "max_length": max_length})
+
+
+def training(shape: Shape, corpus: Corpus, steps: int) -> Variant:
+    """One epoch of plain Adam, shuffling included."""
+    key, recipe = jax.random.key(SEED), shape.recipe()
+    return Variant(
+        lambda model, stream: neural.train(model, stream, key, recipe),
+        steps * shape.batch,
+        (shape.model(), shape.stream(corpus, steps)),
+        calls=steps,
+        answer=lambda run: run.train_loss,
+        details=shape._asdict(),
+    )
