@@ -64,16 +64,18 @@ class Bench:
         *,
         unit: str = "token",
         at: tuple[str, int] | None = None,
+        baseline: str | None = None,
         tolerance: float = 1e-4,
         **details: Any,
     ) -> dict[str, Measurement]:
-        """Check that the variants agree, then time them in turns. The first is the baseline.
+        """Check that the variants agree, then time them in turns.
 
-        `at` makes the race a point of a curve. `details` are JSON, such as shapes and the dtype.
+        `at` makes the race a point of a curve. The baseline is by default the first variant.
+        `details` are JSON, such as shapes and the dtype.
         """
         axis, size = at or (None, None)
         blank = Measurement(self.study, work, "", self.device, axis=axis, size=size, unit=unit)
-        blank.baseline = next(iter(variants))
+        blank.baseline = baseline or next(iter(variants))
         found = {name: replace(blank, system=name) for name in variants}
         trials = {}
         for name, variant in variants.items():
@@ -94,11 +96,13 @@ class Bench:
         answers: list[np.ndarray] = []
         each(lambda trial: _check(trial, answers, tolerance))
         answers.clear()
+        if self.device == "cpu":
+            each(Trial.weigh)
         least = self.pick(1, 2, -(-3 // self.processes))
         deadline = time.perf_counter() + _BUDGET
         for taken in range(self.pick(1, 3, 7 if self.processes == 1 else 4)):
             if taken < least or time.perf_counter() < deadline:
-                each(partial(self._sample, taken < least, taken))
+                each(partial(self._sample, taken, taken < least))
         if self.trace and self.process == 0:
             name = re.sub(r"\W+", "-", f"{work} {size or ''}").strip("-")
             with jax.profiler.trace(self.trace / self.study / self.device / name):
@@ -113,9 +117,9 @@ class Bench:
             self.record(result)
         return {name: result for name, result in found.items() if result.status == OK}
 
-    def _sample(self, needed: bool, taken: int, trial: Trial) -> None:
-        """A cold variant's first run was a sample, and it takes no more than are needed."""
-        if not trial.variant.cold or (needed and taken > 0):
+    def _sample(self, taken: int, needed: bool, trial: Trial) -> None:
+        """A variant sits out a round that it already has a sample for; a cold one, all it can."""
+        if len(trial.process.samples) <= taken and (needed or not trial.variant.cold):
             trial.sample(self.pick(0, 0.02, 0.05))
 
 

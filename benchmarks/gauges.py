@@ -1,6 +1,7 @@
 """What a stretch of work costs besides its time: compilation and memory."""
 
 import contextlib
+import ctypes
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,30 +35,32 @@ def compilation(process: Process) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def memory(process: Process, platform: str, first: bool) -> Iterator[None]:
-    """Record the most that the work adds to the memory in use, where that can be known.
-
-    Linux can reset a process's peak, so on a CPU the compiler's own memory, in the first run, is
-    left out. An accelerator's peak only ever rises, so it tells only of work that raises it.
-    """
-    if platform == "cpu" and (first or not _reset()):
+def host_memory(process: Process) -> Iterator[None]:
+    """Record the most that the work adds to this process's resident memory, on Linux."""
+    try:
+        ctypes.CDLL(None).malloc_trim(0)  # or the work could reuse freed memory unseen
+        _RESET.write_text("5")
+    except (OSError, AttributeError):
         yield
         return
-    used, earlier_peak = _usage(platform)
+    used = _resident("VmRSS")
     yield
-    if (peak := _usage(platform)[1]) > earlier_peak:
-        process.peak_bytes = max(process.peak_bytes or 0, peak - used)
+    if process.peak_bytes is None:  # which another process's own figure would have set
+        process.peak_bytes = max(_resident("VmHWM") - used, 0)
 
 
-def _reset() -> bool:
-    with contextlib.suppress(OSError):
-        return bool(_RESET.write_text("5"))
-    return False
+@contextlib.contextmanager
+def device_memory(process: Process, platform: str) -> Iterator[None]:
+    """The same on an accelerator. Its peak cannot be reset, so only work that raises it has one."""
+    device = jax.devices(platform)[0]
+    before = device.memory_stats()
+    yield
+    if (
+        before
+        and (peak := device.memory_stats()["peak_bytes_in_use"]) > before["peak_bytes_in_use"]
+    ):
+        process.peak_bytes = peak - before["bytes_in_use"]
 
 
-def _usage(platform: str) -> tuple[int, int]:
-    if platform == "cpu":
-        sizes = dict(re.findall(r"(VmRSS|VmHWM):\s*(\d+)", _STATUS.read_text()))
-        return 1024 * int(sizes["VmRSS"]), 1024 * int(sizes["VmHWM"])
-    stats = jax.devices(platform)[0].memory_stats() or {}
-    return stats.get("bytes_in_use", 0), stats.get("peak_bytes_in_use", 0)
+def _resident(name: str) -> int:
+    return 1024 * int(re.findall(rf"{name}:\s*(\d+)", _STATUS.read_text())[0])

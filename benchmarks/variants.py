@@ -11,6 +11,8 @@ import numpy as np
 from benchmarks import gauges
 from benchmarks.results import Process
 
+_LONG_SECONDS = 3
+
 
 @dataclass(frozen=True)
 class Variant:
@@ -64,7 +66,7 @@ class Trial:
             result, seconds = self.once()
             process.samples.append(seconds)
         else:
-            with gauges.memory(process, self.platform, first=True), gauges.compilation(process):
+            with gauges.device_memory(process, self.platform), gauges.compilation(process):
                 result, process.first_run = self.once()
         self.items = int(variant.items(result) if callable(variant.items) else variant.items)
         if variant.answer:
@@ -73,18 +75,21 @@ class Trial:
             result, process.to_host = _clocked(jax.device_get, result)
         return flatten(result)
 
+    def weigh(self) -> None:
+        """Take the peak memory on a CPU, in a run after the first so that the compiler's is left
+        out. Preparing for that slows a short run, so only a long one counts as a sample.
+        """
+        if not self.variant.cold and self.process.peak_bytes is None:
+            with gauges.host_memory(self.process):
+                seconds = self.once()[1]
+            self.process.samples += [seconds] if seconds > _LONG_SECONDS else []
+
     def sample(self, least: float) -> None:
         """Add one sample: the mean of as many runs as take `least` seconds."""
-        if self.variant.cold:
-            self.process.samples.append(self.once()[1])
-            return
-        with gauges.memory(self.process, self.platform, first=False):
-            times = [self.once()[1]]
-            total = times[0]
-            while total < least:
-                times.append(self.once()[1])
-                total += times[-1]
-        self.process.samples.append(total / len(times))
+        runs, total = 1, self.once()[1]
+        while total < least:
+            runs, total = runs + 1, total + self.once()[1]
+        self.process.samples.append(total / runs)
 
     def once(self) -> tuple[Any, float]:
         result, seconds = _clocked(self.variant.run, *self.inputs)

@@ -56,8 +56,8 @@ LARGE = Shape(32_768, 8, 512, 2048, 16_384, "bfloat16")
 
 
 def order(bench: Bench) -> int:
-    """That of the count models. Each order adds to the compilation, which is most of a tiny run."""
-    return bench.pick(2, 5, 5)
+    """That of the count models. Orders cost compilation, which is most of a short run."""
+    return bench.pick(2, 3, 5)
 
 
 def main_corpus(bench: Bench) -> Corpus:

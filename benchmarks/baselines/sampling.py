@@ -12,6 +12,7 @@ import numpy as np
 
 import jaxlm
 from benchmarks.baselines.host import CountModel, Network
+from benchmarks.baselines.loops import Eager
 from benchmarks.corpus import SEED
 from benchmarks.variants import Variant
 
@@ -33,7 +34,7 @@ def ways(
     def sequence(model: jaxlm.Model, noise: jax.Array) -> jax.Array:
         return jax.lax.scan(partial(draw, model), start, noise)[1]
 
-    def loop(draw: Callable[..., Any], noise: np.ndarray) -> Variant:
+    def loop(draw: Callable[..., Any], model: Any, noise: np.ndarray) -> Variant:
         def run(*rows: list[jax.Array]) -> list[jax.Array]:
             drawn = []
             for row in rows:
@@ -58,8 +59,8 @@ def ways(
     jitted = jax.jit(sequence)
     scan = jax.jit(lambda model, noise: jax.lax.map(partial(sequence, model), noise))
     return {
-        "eager loop": loop(jax.disable_jit()(draw), noise[:1, : length // 4 + 1]),
-        "jitted loop": loop(jax.jit(draw), some),
+        "eager loop": loop(draw, Eager(model), noise[:1, : length // 4 + 1]),
+        "jitted loop": loop(jax.jit(draw), model, some),
         "NumPy loop": Variant(on_host, tokens, calls=tokens),
         "compiled loop": Variant(scan, tokens, (model, some)),
         "a sentence a call": Variant(

@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import jaxlm
 from benchmarks.baselines.host import CountModel, Network
-from benchmarks.baselines.loops import shares
+from benchmarks.baselines.loops import Eager, shares
 from benchmarks.corpus import Corpus
 from benchmarks.variants import Variant
 
@@ -29,7 +29,7 @@ def ways(
             return model.log_probs(window)[-1]
         return model.next_log_probs(window[:-1])[window[-1]]
 
-    def loop(score: Callable[..., Any], tokens: int) -> Variant:
+    def loop(score: Callable[..., Any], model: Any, tokens: int) -> Variant:
         def run(*windows: jax.Array) -> list[jax.Array]:
             return [score(model, window) for window in windows]
 
@@ -59,8 +59,8 @@ def ways(
 
     scan = jax.jit(lambda model, windows: jax.lax.map(partial(score_one, model), windows))
     return {
-        "eager loop": loop(jax.disable_jit()(score_one), few),
-        "jitted loop": loop(jax.jit(score_one), some),
+        "eager loop": loop(score_one, Eager(model), few),
+        "jitted loop": loop(jax.jit(score_one), model, some),
         "NumPy loop": Variant(on_host, some, calls=some),
         "compiled loop": Variant(scan, many, (model, windows[:many])),
         "a sentence a call": padded(many, 1),

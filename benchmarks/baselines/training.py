@@ -97,7 +97,7 @@ def ways(
         return replace(variant, expected=flat(model, zero, Examples(data.contexts, targets)))
 
     found = {
-        "eager loop": loop(jax.disable_jit()(add), few, each(few)),
+        "eager loop": loop(add, few, each(few)),
         "jitted loop": loop(jitted, some, each(some)),
         "NumPy loop": Variant(on_host, some, calls=some),
         "compiled loop": Variant(scan, many, (model, zero, first(many))),

@@ -86,16 +86,21 @@ def _building(bench: Bench, kenlm: KenLM, path: Path, probe: Path) -> Variant:
 def _loading(bench: Bench, path: Path) -> Variant:
     """With JAX started and the compilation cached: import jaxlm, load, and score."""
 
+    cache = path.with_name("cache")
+
     def load() -> Timed:
+        if not cache.exists():
+            cache.mkdir()
+            load()
         done = processes.run(
             *(sys.executable, "-c", _LOAD, path, bench.device),
-            JAX_COMPILATION_CACHE_DIR=str(path.with_name("cache")),
+            JAX_COMPILATION_CACHE_DIR=str(cache),
             JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
         )
         score, seconds = map(float, done.output.split())
         return Timed(score, seconds, done.peak_bytes)
 
-    return Variant(load, 1)
+    return Variant(load, 1, cold=True)
 
 
 def _scoring(bench: Bench, model: jaxlm.TextModel, kenlm: KenLM) -> None:

@@ -64,7 +64,9 @@ def identity(m: Measurement) -> dict[str, str]:
 def rate(m: Measurement) -> str:
     if m.status != OK:
         return f"{m.status}: {m.reason}".removesuffix(": ")
-    return scaled(f" {m.unit}s/s", m.rate, *m.rates).replace("  ", " ")
+    return scaled(f" {m.unit}{'' if m.unit.isupper() else 's'}/s", m.rate, *m.rates).replace(
+        "  ", " "
+    )
 
 
 def _work_and_system(row: Row) -> tuple[str, str]:

@@ -23,7 +23,7 @@ HEADLINE = True
 
 
 def run(bench: Bench) -> None:
-    order, length = workloads.order(bench), bench.pick(2, 8, 64)
+    order, length = workloads.order(bench), bench.pick(2, 4, 64)
     text = bench.corpus.sized(bench.pick(400, 50_000, 200_000)).clipped(length)
     words, letters = text.folded(bench.pick(20, 1000, 1000)), text.folded(SMALL.vocabulary)
     counts = ngram.count(words.stream, words.alphabet, order)
@@ -39,7 +39,7 @@ def run(bench: Bench) -> None:
         details: dict[str, Any] = shape | {"dtype": "float32", "longest_sentence": length}
         # With TF32 products, variants would draw different tokens.
         with bench.part(f"{family}: loops"), jax.default_matmul_precision("float32"):
-            details["matmul_precision"] = "float32"
+            details |= {"matmul_precision": "float32", "baseline": "jitted loop"}
             bench.race(f"{family}: score", scoring.ways(model, on_host, corpus, rows), **details)
             ways = training.ways(network, statistic, letters, rows)
             small: dict[str, Any] = details | {"vocabulary": SMALL.vocabulary}

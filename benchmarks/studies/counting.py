@@ -17,7 +17,7 @@ from jaxlm import ngram
 
 def run(bench: Bench) -> None:
     corpus = bench.corpus.sized(bench.pick(500, 100_000, 1_000_000))
-    for order in bench.pick([3], [2, 5], [2, 3, 4, 5, 6]):
+    for order in bench.pick([3], [2, 3], [2, 3, 4, 5, 6]):
         bench.race("count, by order", _counters(corpus, order), at=("order", order))
 
     # In rising sizes, because an accelerator's peak memory cannot be reset.

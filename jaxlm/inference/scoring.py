@@ -50,7 +50,9 @@ def score_tokens(
     on_cpu = devices.current().platform == "cpu"
     tiles = max(block_size // max(_CPU_TILE, 16 * overlap), 1) if on_cpu else 1
     tile = block_size // tiles
-    block_size, model = tiles * tile, jax.device_put(model)
+    block_size = tiles * tile
+    if not all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(model)):
+        model = jax.device_put(model)
     scores = np.empty(-(-len(stream) // block_size) * block_size, np.float32)
 
     def block(start: int) -> np.ndarray:
