@@ -22,9 +22,7 @@ app = typer.Typer(
 )
 
 _STUDIES_HELP = f"Any of {', '.join(studies.built_in())}, or your own .py files. Default: all."
-_SAMPLING_HELP = (
-    "The text of the 5-gram that is sampled. Default: the corpus's first million words."
-)
+_SAMPLING_HELP = "A smaller text, to sample from. Default: the corpus's first million tokens."
 
 
 @app.command()

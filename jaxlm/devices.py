@@ -68,6 +68,11 @@ def work_per_call() -> int:
     return 1 << (36 if current().platform == "cpu" else 46)
 
 
+def peak_memory() -> int:
+    """The most that this process has held on the current device; for a CPU, all that it has."""
+    return (current().memory_stats() or {}).get("peak_bytes_in_use") or memory.peak_on_host()
+
+
 def require_memory(size: int, work: str, remedy: str) -> None:
     """Refuse work that cannot fit on the current device. A CPU reports no memory of its own."""
     stats = current().memory_stats() or {}

@@ -1,6 +1,7 @@
 """Refuse work that cannot fit. Linux would grant the memory, then kill us without a word."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import psutil
 from jaxlm.errors import InputError
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_STATUS = Path("/proc/self/status")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
 
@@ -20,6 +22,16 @@ def require(size: int, work: str, remedy: str, free: int | None = None) -> None:
             f"Out of memory: {work} needs about {size / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB "
             f"are free. {remedy}"
         )
+
+
+def peak_on_host() -> int:
+    if _STATUS.exists():  # on Linux `getrusage` would count the parent's peak too
+        return 1024 * int(_STATUS.read_text().split("VmHWM:")[1].split()[0])
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
 
 
 def _free_on_host() -> int:

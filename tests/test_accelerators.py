@@ -45,6 +45,13 @@ class TestLowering:
 
         assert "while" in lower(sample, platform, build(name), KEY, STREAM[:2])
 
+    def test_drawing_from_a_count_model_has_no_inner_search_loop(self, platform):
+        def loops(platform):
+            text = lower(lambda m, key: jaxlm.sample(m, key, 4), platform, build("mle"), KEY)
+            return text.count("stablehlo.while")
+
+        assert loops(platform) == 1 < loops("cpu")
+
     def test_training(self, platform):
         def train(model, stream, key):
             return neural.train_pure(model, stream, key, neural.Recipe(batch_size=8), stream).model

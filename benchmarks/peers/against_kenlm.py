@@ -36,13 +36,13 @@ def run(bench: Bench) -> None:
     repeated = bench.process == 0 or len(corpus) < _SLOW_TOKENS
 
     # These come before this process takes the device, because only one can hold a TPU.
-    probe = corpus.sized(min(len(corpus), _PROBE_TOKENS)).write(path.with_name("probe.txt"))
-    variants: dict[str, Variant | Absent] = {"jaxlm": _building(bench, kenlm, path, probe)}
-    variants |= {"lmplz + build_binary": kenlm.building(probe)} if repeated else {}
-    bench.race("text to a saved model", variants, order=order)
+    _building(bench, "text to a saved model", kenlm, corpus, repeated)
+    if bench.scale == "full":  # in a shorter run, the corpus above is small already
+        small = bench.sampling_corpus
+        _building(bench, "a small text to a saved model", _kenlm(bench, "sampling", small), small)
     bench.race("load and score a line", {"jaxlm": _loading(bench, path)}, unit="run")
 
-    variants = {"jaxlm": workloads.counting(corpus, order)}
+    variants: dict[str, Variant | Absent] = {"jaxlm": workloads.counting(corpus, order)}
     variants |= {"lmplz, text to intermediate files": kenlm.estimating()} if repeated else {}
     bench.race("ids to an indexed model", variants, order=order)
     del variants
@@ -61,8 +61,10 @@ def _kenlm(bench: Bench, name: str, corpus: Corpus) -> KenLM:
     return KenLM(text, len(corpus), workloads.order(bench))
 
 
-def _building(bench: Bench, kenlm: KenLM, path: Path, probe: Path) -> Variant:
-    """The whole command, from an empty compilation cache."""
+def _building(bench: Bench, work: str, kenlm: KenLM, corpus: Corpus, peer: bool = True) -> None:
+    """Whole commands, ours from an empty compilation cache. Both models then score a probe."""
+    path, probe = kenlm.text.with_suffix(".jaxlm"), kenlm.text.with_stem(f"{kenlm.text.stem}-probe")
+    corpus.sized(min(len(corpus), _PROBE_TOKENS)).write(probe)
     details: dict[str, Any] = {}
 
     def command(*arguments: object) -> processes.Finished:
@@ -80,7 +82,9 @@ def _building(bench: Bench, kenlm: KenLM, path: Path, probe: Path) -> Variant:
         details.update({name: printed[name] for name in ("ngrams", "file_bytes")})
         return json.loads(command("eval", path, probe).output)["log_likelihood"]
 
-    return Variant(build, kenlm.tokens, answer=answer, cold=True, details=details)
+    ours = Variant(build, kenlm.tokens, answer=answer, cold=True, details=details)
+    theirs = {"lmplz + build_binary": kenlm.building(probe)} if peer else {}
+    bench.race(work, {"jaxlm": ours, **theirs}, order=kenlm.order)
 
 
 def _loading(bench: Bench, path: Path) -> Variant:

@@ -97,6 +97,7 @@ def _curves(axes: Axes, rows: list[Row]) -> None:
     axes.legend(fontsize=8)
     if latency:
         latency.set(yscale="log", ylabel="seconds a call (dotted)")
+        latency.yaxis.set_minor_formatter(NullFormatter())
 
 
 def _shares(axes: Axes, rows: list[Row]) -> None:

@@ -12,7 +12,8 @@ _PREFIXES = {-3: "n", -2: "µ", -1: "m", 0: "", 1: "k", 2: "M", 3: "G", 4: "T", 
 
 def figure(value: float) -> str:
     """Three significant digits, without an exponent."""
-    return f"{float(f'{value:.3g}'):,.{max(2 - math.floor(math.log10(value or 1)), 0)}f}"
+    value = float(f"{value:.3g}")
+    return f"{value:,.{max(2 - math.floor(math.log10(value or 1)), 0)}f}"
 
 
 def scaled(unit: str, *values: float | None) -> str:

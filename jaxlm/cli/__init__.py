@@ -11,7 +11,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from jaxlm.cli import demo, generate, info, measure, split, train_mlp, train_ngram
+from jaxlm.cli import demo, generate, info, measure, profile, split, train_mlp, train_ngram
 from jaxlm.cli.output import note
 from jaxlm.errors import InputError
 
@@ -34,6 +34,7 @@ app.command("sample")(generate.sample)
 app.command("next")(generate.next_tokens)
 app.command("split")(split.split)
 app.command("info")(info.info)
+app.command("profile")(profile.profile)
 
 
 def _print_version(asked: bool) -> bool:

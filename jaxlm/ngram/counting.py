@@ -96,13 +96,16 @@ def count_padded(stream: Ids, alphabet: Alphabet, order: int) -> Counts:
 
 
 def _rows(padded: Array, alphabet: Alphabet, order: int) -> Iterator[Rows]:
-    """The rows of orders 2 and up, from a stream that starts and ends with padding."""
+    """The rows of orders 2 and up, from a stream that starts and ends with padding.
+
+    Each order's rows are overwritten by the next's.
+    """
     if order > 1:
         groups = group_unigrams(padded, alphabet.boundary)
+        rows = Rows(*(jnp.empty_like(padded) for _ in Rows._fields))
         for _ in range(order - 1):
-            groups, rows = extend(groups, padded, alphabet.boundary)
+            groups, rows = extend(groups, rows, padded, alphabet.boundary)
             yield rows
-            del rows  # or the full-size rows would outlive the next step
 
 
 @jax.jit

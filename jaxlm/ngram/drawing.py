@@ -6,6 +6,7 @@ token, and what stands is exactly the model's distribution. Each order offers a 
 so a token takes fewer attempts on average than the model has orders.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import jax
@@ -13,7 +14,6 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
-from jaxlm import devices
 from jaxlm.model import Ids
 from jaxlm.ngram.index import MISSING, Index, context_rows, take
 from jaxlm.ngram.sums import cumulative
@@ -77,7 +77,8 @@ def _pick(sums: Array, start: Array, size: Array, width: int, bits: Array) -> tu
         later = jnp.minimum(offset + jnp.int32(1 << (levels - 1 - level)), size)
         return jnp.where(take(sums, start + later) - base <= point, later, offset)
 
+    def search(unroll: bool) -> Callable[[], Array]:
+        return lambda: lax.fori_loop(0, levels, halve, jnp.int32(0), unroll=unroll)
+
     # Unrolled, the search is one kernel on a GPU, but takes a CPU's compiler seconds.
-    unroll = devices.current().platform != "cpu"
-    search = lax.fori_loop(0, levels, halve, jnp.int32(0), unroll=unroll)
-    return start + search, mass / _ONE
+    return start + lax.platform_dependent(cpu=search(False), default=search(True)), mass / _ONE

@@ -13,7 +13,7 @@ from jaxlm.errors import InputError, check_interval
 from jaxlm.model import is_traced
 from jaxlm.ngram.counting import Counts, Level
 from jaxlm.ngram.discounts import modified_discounts
-from jaxlm.ngram.index import take
+from jaxlm.ngram.index import take, take_alone
 from jaxlm.ngram.model import BackoffModel
 from jaxlm.ngram.smoothers import SMOOTHERS, Context, ModifiedKneserNey, Smoother
 
@@ -99,7 +99,7 @@ def _weights(
     smoother = jax.tree.map(lambda values: values[n], smoother)
     counts, h = statistics(smoother, level, len(lower))
     log_backoffs, totals = log_masses(smoother, h, vocabulary)
-    log_lower = take(log_backoffs, level.contexts) + take(lower, level.suffixes)
+    log_lower = take(log_backoffs, level.contexts) + take_alone(lower, level.suffixes)
     return interpolate(smoother, counts, take(totals, level.contexts), log_lower), log_backoffs
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, UInt32
 
-from jaxlm.ngram.index import MISSING, scramble, take
+from jaxlm.ngram.index import MISSING, scramble, take, take_alone
 from jaxlm.ngram.sums import cumulative
 from jaxlm.text.streams import PAD
 
@@ -49,16 +49,19 @@ def group_unigrams(stream: Int[Array, " slots"], boundary: int | Array) -> Group
     return Groups(positions, contexts, *_runs(contexts), rows)
 
 
-@jax.jit(donate_argnames="groups")
+@jax.jit(donate_argnames=("groups", "spare"), keep_unused=True)
 def extend(
-    groups: Groups, stream: Int[Array, " slots"], boundary: int | Array
+    groups: Groups, spare: Rows, stream: Int[Array, " slots"], boundary: int | Array
 ) -> tuple[Groups, Rows]:
-    """Grow every n-gram by the token after it. The stream must end with padding."""
+    """Grow every n-gram by the token after it. The stream must end with padding.
+
+    The new rows take the memory of `spare`, because a CPU is slow to touch fresh pages.
+    """
     slots = jnp.arange(len(stream), dtype=jnp.int32)
     growing = groups.contexts != MISSING
     first = jnp.where(growing, take(groups.firsts, groups.contexts), slots)
     size = jnp.where(growing, take(groups.sizes, groups.contexts), 1)
-    tokens = jnp.where(growing, take(stream, groups.positions + 1), PAD)
+    tokens = jnp.where(growing, take_alone(stream, groups.positions + 1), PAD)
 
     source = _sort_groups(first, size, scramble(tokens))
     positions, tokens = take(groups.positions, source) + 1, take(tokens, source)
@@ -67,14 +70,16 @@ def extend(
     opens = real & ((slots == first) | (tokens != jnp.roll(tokens, 1)))
     rows = jnp.where(real, cumulative(opens.astype(jnp.int32)) - 1, MISSING)
     firsts, counts = _runs(rows)
-    by_position = groups.rows.at[jnp.where(real, positions, len(stream))].set(rows, mode="drop")
-    contexts = jnp.where(tokens == boundary, MISSING, rows)
 
     def by_row(values: Array, padding: int) -> Array:
         return jnp.where(counts > 0, take(values, firsts), padding)
 
-    suffixes = jnp.where(counts > 0, take(groups.rows, by_row(positions, 0)), MISSING)
+    suffixes = jnp.where(counts > 0, take_alone(groups.rows, by_row(positions, 0)), MISSING)
     table = Rows(by_row(groups.contexts, MISSING), by_row(tokens, PAD), counts, suffixes)
+    # Once the table is made, the old groups can be overwritten without a copy.
+    table, by_position, rows = lax.optimization_barrier((table, groups.rows, rows))
+    by_position = by_position.at[jnp.where(rows < 0, len(rows), positions)].set(rows, mode="drop")
+    contexts = jnp.where(tokens == boundary, MISSING, rows)
     return Groups(positions, contexts, firsts, counts, by_position), table
 
 

@@ -46,7 +46,9 @@ def decode(settings: Header, arrays: Arrays, alphabet: Alphabet) -> BackoffModel
 
 
 def summarize(model: BackoffModel) -> Header:
-    return {"order": model.order, "ngrams": model.sizes.tolist()}
+    """Each n-gram has a probability, and below the top order a back-off weight."""
+    sizes = model.sizes.tolist()
+    return {"order": model.order, "ngrams": sizes, "parameters": 2 * sum(sizes) - sizes[-1]}
 
 
 def _place(table: np.ndarray, size: int) -> jax.Array:

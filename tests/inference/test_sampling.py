@@ -5,7 +5,7 @@ import pytest
 
 import jaxlm
 from jaxlm import devices
-from tests.models import Table
+from tests.models import Table, build
 
 KEY = jax.random.key(0)
 P = np.array([0.1, 0.4, 0.0, 0.25, 0.25])
@@ -51,6 +51,13 @@ def test_a_row_depends_on_the_key_alone(monkeypatch):
     assert not np.array_equal(rows, jaxlm.sample(MODEL, jax.random.key(1), 7))
     monkeypatch.setattr(devices, "working_set", lambda: 10)
     np.testing.assert_array_equal(jaxlm.sample(MODEL, KEY, 5), rows[:5])
+
+
+@pytest.mark.parametrize("name", ["kneser-ney", "mlp"])
+def test_lanes_that_take_turns_draw_the_same_sentences(name, monkeypatch):
+    rows = jaxlm.sample(build(name), KEY, 300, max_length=6)
+    monkeypatch.setattr(devices, "working_set", lambda: 3 * 8192)
+    np.testing.assert_array_equal(jaxlm.sample(build(name), KEY, 299, max_length=6), rows[:299])
 
 
 def test_vmap_sweeps_the_temperature_and_top_p():

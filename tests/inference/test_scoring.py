@@ -52,6 +52,14 @@ def test_any_length_takes_one_of_a_few_compilations(monkeypatch):
     assert shapes == [(257,), (4097,)]
 
 
+@pytest.mark.parametrize("block_size", [5, 48, 50, 1000])
+def test_tiles_change_no_score(block_size, monkeypatch):
+    monkeypatch.setattr("jaxlm.inference.scoring._CPU_TILE", 1)
+    stream = np.random.RandomState(0).randint(-1, 3, 200)
+    scores = jaxlm.score_tokens(MODEL, stream, block_size=block_size)
+    np.testing.assert_array_equal(scores, MODEL.log_probs(stream))
+
+
 @pytest.mark.parametrize("ids", [[3], [-2], [2**32], [1.0], [[1]], "text"])
 @pytest.mark.parametrize(
     "query", [jaxlm.score_tokens, jaxlm.score_sentences, jaxlm.evaluate, jaxlm.next_log_probs]

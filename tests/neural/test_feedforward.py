@@ -5,6 +5,7 @@ import pytest
 
 import jaxlm
 from jaxlm import neural
+from jaxlm.neural.feedforward import target_log_probs
 from tests.models import ALPHABET, HELD_OUT, build
 
 KEY = jax.random.key(0)
@@ -62,3 +63,17 @@ def test_padding_changes_no_loss_or_gradient():
         for ids in (batch.ids, HELD_OUT)
     )
     chex.assert_trees_all_close(padded, flat, atol=1e-6)
+
+
+def test_the_written_gradient_is_that_of_the_softmax():
+    logits, targets = jax.random.normal(jax.random.key(0), (3, 5)), np.array([4, jaxlm.PAD, 0])
+
+    def plain(logits):
+        return jax.nn.log_softmax(logits)[np.arange(3), targets] * (targets >= 0)
+
+    def ours(logits):
+        return target_log_probs(logits, jax.numpy.asarray(targets))
+
+    for derivative in (jax.jacrev, jax.jacfwd, jax.hessian):
+        expected = jax.jit(derivative(plain))(logits)
+        np.testing.assert_allclose(jax.jit(derivative(ours))(logits), expected, atol=1e-6)

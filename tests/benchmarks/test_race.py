@@ -1,0 +1,99 @@
+"""What a race checks and records."""
+
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+
+from benchmarks import gauges
+from benchmarks.bench import Bench
+from benchmarks.results import Process
+from benchmarks.variants import Absent, Timed, Variant
+
+
+@pytest.fixture
+def race(tmp_path):
+    def race(variants, **options):
+        found = []
+        Bench("study", "cpu", "quick", tmp_path, found.append).race("work", variants, **options)
+        return {m.system: m for m in found}
+
+    return race
+
+
+def giving(result, **options):
+    return Variant(lambda: Timed(result, 1.0), 1, **options)
+
+
+def test_only_variants_that_agree_are_timed(race):
+    def exhausted():
+        raise RuntimeError("RESOURCE_EXHAUSTED: no room")
+
+    found = race(
+        {
+            "short": giving([1.0]),
+            "long": giving([1.00001, 2.0]),
+            "wrong later": giving([1.0, 2.01]),
+            "nan": giving([np.nan]),
+            "unused": giving(None),
+            "not as expected": giving([100_000], expected=[100_001]),
+            "too few": giving([1], expected=[1, 1]),
+            "large": Variant(exhausted, 1),
+            "peer": Absent("not installed"),
+        }
+    )
+    assert [m.status for m in found.values()] == [
+        *["ok"] * 2,
+        *["failed"] * 5,
+        "out of memory",
+        "not measured",
+    ]
+    assert [name for name, m in found.items() if m.samples] == ["short", "long"]
+    assert "2.01" in found["wrong later"].reason
+    assert found["long"].baseline == "short"
+
+
+def test_variants_take_turns_and_only_a_cold_first_run_counts(race):
+    calls = []
+
+    def logging(name, **options):
+        return Variant(lambda: calls.append(name) or Timed(0, len(calls), 7), 1, **options)
+
+    found = race({"a": logging("a"), "b": logging("b"), "c": logging("c", cold=True)})
+    assert "".join(calls) == "abc" + "ab" + "abc" + "ab"
+    assert (found["a"].samples, found["a"].processes[0].first_run) == ([4, 6, 9], 1)
+    assert (found["c"].samples, found["c"].typical("peak_bytes")) == ([3, 8], 7)
+
+
+def test_every_run_is_waited_for(race):
+    runs, waits = [], []
+
+    class Result:
+        def block_until_ready(self):
+            waits.append(self)
+
+    race({"a": Variant(lambda: runs.append(0) or Result(), 1, answer=lambda _: 0)})
+    assert len(waits) == len(runs) > 3
+
+
+def test_compilation_and_transfers_stand_apart(race):
+    variant = Variant(jax.jit(lambda x: x * 37), lambda result: len(result), (np.arange(3),))
+    cold, warm = (race({"a": variant})["a"] for _ in range(2))
+    assert cold.typical("compilation") > warm.typical("compilation") == 0
+    assert None not in (cold.typical("to_device"), cold.typical("to_host"))
+    assert cold.items == 3
+
+
+@pytest.mark.parametrize(("peak", "expected"), [(900, 800), (500, None)])
+def test_an_accelerators_peak_counts_only_if_the_work_raised_it(peak, expected, monkeypatch):
+    stats = iter([{"bytes_in_use": 100, "peak_bytes_in_use": size} for size in (500, peak)])
+    monkeypatch.setattr(jax, "devices", lambda _: [SimpleNamespace(memory_stats=stats.__next__)])
+    with gauges.device_memory(process := Process(), "gpu"):
+        pass
+    assert process.peak_bytes == expected
+
+
+def test_an_accelerator_has_its_own_sizes_in_a_full_run(tmp_path):
+    benches = [Bench("", d, s, tmp_path, print) for d in ("cpu", "gpu") for s in ("quick", "full")]
+    assert [bench.pick(1, 2, 3, 4) for bench in benches] == [2, 3, 2, 4]

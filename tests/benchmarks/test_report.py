@@ -1,0 +1,121 @@
+"""Stored results, and what the report makes of them."""
+
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import jaxlm
+from benchmarks import results
+from benchmarks.report import comparison, page, tables
+from benchmarks.results import Measurement, Process, Run
+
+ROOT = Path(__file__).parent.parent.parent
+
+
+def made_up(device, seconds, **machine):
+    """A curve, and jaxlm beside a peer."""
+    point = Measurement("devices", "score", "jaxlm", device, axis="tokens")
+    found = [replace(point, size=n, items=n, processes=[Process([s])]) for n, s in seconds.items()]
+    ours = Measurement("peers", "build", "jaxlm", device, baseline="jaxlm")
+    found.append(replace(ours, processes=[Process([1, 2]), Process([4])]))
+    found.append(replace(ours, system="KenLM", processes=[Process([8, 10, 12])]))
+    found.append(replace(ours, system="NLTK", status=results.NOT_MEASURED))
+    return Run(machine, {"md5": "0", "tokens": 5}, {"scale": "full"}, {}, found)
+
+
+CPU = made_up("cpu", {1: 2, 10: 2, 100: 4, 1000: 40})
+GPU = made_up("gpu", {1: 1, 10: 3, 100: 3, 1000: 3})
+
+
+def test_machines_merge_and_the_crossover_is_marked(tmp_path):
+    html = page.write({"a": CPU, "b": GPU}, tmp_path).read_text()
+    assert "b, gpu is ahead of a, cpu from 100 tokens on" in html
+    assert "Not comparable" not in html
+    images = re.findall(r'src="(.*?)"', html)
+    assert sorted(images) == sorted(path.name for path in tmp_path.glob("*.png"))
+    assert len(images) == 3
+    slow = made_up("gpu", {1: 1, 1000: 99})
+    assert "b, gpu is behind a, cpu at the end" in page.markdown({"a": CPU, "b": slow})
+
+
+def test_headlines_give_the_spread_and_what_is_missing():
+    text = page.markdown({"a": CPU})
+    assert "| build | KenLM | **5.00** (2.00 to 12.0) | not measured |" in text
+    assert "| build | NLTK | not measured | not measured |" in text
+    assert "0.200 times jaxlm" in text
+
+
+@pytest.mark.parametrize(
+    ("other", "flag"),
+    [
+        (replace(GPU, corpus={"md5": "1"}), "corpus is `0` in a, `1` in b"),
+        (replace(GPU, settings={"scale": "quick"}), "scale is"),
+        (made_up("gpu", {}, xla_flags="--fast"), "xla_flags is"),
+        (made_up("gpu", {}, commit="abc"), "commit is"),
+    ],
+)
+def test_runs_that_are_not_comparable_are_flagged(other, flag):
+    assert f"**Not comparable**: {flag}" in page.markdown({"a": CPU, "b": other})
+
+
+def test_compare_tells_a_change_from_noise():
+    after = made_up("cpu", {1: 1}, cores=4)
+    after.results[2].processes = [Process([4, 5, 6])]
+    text = comparison.markdown(CPU, after)
+    assert "**Not comparable**: cores" in text
+    for row in ("KenLM.* 2.00 . faster", "jaxlm.* 1.00 . within the spread", "2.00 . too few"):
+        assert re.search(row, text)
+    with pytest.raises(jaxlm.InputError, match="share no measurement"):
+        comparison.markdown(CPU, replace(CPU, results=[]))
+
+
+def test_processes_pool_and_a_failure_stands_beside_them(tmp_path):
+    run = made_up("cpu", {1: 2})
+    run.add([*made_up("cpu", {1: 4}).results[:1], replace(run.results[0], status=results.FAILED)])
+    assert (run.results[0].samples, run.results[-1].status) == ([2, 4], "failed")
+    results.save(run, tmp_path / "run.json")
+    assert results.load(tmp_path / "run.json") == run
+
+
+def test_figures():
+    assert [tables.scaled("s", x) for x in (0.0009996, 1234, 5e-5)] == [
+        "1.00 ms",
+        "1.23 ks",
+        "50.0 µs",
+    ]
+
+
+def test_version_1_opens_whole(tmp_path):
+    path = ROOT / "tests/stored/results-v1.json"
+    old, run = json.loads(path.read_text()), results.load(path)
+    assert (run.machine, run.corpus) == (old["machine"], old["corpus"])
+    for before, after in zip(old["results"], run.results, strict=True):
+        scale = {"s": 1, "ns/token": 1e9, "us/step": 1e6}[before["unit"]]
+        assert [x * scale for x in after.samples] == pytest.approx(before["samples"])
+        assert after.typical("peak_bytes") == before["peak_bytes"]
+        assert after.details.get("file_bytes") == before["file_bytes"]
+    assert "5.19 s" in page.write({"old": run}, tmp_path).read_text()
+
+
+def test_version_2_opens_whole(tmp_path):
+    path = ROOT / "tests/stored/results-v2.json"
+    results.save(results.load(path), tmp_path / "copy")
+    assert json.loads((tmp_path / "copy").read_text()) == json.loads(path.read_text())
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"version": 99}, "newer"),
+        ({"results": [{}]}, "Cannot read"),
+        ({"corpus": 3}, "Cannot read"),
+    ],
+)
+def test_other_files_are_refused(change, cause, tmp_path):
+    record = json.loads((ROOT / "tests/stored/results-v2.json").read_text())
+    (tmp_path / "run").write_text(json.dumps(record | change))
+    with pytest.raises(jaxlm.InputError, match=cause):
+        results.load(tmp_path / "run")

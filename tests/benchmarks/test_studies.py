@@ -1,0 +1,107 @@
+"""The command as users run it: every study at its tiny size, and studies of their own."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks import results, studies
+from benchmarks.report import page
+
+ROOT = Path(__file__).parent.parent.parent
+WORKS = {
+    "batching": 12,
+    "counting": 2,
+    "devices": 5,
+    "limits": 9,
+    "peers": 9,
+    "sweeps": 2,
+    "tricks": 3,
+}
+OWN = '''"""Mine."""
+import os, signal
+from benchmarks.variants import Variant
+
+def run(bench):
+    bench.race("add", {"sum": Variant(lambda x: x.sum(), 5, (bench.corpus.stream,))})
+'''
+
+
+def command(*arguments):
+    environment = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    line = [sys.executable, "-m", "benchmarks", *map(str, arguments)]
+    return subprocess.run(line, cwd=ROOT, env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("study", studies.built_in())
+def test_a_built_in_study(study, tmp_path):
+    done = command("run", study, "--tiny", "--out", tmp_path / "run.json")
+    assert done.returncode == 0, done.stderr
+    run = results.load(tmp_path / "run.json")
+    assert done.stdout.strip() == page.markdown({"run": run})
+    measured = [m for m in run.results if m.status == results.OK and m.device == "cpu"]
+    assert len({m.work for m in measured}) == WORKS[study]
+    assert all(m.study == "peers" and m.reason for m in run.results if m.status != results.OK)
+    if study == "peers":
+        systems = {m.system for m in measured}
+        assert "NLTK" in systems
+        assert ("lmplz + build_binary" in systems) == bool(shutil.which("lmplz"))
+
+
+def test_studies_that_die_lose_no_other_result(tmp_path):
+    endings = {
+        "killed": "os.kill(os.getpid(), signal.SIGKILL)",
+        "raising": "raise KeyError('oops')",
+        "sound": "pass",
+    }
+    for name, ending in endings.items():
+        (tmp_path / f"{name}.py").write_text(f"{OWN}    {ending}\n")
+    (tmp_path / "text").write_text("a b <unk>\n\nb c")
+    files = [tmp_path / f"{name}.py" for name in endings]
+    options = "--corpus", tmp_path / "text", "--trace", tmp_path / "traces", "--device", "cpu"
+    done = command("run", *files, "--tiny", *options, "--out", tmp_path / "run.json")
+    assert done.returncode == 1
+    assert "oops" in done.stderr
+    assert "Traceback" not in done.stderr
+    run = results.load(tmp_path / "run.json")
+    assert [m.status for m in run.results] == ["ok", "out of memory", "ok", "failed", "ok"]
+    assert (run.corpus["tokens"], run.studies["sound"]) == (7, "Mine.")
+    assert list((tmp_path / "traces/sound/cpu/add").rglob("*.xplane.pb"))
+
+    assert command("report", tmp_path / "run.json", "--out", tmp_path / "page").returncode == 0
+    assert "out of memory" in (tmp_path / "page/index.html").read_text()
+    assert "| sound | add |" in command("compare", *[tmp_path / "run.json"] * 2).stdout
+
+
+def test_a_missing_device_is_not_measured(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    done = command("run", "tricks", "--tiny", "--device", "tpu", "--out", tmp_path / "run.json")
+    assert done.returncode == 0
+    assert "not measured: JAX finds no TPU" in done.stdout
+    assert json.loads((tmp_path / "run.json").read_text())["results"][0]["processes"] == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("run nothing --out {}/kept", "no study 'nothing'; choose from batching"),
+        ("run {}/empty.py --out {}/kept", "defines no function run"),
+        ("run --device fpga --out {}/kept", "choose cpu, gpu or tpu"),
+        ("run --corpus {}/empty.py --out {}/kept", "no tokens"),
+        ("run --corpus {}/kept --out {}/kept", "would overwrite an input"),
+        ("run --out {}/no/file", "Cannot write"),
+        ("report {}/kept", "give a file that `run` wrote"),
+        ("report tests/stored/results-v1.json --out {}/kept", "Check the path"),
+    ],
+)
+def test_bad_input(arguments, cause, tmp_path):
+    (tmp_path / "kept").write_text("precious")
+    (tmp_path / "empty.py").touch()
+    done = command(*arguments.replace("{}", str(tmp_path)).split())
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert cause in done.stderr
+    assert (tmp_path / "kept").read_text() == "precious"

@@ -1,0 +1,16 @@
+"""The forms for a CPU and for an accelerator give the same sums."""
+
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+from jaxlm.ngram import sums
+
+
+@pytest.mark.parametrize("form", ["cpu", "default"])
+def test_by_hand(form, monkeypatch):
+    monkeypatch.setattr(lax, "platform_dependent", lambda x, **forms: forms[form](x))
+    values = jnp.array([1, 1, -1, 6, 2, 0], jnp.int32)
+    assert sums.cumulative(values).tolist() == [1, 2, 1, 7, 9, 9]
+    assert sums.widest_step(values) == 7
+    assert sums.tally(values, 4).tolist() == [1, 2, 1, 0]

@@ -1,0 +1,32 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxlm
+from jaxlm import ngram, transfers
+from tests.models import ALPHABET, STREAM, TOKENIZER, build
+
+
+def test_ids_on_the_device_stay_there():
+    stream = jnp.asarray(STREAM)
+    assert transfers.checked_corpus(stream, ALPHABET) is stream
+    model = ngram.estimate(ngram.count(stream, ALPHABET, 3))
+    expected = build("modified-kneser-ney").log_probs(STREAM)
+    np.testing.assert_array_equal(model.log_probs(STREAM), expected)
+
+
+@pytest.mark.parametrize("ids", [[1, ALPHABET.size], [1, -2], [-1], []])
+def test_bad_ids_on_the_device_are_refused(ids):
+    with pytest.raises(jaxlm.InputError, match=r"is outside 0 to|holds no tokens"):
+        ngram.count(jnp.array(ids, jnp.int32), ALPHABET, 2)
+
+
+def test_a_model_saved_through_pinned_memory_is_the_same_file(tmp_path, monkeypatch):
+    model = jaxlm.TextModel(build("kneser-ney"), TOKENIZER)
+    model.save(tmp_path / "direct")
+    staged = []
+    monkeypatch.setattr(transfers, "_STAGE_BYTES", 4 * 7)
+    monkeypatch.setattr(transfers, "_is_staged", lambda table: not staged.append(table))
+    model.save(tmp_path / "staged")
+    assert len(staged) == 11
+    assert (tmp_path / "staged").read_bytes() == (tmp_path / "direct").read_bytes()
