@@ -59,7 +59,7 @@ def run(
     if failures:
         raise jaxlm.InputError(
             f"Some work failed, as listed above; {out} holds the rest. Mend the cause, or try "
-            "--quick if it is memory, and run those studies again."
+            "--quick if it is memory, and run those studies again with another --out."
         )
 
 

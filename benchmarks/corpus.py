@@ -14,6 +14,8 @@ import jaxlm
 SEED = 0
 BOUNDARY = 0
 _REDRAWN = 0.3
+# Longer lines are split: sizes go by whole sentences, and kenlm_benchmark holds 4,096 words.
+_LONGEST = 4000
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +101,11 @@ def read(path: Path) -> Corpus:
             words[n] = f"<word-{n}>"
     if not (stream == 1).any():
         stream, words = stream - (stream > 1), np.delete(words, 1)
-    return Corpus(stream, words)
+    lengths = Corpus(stream, words).lengths
+    starts = np.cumsum(lengths) - lengths
+    long = np.flatnonzero(lengths > _LONGEST + 1)
+    cuts = [starts[n] + cut for n in long for cut in range(_LONGEST, lengths[n] - 1, _LONGEST)]
+    return Corpus(np.insert(stream, np.array(cuts, int), BOUNDARY), words)
 
 
 def generate(tokens: int) -> Corpus:

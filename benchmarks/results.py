@@ -115,6 +115,13 @@ def check_output(path: Path, inputs: Iterable[Path | None]) -> None:
         raise jaxlm.InputError(f"Cannot write {path}; name a file in a writable folder.")
     if any(other and other.resolve() == path.resolve() for other in inputs):
         raise jaxlm.InputError(f"Writing {path} would overwrite an input; choose another name.")
+    if path.suffix != ".json" and path.exists() and path.stat().st_size:
+        try:
+            load(path)
+        except jaxlm.InputError:
+            raise jaxlm.InputError(
+                f"{path} holds no results; remove it, or choose another name."
+            ) from None
 
 
 def save(run: Run, path: Path) -> None:

@@ -49,12 +49,15 @@ def run(plan: Plan, out: Path) -> Run:
             repeated = header.get("HEADLINE") and plan.scale == "full"
             processes = _HEADLINE_PROCESSES if repeated else 1
             for device in dict.fromkeys([*(["cpu"] if header.get("BESIDE_CPU") else []), *wanted]):
-                for process in range(processes if device in present else 1):
-                    if device in present:
-                        found.add(_work(plan, study, device, process, processes, folder))
-                    else:
-                        found.add([_absent(study, device)])
+                if device not in present:
+                    found.add([_absent(study, device)])
                     results.save(found, out)
+                for process in range(processes if device in present else 0):
+                    try:
+                        _work(plan, study, device, (process, processes), folder, found)
+                    finally:
+                        if found.results:
+                            results.save(found, out)
     return found
 
 
@@ -105,28 +108,35 @@ def _absent(study: str, device: str) -> Measurement:
 
 
 def _work(
-    plan: Plan, study: str, device: str, process: int, processes: int, folder: Path
-) -> Iterator[Measurement]:
+    plan: Plan, study: str, device: str, turn: tuple[int, int], folder: Path, found: Run
+) -> None:
+    """Run one process and add what it measured, even if the run is interrupted."""
+    (process, processes), log, start = turn, folder / "log.jsonl", time.perf_counter()
     print(f"{study} on {device}, process {process + 1} of {processes}", end="", file=sys.stderr)
     sys.stderr.flush()
-    log, start = folder / "log.jsonl", time.perf_counter()
     log.write_text("")
     job = {"path": plan.studies[study], "log": log, "folder": folder, "trace": plan.trace}
     settings = {"device": device, "scale": plan.scale, "process": process, "processes": processes}
-    done = _python(device, "benchmarks.worker", json.dumps(job | settings, default=str))
-    print(f": {time.perf_counter() - start:.0f} s", file=sys.stderr)
+    try:
+        done = _python(device, "benchmarks.worker", json.dumps(job | settings, default=str))
+    finally:
+        print(f": {time.perf_counter() - start:.0f} s", file=sys.stderr)
+        found.add(_logged(log, study, device))
+    if done.returncode == -signal.SIGKILL:
+        reason = "the process was killed, which is how the system reclaims memory"
+        found.add([Measurement(study, "the study", "", device, OUT_OF_MEMORY, reason)])
+    elif done.returncode:
+        reason = f"the process ended with status {done.returncode}: {_last_line(done.stderr)}"
+        found.add([Measurement(study, "the study", "", device, FAILED, reason)])
+
+
+def _logged(log: Path, study: str, device: str) -> Iterator[Measurement]:
     for line in log.read_text().split("\n")[:-1]:  # a kill may cut the last short
         record = json.loads(line)
         try:
             yield results.parse_measurement(record)
         except (ValueError, TypeError) as error:
             yield Measurement(study, str(record["work"]), "", device, FAILED, str(error))
-    if done.returncode == -signal.SIGKILL:
-        reason = "the process was killed, which is how the system reclaims memory"
-        yield Measurement(study, "the study", "", device, OUT_OF_MEMORY, reason)
-    elif done.returncode:
-        reason = f"the process ended with status {done.returncode}: {_last_line(done.stderr)}"
-        yield Measurement(study, "the study", "", device, FAILED, reason)
 
 
 def _python(device: str | None, *arguments: str) -> subprocess.CompletedProcess[str]:

@@ -61,6 +61,7 @@ class Trial:
         """Transfer and compile, and return the answer."""
         variant, process = self.variant, self.process
         if self.inputs:
+            jax.device_put(0).block_until_ready()  # starting the device is no part of a transfer
             self.inputs, process.to_device = _clocked(jax.device_put, self.inputs)
         if variant.cold:
             result, seconds = self.once()

@@ -17,9 +17,15 @@ from benchmarks.results import Measurement
 def main(path: str, log: str, folder: str, trace: str | None, **settings: Any) -> None:
     jax.config.update("jax_default_device", settings["device"])
     warnings.filterwarnings("ignore", "Using the discounts|.* are unknown to the model")
+    if settings["processes"] > 1:  # the first compiles for the rest
+        cache = Path(folder) / f"compiled-{Path(path).stem}-{settings['device']}"
+        jax.config.update("jax_compilation_cache_dir", str(cache))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     with open(log, "w", buffering=1) as file:
 
         def record(result: Measurement) -> None:
+            for process in result.processes if settings["process"] else ():
+                process.first_run = process.compilation = None
             print(json.dumps(asdict(result), default=_plain), file=file)
 
         traces = Path(trace) if trace else None

@@ -33,11 +33,13 @@ def to_host(table: Shaped[Array | np.ndarray, " rows"]) -> Shaped[np.ndarray, " 
     if isinstance(table, np.ndarray) or table.nbytes <= _STAGE_BYTES or not _is_staged(table):
         return np.asarray(table)
     size = _STAGE_BYTES // table.itemsize
+    # Committed, or the threads' own default device would draw the table to it.
+    source = jax.device_put(table, table.sharding)
     pinned = table.sharding.with_memory_kind("pinned_host")
     result = np.empty(table.shape, table.dtype)
 
     def copy(start: int) -> None:
-        result[start : start + size] = jax.device_put(_block(table, start, size), pinned)
+        result[start : start + size] = jax.device_put(_block(source, start, size), pinned)
 
     # Blocks are of one size, so the last overlaps the one before it.
     starts = [*range(0, len(table) - size, size), len(table) - size]

@@ -45,12 +45,11 @@ class TestLowering:
 
         assert "while" in lower(sample, platform, build(name), KEY, STREAM[:2])
 
-    def test_drawing_from_a_count_model_has_no_inner_search_loop(self, platform):
-        def loops(platform):
-            text = lower(lambda m, key: jaxlm.sample(m, key, 4), platform, build("mle"), KEY)
-            return text.count("stablehlo.while")
-
-        assert loops(platform) == 1 < loops("cpu")
+    def test_drawing_from_a_count_model_has_no_inner_loop(self, platform):
+        sampler = build("mle")._sampler()
+        arguments = sampler, KEY, sampler.start(STREAM)
+        assert "stablehlo.while" not in lower(type(sampler).attempt, platform, *arguments)
+        assert "while" in lower(lambda m, key: jaxlm.sample(m, key), platform, build("mle"), KEY)
 
     def test_training(self, platform):
         def train(model, stream, key):

@@ -5,6 +5,7 @@ import math
 import re
 import shutil
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -55,10 +56,11 @@ class KenLM:
 
     def querying(self, threads: int) -> Variant | Absent:
         """The text as ids, by KenLM's own clock, which leaves out loading the model."""
-        if absent := _absent():
-            return absent
-        ids = self._ids(self.text)
-        return Variant(lambda: self._query(ids, threads), self.tokens, details={"threads": threads})
+        return _absent() or Variant(
+            lambda: self._query(self._ids(self.text), threads),
+            self.tokens,
+            details={"threads": threads},
+        )
 
     def scoring_lines(self, lines: list[str]) -> Variant | Absent:
         if absent := _absent():
@@ -67,9 +69,9 @@ class KenLM:
             return Absent("the kenlm module is not installed")
         import kenlm
 
-        score = kenlm.Model(str(self._built())).score
+        model = cache(lambda: kenlm.Model(str(self._built())))  # in the first run, which is apart
         return Variant(
-            lambda: np.fromiter(map(score, lines), np.float64, len(lines)) * math.log(10),
+            lambda: np.fromiter(map(model().score, lines), np.float64, len(lines)) * math.log(10),
             self.tokens,
         )
 
@@ -82,8 +84,12 @@ class KenLM:
 
     def _build(self) -> Timed:
         arpa = self.text.with_suffix(".arpa")
-        steps = self._lmplz("--arpa", arpa), processes.run("build_binary", arpa, self.binary)
-        arpa.unlink()
+        partial = self.text.with_suffix(".partial")
+        try:
+            steps = self._lmplz("--arpa", arpa), processes.run("build_binary", arpa, partial)
+        finally:
+            arpa.unlink(missing_ok=True)
+        partial.replace(self.binary)
         return Timed(None, sum(s.seconds for s in steps), max(s.peak_bytes for s in steps))
 
     def _built(self) -> Path:
@@ -101,7 +107,7 @@ class KenLM:
         done = processes.run("kenlm_benchmark", "-q", "-t", threads, "-m", self.binary, stdin=ids)
         (seconds,) = re.findall(rb"^Excluding load.*Wall: (\S+)", done.output, re.MULTILINE)
         (log10,) = re.findall(rb"Probability sum: (\S+)", done.errors)
-        return Timed(float(log10) * math.log(10), float(seconds))
+        return Timed(float(log10) * math.log(10), float(seconds), done.peak_bytes)
 
 
 def _absent() -> Absent | None:

@@ -30,7 +30,8 @@ class Trainer:
         self.shape, self.device, self.threads = shape, device, threads
         options = {} if mode == "eager" else {"fused": True, "capturable": mode == "graph"}
         self.optimizer = torch.optim.Adam(self.network.parameters(), LEARNING_RATE, **options)
-        self.loss = torch.compile(self._loss) if mode == "compiled" else self._loss
+        # Or the second model would be compiled for shapes that may vary, which is slower.
+        self.loss = torch.compile(self._loss, dynamic=False) if mode == "compiled" else self._loss
         self.step = self._captured() if mode == "graph" else self._step
 
     def epoch(self) -> float:

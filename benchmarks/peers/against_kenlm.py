@@ -29,28 +29,34 @@ print(score, time.perf_counter() - start)
 """
 
 
-def run(bench: Bench) -> None:
-    corpus, order = workloads.main_corpus(bench), workloads.order(bench)
+def build(bench: Bench) -> None:
+    """The races of whole processes. They leave the models that `run` loads."""
+    corpus = workloads.main_corpus(bench)
     kenlm = _kenlm(bench, "corpus", corpus)
-    path = kenlm.text.with_suffix(".jaxlm")
-    repeated = bench.process == 0 or len(corpus) < _SLOW_TOKENS
-
-    # These come before this process takes the device, because only one can hold a TPU.
-    _building(bench, "text to a saved model", kenlm, corpus, repeated)
+    _building(bench, "text to a saved model", kenlm, corpus)
     if bench.scale == "full":  # in a shorter run, the corpus above is small already
         small = bench.sampling_corpus
         _building(bench, "a small text to a saved model", _kenlm(bench, "sampling", small), small)
-    bench.race("load and score a line", {"jaxlm": _loading(bench, path)}, unit="run")
+    loading = _loading(bench, kenlm.text.with_suffix(".jaxlm"))
+    bench.race("load and score a line", {"jaxlm": loading}, unit="run")
 
+
+def run(bench: Bench) -> None:
+    corpus, order = workloads.main_corpus(bench), workloads.order(bench)
+    kenlm, repeated = _kenlm(bench, "corpus", corpus), _has_turn(bench, corpus)
     variants: dict[str, Variant | Absent] = {"jaxlm": workloads.counting(corpus, order)}
     variants |= {"lmplz, text to intermediate files": kenlm.estimating()} if repeated else {}
     bench.race("ids to an indexed model", variants, order=order)
     del variants
 
     with bench.part("scoring"):
-        _scoring(bench, jaxlm.TextModel.load(path), kenlm)
+        _scoring(bench, jaxlm.TextModel.load(kenlm.text.with_suffix(".jaxlm")), kenlm)
     with bench.part("sampling"):
         _sampling(bench, bench.sampling_corpus)
+
+
+def _has_turn(bench: Bench, corpus: Corpus) -> bool:
+    return bench.process == 0 or len(corpus) < _SLOW_TOKENS
 
 
 def _kenlm(bench: Bench, name: str, corpus: Corpus) -> KenLM:
@@ -61,7 +67,7 @@ def _kenlm(bench: Bench, name: str, corpus: Corpus) -> KenLM:
     return KenLM(text, len(corpus), workloads.order(bench))
 
 
-def _building(bench: Bench, work: str, kenlm: KenLM, corpus: Corpus, peer: bool = True) -> None:
+def _building(bench: Bench, work: str, kenlm: KenLM, corpus: Corpus) -> None:
     """Whole commands, ours from an empty compilation cache. Both models then score a probe."""
     path, probe = kenlm.text.with_suffix(".jaxlm"), kenlm.text.with_stem(f"{kenlm.text.stem}-probe")
     corpus.sized(min(len(corpus), _PROBE_TOKENS)).write(probe)
@@ -83,7 +89,7 @@ def _building(bench: Bench, work: str, kenlm: KenLM, corpus: Corpus, peer: bool 
         return json.loads(command("eval", path, probe).output)["log_likelihood"]
 
     ours = Variant(build, kenlm.tokens, answer=answer, cold=True, details=details)
-    theirs = {"lmplz + build_binary": kenlm.building(probe)} if peer else {}
+    theirs = {"lmplz + build_binary": kenlm.building(probe)} if _has_turn(bench, corpus) else {}
     bench.race(work, {"jaxlm": ours, **theirs}, order=kenlm.order)
 
 
@@ -117,7 +123,8 @@ def _scoring(bench: Bench, model: jaxlm.TextModel, kenlm: KenLM) -> None:
         variants["jaxlm, host to host"] = workloads.scoring(model.model, stream)
     variants["KenLM, one thread"] = kenlm.querying(1)
     variants["KenLM, all threads"] = kenlm.querying(cores())
-    bench.race("score ids", variants, order=kenlm.order, dtype="float32")
+    ids = "on the host" if bench.device == "cpu" else "on the device"
+    bench.race("score ids", variants, order=kenlm.order, dtype="float32", ids=ids)
     variants = {
         "jaxlm": Variant(lambda: model.score(text).log_prob, len(stream)),
         "jaxlm, from a list of lines": Variant(lambda: model.score(lines).log_prob, len(stream)),

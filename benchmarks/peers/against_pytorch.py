@@ -1,6 +1,8 @@
 """Train feed-forward models beside PyTorch. Both shuffle, then take steps of plain Adam."""
 
+import gc
 import importlib.util
+import sys
 from dataclasses import replace
 from functools import cache
 
@@ -31,6 +33,10 @@ def run(bench: Bench) -> None:
                 variants[f"PyTorch {label}"] = _theirs(bench, shape, steps, mode, threads)
             exact = bench.device == "cpu" and shape.dtype == "float32"
             bench.race(work, variants, tolerance=1e-4 if exact else 1e-2, **shape._asdict())
+            del variants
+    if torch := sys.modules.get("torch"):
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def _ours(bench: Bench, shape: Shape, steps: int) -> Variant:

@@ -56,7 +56,7 @@ class Crossover(NamedTuple):
 
 
 def crossovers(found: list[Row]) -> list[Crossover]:
-    lines, result = curves(found), []
+    lines, result = curves([row for row in found if not row.result.details.get("on_host")]), []
     for (place, system), points in lines.items():
         for (other, other_system), others in lines.items():
             if system == other_system and points[0].device != "cpu" == others[0].device:

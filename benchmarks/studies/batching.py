@@ -1,8 +1,11 @@
 """What batching buys. The same work is done a token a call, a sentence a call, and many at once.
 
-The count model has a vocabulary of 1,000 and the network is the small one. Training is the sum
-over tokens of their trigram counts, or of their gradients. The loops find their inputs on the
-device. The curves wait for each call, and give each call different tokens.
+The count model has a vocabulary of 1,000 and the network is the small one. The loops find their
+inputs on the device. In them, training is the sum over tokens of a gradient, or of a count in a
+dense table of trigrams over 27 ids, and sampling builds each distribution.
+
+The curves use jaxlm's own functions, and wait for each call. A network's training is the exception:
+there a call is one step of a compiled epoch.
 """
 
 from collections.abc import Callable
@@ -46,13 +49,15 @@ def run(bench: Bench) -> None:
             bench.race(f"{family}: train", ways, **small)
             ways = sampling.ways(model, on_host, rows, bench.pick(2, 16, 32))
             bench.race(f"{family}: sample", ways, **details)
+        if bench.process > 0:  # the curves are mostly compilation, and no headline
+            continue
         with bench.part(f"{family}: curves"):
-            _curves(bench, family, model, shape | {"dtype": "float32"})
+            _curves(bench, family, model, corpus, shape | {"dtype": "float32"})
 
 
-def _curves(bench: Bench, family: str, model: Any, details: dict[str, Any]) -> None:
+def _curves(bench: Bench, family: str, model: Any, corpus: Corpus, details: dict[str, Any]) -> None:
     sizes = bench.pick([8], [16, 4096], [1, 16, 256, 4096, 65_536], [16**n for n in range(6)])
-    stream = bench.corpus.sized(4 * sizes[-1]).folded(model.alphabet.size).stream
+    stream = corpus.sized(max(4 * sizes[-1], len(corpus))).stream
 
     @jax.jit
     def count(block: jax.Array) -> ngram.Counts:

@@ -1,7 +1,7 @@
 """Counting by sorting and segment sums: against the host's usual tools, and as the corpus grows.
 
-Every system counts all the orders up to the one shown, and jaxlm also indexes them. The second
-curve adds the smoothing; past its own size the corpus is grown.
+By size, the work includes smoothing, and past its own size the corpus is grown. By order, every
+system counts all the orders up to the one shown, and jaxlm also links and indexes them.
 """
 
 from functools import partial
@@ -16,16 +16,16 @@ from jaxlm import ngram
 
 
 def run(bench: Bench) -> None:
-    corpus = bench.corpus.sized(bench.pick(500, 100_000, 1_000_000))
-    for order in bench.pick([3], [2, 3], [2, 3, 4, 5, 6]):
-        bench.race("count, by order", _counters(corpus, order), at=("order", order))
-
-    # In rising sizes, because an accelerator's peak memory cannot be reset.
+    # First, and in rising sizes, because an accelerator's peak memory cannot be reset.
     for share in bench.pick([0.1, 1], [0.1, 1, 10], [0.01, 0.1, 1, 10]):
         tokens = max(int(share * len(bench.corpus)), 1)
         with bench.part(f"{tokens:,} tokens"):
             variant = workloads.counting(bench.corpus.sized(tokens), workloads.order(bench))
             bench.race("count and estimate, by size", {"jaxlm": variant}, at=("tokens", tokens))
+
+    corpus = bench.corpus.sized(bench.pick(500, 100_000, 1_000_000))
+    for order in bench.pick([3], [2, 3], [2, 3, 4, 5, 6]):
+        bench.race("count, by order", _counters(corpus, order), at=("order", order))
 
 
 def _counters(corpus: Corpus, order: int) -> dict[str, Variant]:
@@ -40,10 +40,13 @@ def _counters(corpus: Corpus, order: int) -> dict[str, Variant]:
         "Counter": Variant(
             lambda: [len(counter) for counter in host.count_with_counter(corpus, order)],
             len(corpus),
+            cold=True,
+            details={"on_host": True},
         ),
         "np.unique": Variant(
             lambda: [len(table.keys) for table in host.count_with_unique(corpus, order)],
             len(corpus),
+            details={"on_host": True},
         ),
         "jaxlm": Variant(
             partial(ngram.count, alphabet=corpus.alphabet, order=order),

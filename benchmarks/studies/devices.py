@@ -30,7 +30,8 @@ def run(bench: Bench) -> None:
     corpus = bench.sampling_corpus
     model = workloads.count_model(corpus.stream, corpus.alphabet, order)
     for tokens in bench.pick([100], [100, 100_000], [10**n for n in range(1, 8)]):
-        variants = {"jaxlm": workloads.scoring(model, corpus.sized(tokens).stream[:tokens])}
+        stream = corpus.sized(max(tokens, len(corpus))).stream[:tokens]  # cutting would renumber
+        variants = {"jaxlm": workloads.scoring(model, stream)}
         bench.race("score", variants, at=("tokens", tokens), order=order, dtype="float32")
     for sentences in bench.pick([2], [1, 1000], [1, 10, 100, 1000, 10_000]):
         variants = {"jaxlm": workloads.sampling(model, sentences)}

@@ -2,7 +2,9 @@
 
 Text to a saved model is timed as whole processes, jaxlm's from an empty compilation cache. The rest
 is warm. `lmplz` to its intermediate files also reads and writes, while jaxlm starts from ids on the
-device and ends there. KenLM cannot sample, so real tokens drawn stand against its queries.
+device and ends there. Scoring ids goes from the host to the host on a CPU, but stays on an
+accelerator, where a second row adds the transfers. KenLM cannot sample, so real tokens drawn stand
+against its queries.
 """
 
 from benchmarks.bench import Bench
@@ -12,10 +14,13 @@ HEADLINE = True
 
 
 def run(bench: Bench) -> None:
-    for name, peer in (
-        ("KenLM", against_kenlm),
-        ("NLTK", against_nltk),
-        ("PyTorch", against_pytorch),
+    # Only one process can hold a TPU, so whole processes go before this one takes the device.
+    # PyTorch goes next, because JAX never gives back the GPU memory that counting takes.
+    for name, part in (
+        ("building beside KenLM", against_kenlm.build),
+        ("training beside PyTorch", against_pytorch.run),
+        ("running beside KenLM", against_kenlm.run),
+        ("running beside NLTK", against_nltk.run),
     ):
-        with bench.part(f"against {name}"):
-            peer.run(bench)
+        with bench.part(name):
+            part(bench)

@@ -40,12 +40,14 @@ def train_ngram(
 ) -> None:
     """Count n-grams and smooth them."""
     check_integer("--order", order, 1, MAX_ORDER)
-    check_model_output(out, input_paths(corpus, valid, vocab))
+    check_model_output(out, inputs := input_paths(corpus, valid, vocab))
     import jaxlm.text.tokenizer  # here, so that no two threads import NumPy at once
 
     with progress_bar() as show, ThreadPoolExecutor(1) as pool:
         # Starting JAX takes seconds on a GPU, and reading does not need it.
         started = pool.submit(lambda: (start_jax(device), _smoother(smoothing, parameter, order)))
+        if "-" in inputs:  # a bad flag must not use up what cannot be read again
+            started.result()
         show("reading", 0, 4)
         data = read_training_data(
             corpus,

@@ -18,8 +18,6 @@ from jaxlm.text.streams import PAD
 # A lane counts as at least this many numbers of the working set. With more lanes than fill the
 # device, most would idle while the last sentences end.
 _LANE_WIDTH = 8192
-# Between calls the host hears Ctrl-C.
-_ROWS_PER_LANE = 64
 
 
 def sample(
@@ -60,16 +58,22 @@ def sample(
         context = context_window(model, prompt)
     plain = top_k is None and top_p is None and not is_traced(temperature) and temperature == 1
     if plain and hasattr(model, "_sampler"):
-        sampler, width = model._sampler(), _LANE_WIDTH
+        sampler, width, turns = model._sampler(), _LANE_WIDTH, 64
     else:
         sampler = ShapedSampler(model, temperature, top_p, top_k)
-        width = max(scoring_width(model), model.alphabet.size, _LANE_WIDTH)
+        width, turns = max(scoring_width(model), model.alphabet.size, _LANE_WIDTH), 8
     lanes = max(devices.working_set() // width, 1)
-    calls = -(-count // (lanes * _ROWS_PER_LANE))
+    # A lane draws `turns` sentences in one call, and between calls the host hears Ctrl-C.
+    calls = -(-count // (lanes * turns))
     rows = -(-count // calls)
     shape = _Shape(rows, max_length, min(lanes, rows), model.alphabet.boundary)
     draw = partial(_sentences, signature(sampler), shape, sampler, key, context)
-    return jnp.concatenate([draw(first) for first in range(0, count, rows)])[:count]
+    parts = [draw(0)]
+    for first in range(rows, count, rows):
+        if not is_traced(parts):
+            parts[-1].block_until_ready()
+        parts.append(draw(first))
+    return jnp.concatenate(parts)[:count]
 
 
 class _Shape(NamedTuple):

@@ -62,7 +62,7 @@ def score_tokens(
         return sliding_window_view(ids, overlap + tile)[::tile]
 
     if len(scores) <= block_size:
-        return np.array(_log_probs(signature(model), model, block(0)))[: len(stream)]
+        return np.array(_log_probs(signature(model), model, block(0)), np.float32)[: len(stream)]
     # Compiled here, because JAX's settings, the default device among them, belong to one thread.
     score = _log_probs.lower(signature(model), model, block(0)).compile()
 
@@ -103,11 +103,14 @@ def context_window(model: Model, context: Any) -> Int[np.ndarray, " size"]:
 
 
 def _block_size(model: Model, tokens: int) -> int:
-    """What suits the device, or a power of 16 less if that holds the stream."""
+    """What suits the device, or less if that holds the stream. A CPU loses little by padding, so
+    it has fewer sizes to compile.
+    """
+    step = 16 if devices.current().platform == "cpu" else 4
     least = max(model.context_size, 32)
     size = max(devices.working_set() // scoring_width(model), least)
-    while size // 16 >= max(tokens, least):
-        size //= 16
+    while size // step >= max(tokens, least):
+        size //= step
     return size
 
 

@@ -18,6 +18,9 @@ from jaxlm.neural.recipe import Recipe, check_recipe, make_optimizer
 from jaxlm.neural.steps import M, in_batches, scan_steps, stream_loss
 from jaxlm.transfers import checked_corpus
 
+# However small, a step takes tens of microseconds.
+_STEPS_PER_CALL = 1 << 15
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
@@ -198,7 +201,7 @@ def _plan(model: M, tokens: int, recipe: Recipe) -> int:
         "Use a smaller batch, vocabulary or model.",
     )
     # Between calls the host reports progress, sees a divergence, and hears Ctrl-C.
-    return max(devices.work_per_call() // (parameters * batch), 1)
+    return min(max(devices.work_per_call() // (parameters * batch), 1), _STEPS_PER_CALL)
 
 
 def _divergence(step: int, steps_per_epoch: int) -> InputError:

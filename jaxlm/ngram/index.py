@@ -63,14 +63,12 @@ class Index:
 
         # The barriers keep XLA from repeating this arithmetic in every loop that waits on memory.
         def probe(n: int | Array, found: Array) -> Array:
-            at = lax.optimization_barrier(
-                jnp.minimum(first + n * window, len(self.tokens) - window)
-            )
+            at = _unfused(jnp.minimum(first + n * window, len(self.tokens) - window))
             stored = jax.vmap(lambda row: lax.dynamic_slice_in_dim(self.tokens, row, window))(at)
             rows = at[:, None] + jnp.arange(window, dtype=jnp.int32)
             owned = (start[:, None] <= rows) & (rows < (start + size)[:, None])
             hit = jnp.max(jnp.where(owned & (stored == token[:, None]), rows, MISSING), axis=1)
-            return lax.optimization_barrier(jnp.maximum(found, hit))
+            return _unfused(jnp.maximum(found, hit))
 
         missing = jnp.full_like(first, MISSING)
         if self.window is None:
@@ -135,13 +133,19 @@ def take(table: Array, row: Int[Array, "*n"]) -> Array:
 
 def take_alone(table: Array, row: Int[Array, "*n"]) -> Array:
     """`take` in a loop of its own. A CPU overlaps more cache misses in so short a loop."""
-    return lax.optimization_barrier(take(table, lax.optimization_barrier(row)))
+    return _unfused(take(table, _unfused(row)))
 
 
 def capacity(size: int) -> int:
     """Round a table's size up, so that similar sizes share a compilation."""
     step = 1 << max(size.bit_length() - (5 if size > 1 << 16 else 0), 8)
     return max(-(-size // step), 1) * step
+
+
+@jax.jit(inline=True)
+def _unfused(x: Array) -> Array:
+    """A barrier to fusion on a CPU. An accelerator hides latency by itself, and gains by fusing."""
+    return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
 
 
 def _bucket(start: Array, size: Array, token: Array) -> Array:

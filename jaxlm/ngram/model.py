@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxlm import devices
 from jaxlm.model import Ids, is_traced
 from jaxlm.ngram.drawing import BackoffSampler, running_sums
 from jaxlm.ngram.index import MISSING, Index, context_rows, matches, take, take_alone
@@ -75,7 +76,10 @@ class BackoffModel:
 
     def _sampler(self) -> BackoffSampler:
         """Its sums take four bytes an n-gram, so they are made on first use, and then kept."""
-        sums = vars(self).get("_sums") or tuple(map(running_sums, self._log_probs))
+        if (sums := vars(self).get("_sums")) is None:
+            size = sum(4 * len(table) for table in self._log_probs)
+            devices.require_memory(size, "sampling", "Free some memory, or use a smaller model.")
+            sums = tuple(map(running_sums, self._log_probs))
         if not is_traced(sums):
             vars(self)["_sums"] = sums
         return BackoffSampler(self._indexes, self._log_backoffs, sums, self.alphabet.boundary)

@@ -125,7 +125,8 @@ def _require_memory(documents: Sequence[Document], unit: str) -> None:
 
 
 def _shares(codes: np.ndarray) -> list[np.ndarray]:
-    return np.array_split(codes, min(pa.cpu_count(), 1 + (len(codes) >> 20)))
+    """Pieces small enough that widening those in progress to 64 bits takes little memory."""
+    return np.array_split(codes, 1 + (len(codes) >> 22))
 
 
 def _map(function: Callable[..., Any], items: Sequence[Any], *others: Iterable[Any]) -> list[Any]:

@@ -31,3 +31,8 @@ def test_cutting_keeps_whole_sentences_and_their_words(tmp_path):
     assert written(text.clipped(2)) == "é\nb\nc\n"
     assert written(text.sized(4)) == "é b\nb c c c\n"
     assert (written(text.sized(3)), text.sized(3).alphabet.size) == ("é b\n", 3)
+
+
+def test_long_lines_are_split(tmp_path):
+    (tmp_path / "text").write_text("\n".join("a " * words for words in (4000, 8000, 4001)))
+    assert corpus.read(tmp_path / "text").lengths.tolist() == [4001, 4001, 4001, 4001, 2]

@@ -88,6 +88,13 @@ def test_figures():
     ]
 
 
+def test_the_docs_show_the_stored_results():
+    runs = {path.stem: results.load(path) for path in sorted(ROOT.glob("benchmarks/runs/*.json"))}
+    text = page.markdown(runs, "plots/{}".format)
+    assert text in (ROOT / "docs/benchmarks.md").read_text()
+    assert all((ROOT / "docs" / name).exists() for name in re.findall(r"\]\((.*?)\)", text))
+
+
 def test_version_1_opens_whole(tmp_path):
     path = ROOT / "tests/stored/results-v1.json"
     old, run = json.loads(path.read_text()), results.load(path)

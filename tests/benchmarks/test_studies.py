@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -77,6 +78,24 @@ def test_studies_that_die_lose_no_other_result(tmp_path):
     assert "| sound | add |" in command("compare", *[tmp_path / "run.json"] * 2).stdout
 
 
+def test_an_interrupted_run_keeps_what_it_measured(tmp_path):
+    (tmp_path / "mine.py").write_text(f"{OWN}    os.kill(os.getppid(), 15); signal.pause()")
+    done = command("run", tmp_path / "mine.py", "--tiny", "--out", tmp_path / "run.json")
+    assert done.returncode == 143
+    assert [m.status for m in results.load(tmp_path / "run.json").results] == ["ok"]
+
+
+def test_the_study_in_the_docs(tmp_path):
+    (code,) = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/benchmark-suite.md").read_text(), re.S
+    )
+    (tmp_path / "mine.py").write_text(code)
+    done = command("run", tmp_path / "mine.py", "--tiny", "--out", tmp_path / "run.json")
+    assert re.search(r"count sentences . tokens: 100 . JAX .* times NumPy", done.stdout), (
+        done.stderr
+    )
+
+
 def test_a_missing_device_is_not_measured(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     done = command("run", "tricks", "--tiny", "--device", "tpu", "--out", tmp_path / "run.json")
@@ -88,20 +107,22 @@ def test_a_missing_device_is_not_measured(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("run nothing --out {}/kept", "no study 'nothing'; choose from batching"),
-        ("run {}/empty.py --out {}/kept", "defines no function run"),
-        ("run --device fpga --out {}/kept", "choose cpu, gpu or tpu"),
-        ("run --corpus {}/empty.py --out {}/kept", "no tokens"),
-        ("run --corpus {}/kept --out {}/kept", "would overwrite an input"),
+        ("run nothing --out {}/kept.json", "no study 'nothing'; choose from batching"),
+        ("run {}/empty.py --out {}/kept.json", "defines no function run"),
+        ("run --device fpga --out {}/kept.json", "choose cpu, gpu or tpu"),
+        ("run --corpus {}/empty.py --out {}/kept.json", "no tokens"),
+        ("run --corpus {}/kept.json --out {}/kept.json", "would overwrite an input"),
+        ("run --out {}/notes.txt", "holds no results"),
         ("run --out {}/no/file", "Cannot write"),
-        ("report {}/kept", "give a file that `run` wrote"),
-        ("report tests/stored/results-v1.json --out {}/kept", "Check the path"),
+        ("report {}/kept.json", "give a file that `run` wrote"),
+        ("report tests/stored/results-v1.json --out {}/kept.json", "Check the path"),
     ],
 )
 def test_bad_input(arguments, cause, tmp_path):
-    (tmp_path / "kept").write_text("precious")
+    (tmp_path / "kept.json").write_text("precious")
+    (tmp_path / "notes.txt").write_text("precious")
     (tmp_path / "empty.py").touch()
     done = command(*arguments.replace("{}", str(tmp_path)).split())
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert cause in done.stderr
-    assert (tmp_path / "kept").read_text() == "precious"
+    assert (tmp_path / "kept.json").read_text() == "precious"
