@@ -17,10 +17,11 @@ def figure(value: float) -> str:
 
 
 def scaled(unit: str, *values: float | None) -> str:
-    """A value, or a value and its range, under one SI prefix."""
+    """A value, or a value and its range, under one SI prefix. Only seconds take the small ones."""
     if not values[0]:
         return ""
-    power = min(max(math.floor(math.log10(float(f"{values[0]:.3g}")) / 3), -3), 5)
+    least = -3 if unit == "s" else 0
+    power = min(max(math.floor(math.log10(float(f"{values[0]:.3g}")) / 3), least), 5)
     middle, *ends = (figure((value or 0) / 1000.0**power) for value in values)
     spread = f" ({' to '.join(ends)})" if ends else ""
     return f"{middle}{spread} {_PREFIXES[power]}{unit}"

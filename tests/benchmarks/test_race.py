@@ -6,10 +6,13 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks import gauges
+from benchmarks import gauges, workloads
 from benchmarks.bench import Bench
 from benchmarks.results import Process
 from benchmarks.variants import Absent, Timed, Variant
+from benchmarks.workloads import LARGE
+from jaxlm import neural
+from tests.models import STREAM, build
 
 
 @pytest.fixture
@@ -97,3 +100,21 @@ def test_an_accelerators_peak_counts_only_if_the_work_raised_it(peak, expected, 
 def test_an_accelerator_has_its_own_sizes_in_a_full_run(tmp_path):
     benches = [Bench("", d, s, tmp_path, print) for d in ("cpu", "gpu") for s in ("quick", "full")]
     assert [bench.pick(1, 2, 3, 4) for bench in benches] == [2, 3, 2, 4]
+
+
+def test_scoring_as_an_accelerator_does_it_agrees(race):
+    ways = {str(there): workloads.scoring(build("mle"), STREAM, there) for there in (False, True)}
+    assert [m.status for m in race(ways).values()] == ["ok", "ok"]
+
+
+def test_the_large_network_lowers_for_a_gpu_with_its_products_in_bfloat16():
+    def train(stream):
+        return neural.train_pure(
+            LARGE.model(), stream, jax.random.key(0), LARGE.recipe()
+        ).model.params
+
+    stream = jax.ShapeDtypeStruct((2 * LARGE.batch,), np.int32)
+    text = jax.export.export(jax.jit(train), platforms=["cuda"])(stream).mlir_module()
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert len(products) == 6
+    assert not any("f32" in line for line in products)
