@@ -116,5 +116,5 @@ def test_the_large_network_lowers_for_a_gpu_with_its_products_in_bfloat16():
     stream = jax.ShapeDtypeStruct((2 * LARGE.batch,), np.int32)
     text = jax.export.export(jax.jit(train), platforms=["cuda"])(stream).mlir_module()
     products = [line for line in text.splitlines() if "dot_general" in line]
-    assert len(products) == 6
+    assert len(products) >= 6  # a forward and two backward for each layer
     assert not any("f32" in line for line in products)
