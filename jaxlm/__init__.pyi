@@ -2,6 +2,7 @@ from . import neural as neural
 from . import ngram as ngram
 from .applications.text_model import TextModel as TextModel
 from .errors import InputError as InputError
+from .inference.decoding import score_next as score_next
 from .inference.evaluation import Evaluation as Evaluation
 from .inference.evaluation import evaluate as evaluate
 from .inference.sampling import sample as sample
@@ -10,6 +11,10 @@ from .inference.scoring import next_log_probs as next_log_probs
 from .inference.scoring import score_sentences as score_sentences
 from .inference.scoring import score_tokens as score_tokens
 from .model import Model as Model
+from .text.bpe import train_bpe as train_bpe
+from .text.corpora import tokenize as tokenize
+from .text.ids import id_tokenizer as id_tokenizer
+from .text.pretrained import load_tokenizer as load_tokenizer
 from .text.reading import Text as Text
 from .text.reading import read_text as read_text
 from .text.splits import split_text as split_text
@@ -18,4 +23,3 @@ from .text.streams import Alphabet as Alphabet
 from .text.streams import Batch as Batch
 from .text.streams import batches as batches
 from .text.tokenizer import Tokenizer as Tokenizer
-from .text.tokenizer import tokenize as tokenize

@@ -53,11 +53,6 @@ def has_nvidia_gpu() -> bool:
     return Path("/dev/nvidiactl").exists() or shutil.which("nvidia-smi") is not None
 
 
-def cores() -> int:
-    """How many CPU cores this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def working_set() -> int:
     """How many numbers one call should work on: few for a CPU's cache, many to fill a GPU."""
     return 1 << (22 if current().platform == "cpu" else 28)

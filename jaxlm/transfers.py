@@ -48,6 +48,20 @@ def to_host(table: Shaped[Array | np.ndarray, " rows"]) -> Shaped[np.ndarray, " 
     return result
 
 
+def to_device(
+    table: Shaped[np.ndarray, " rows"], size: int, padding: Any
+) -> Shaped[Array, " size"]:
+    """A table padded to `size` rows.
+
+    JAX adopts a CPU buffer that is aligned to 64 bytes. NumPy, unlike XLA, asks for huge pages,
+    which make random look-ups faster.
+    """
+    spare = np.empty(size * table.itemsize + 64, np.uint8)
+    padded = spare[-spare.ctypes.data % 64 :][: size * table.itemsize].view(table.dtype)
+    padded[: len(table)], padded[len(table) :] = table, padding
+    return jax.device_put(padded, may_alias=True)
+
+
 def _is_staged(table: Array) -> bool:
     return [device.platform for device in table.devices()] == ["gpu"]
 

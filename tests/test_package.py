@@ -8,7 +8,7 @@ import pytest
 import jaxlm
 
 LAYERS = [
-    {"errors", "limits", "memory"},
+    {"errors", "limits", "memory", "threads"},
     {"text"},
     {"model", "devices", "transfers"},
     {"inference"},

@@ -7,16 +7,21 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxlm.applications.scoring import score_documents
 from jaxlm.errors import InputError, check_integer
 from jaxlm.inference.evaluation import Evaluation, evaluate
 from jaxlm.inference.sampling import sample
-from jaxlm.inference.scoring import SentenceScores, next_log_probs, score_sentences
+from jaxlm.inference.scoring import SentenceScores, next_log_probs
 from jaxlm.limits import MAX_SEED
 from jaxlm.model import Model
-from jaxlm.storage import model_file
+from jaxlm.storage import models
+from jaxlm.storage.arpa.vocabulary import Tokens
 from jaxlm.storage.atomic import PathLike
-from jaxlm.text.reading import TextLike
-from jaxlm.text.tokenizer import Tokenizer, encode_corpus, encode_lines, warn_if_unknown
+from jaxlm.text.corpora import encode_corpus, tally_unknown, warn_if_unknown
+from jaxlm.text.documents import report_skipped
+from jaxlm.text.normalization import Normalizer
+from jaxlm.text.reading import TextLike, as_text, documents
+from jaxlm.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,13 +40,28 @@ class TextModel:
             )
 
     @classmethod
-    def load(cls, path: PathLike) -> "TextModel":
-        """Open a model file onto the default device. No code in the file is run."""
-        return cls(*model_file.load(path))
+    def load(
+        cls,
+        path: PathLike,
+        *,
+        unit: str | None = None,
+        tokenizer: Tokenizer | None = None,
+        lowercase: bool = False,
+        normalize: str | None = None,
+        encoding: str | None = None,
+    ) -> "TextModel":
+        """Open a model file or an ARPA file onto the default device. No code in it is run.
+
+        The options say what an ARPA file cannot. By default it holds words, in UTF-8.
+        """
+        tokens = Tokens(unit, tokenizer, Normalizer(lowercase, normalize))
+        return cls(*models.load(path, tokens, encoding))
 
     def save(self, path: PathLike) -> None:
-        """Write a model file. An earlier one is replaced only once the new one is whole."""
-        model_file.save(path, self.model, self.tokenizer, self.notes)
+        """Write a model file, or ARPA if the name says so. An earlier file is replaced only once
+        the new one is whole.
+        """
+        models.save(path, self.model, self.tokenizer, self.notes)
 
     def evaluate(self, text: TextLike) -> Evaluation:
         """Pooled measures over the lines that are not blank."""
@@ -49,8 +69,12 @@ class TextModel:
         return evaluate(self.model, stream, num_bytes=num_bytes)
 
     def score(self, text: TextLike) -> SentenceScores:
-        """One score for each line. A blank line scores as the empty sentence."""
-        return score_sentences(self.model, encode_lines(self.tokenizer, text))
+        """One score for each line, or each record. A blank one scores as the empty sentence."""
+        text = as_text(text)
+        scored = score_documents(self.model, self.tokenizer, documents(text))
+        report_skipped(documents(text))
+        warn_if_unknown(*scored.unknown, str(text))
+        return scored.rows
 
     def next(self, prompt: str = "", top: int = 10) -> list[tuple[str, float]]:
         """The `top` likeliest tokens after the start of a sentence, with their probabilities."""
@@ -67,12 +91,9 @@ class TextModel:
         check_integer("The seed", seed, 0, MAX_SEED)
         context = self._encode_prompt(prompt)
         ids = sample(self.model, jax.random.key(seed), count, prompt=context, **options)
-        endings = self.tokenizer.decode(ids)
-        if self.tokenizer.unit == "word":
-            return [f"{prompt.strip(' ')} {ending}".strip(" ") for ending in endings]
-        return [prompt + ending for ending in endings]
+        return self.tokenizer._complete(prompt, np.asarray(ids))
 
     def _encode_prompt(self, prompt: str) -> np.ndarray:
         ids = self.tokenizer.encode_prompt(prompt)
-        warn_if_unknown(ids, self.model.alphabet, "the prompt")
+        warn_if_unknown(*tally_unknown(ids, self.model.alphabet), "the prompt")
         return ids

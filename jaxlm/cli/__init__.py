@@ -5,13 +5,25 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import Annotated, NoReturn
 
 import typer
 
-from jaxlm.cli import demo, generate, info, measure, profile, split, train_mlp, train_ngram
+from jaxlm.cli import (
+    demo,
+    evaluate,
+    generate,
+    info,
+    profile,
+    rewrite,
+    score,
+    split,
+    train_mlp,
+    train_ngram,
+)
+from jaxlm.cli.options import with_groups
 from jaxlm.cli.output import note
 from jaxlm.errors import InputError
 
@@ -24,17 +36,25 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 train = typer.Typer(help="Train a model on text.", no_args_is_help=True, rich_markup_mode=None)
-train.command("ngram")(train_ngram.train_ngram)
-train.command("mlp")(train_mlp.train_mlp)
+train.command("ngram")(with_groups(train_ngram.train_ngram))
+train.command("mlp")(with_groups(train_mlp.train_mlp))
 app.add_typer(train, name="train")
-app.command("demo")(demo.demo)
-app.command("eval")(measure.evaluate)
-app.command("score")(measure.score)
-app.command("sample")(generate.sample)
-app.command("next")(generate.next_tokens)
-app.command("split")(split.split)
-app.command("info")(info.info)
-app.command("profile")(profile.profile)
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "demo": demo.demo,
+    "eval": evaluate.evaluate,
+    "score": score.score,
+    "sample": generate.sample,
+    "next": generate.next_tokens,
+    "convert": rewrite.convert,
+    "prune": rewrite.prune,
+    "split": split.split,
+    "info": info.info,
+    "profile": profile.profile,
+}
+for name, command in _COMMANDS.items():
+    app.command(name)(with_groups(command))
+# What a shell reports for a program that SIGPIPE ended.
+_CLOSED_PIPE = 141
 
 
 def _print_version(asked: bool) -> bool:
@@ -69,6 +89,8 @@ def run(arguments: Sequence[str]) -> None:
             warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
             try:
                 app(arguments, prog_name="jaxlm")
+            except SystemExit as stop:  # Typer gives a closed pipe the status of an error
+                raise stop.__context__ if isinstance(stop.__context__, OSError) else stop from None
             finally:
                 sys.stdout.flush()
     except InputError as error:
@@ -77,7 +99,7 @@ def run(arguments: Sequence[str]) -> None:
         # Python would flush standard output again as it exits, and print a second error.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         if isinstance(error, BrokenPipeError):
-            sys.exit(1)
+            sys.exit(_CLOSED_PIPE)
         _fail(f"{error}. Check the path, its permissions and the free space.")
     except (MemoryError, RuntimeError, ValueError) as error:
         exhausted = any(sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory"))

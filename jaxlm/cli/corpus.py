@@ -1,12 +1,13 @@
-"""The files of both training commands."""
+"""The corpora that commands read, and the tokenizer that training gives them."""
 
-import os
-from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jaxlm
-from jaxlm.errors import InputError
-from jaxlm.storage.atomic import check_writable
+from jaxlm.cli.models import fixed_tokenizer, refuse
+from jaxlm.cli.options import Reading, Tokens, Vocabulary, flags
+from jaxlm.cli.output import note
+from jaxlm.errors import InputError, check_choice
 
 if TYPE_CHECKING:
     import numpy as np
@@ -17,6 +18,8 @@ class TrainingData(NamedTuple):
     stream: "np.ndarray"
     valid: "np.ndarray | None"
     tokens: int
+    # Whether the ids were chosen here, by falling count.
+    ranked: bool
 
 
 def input_paths(corpus: list[str], *others: str | None) -> list[str]:
@@ -26,40 +29,59 @@ def input_paths(corpus: list[str], *others: str | None) -> list[str]:
     return paths
 
 
-def check_model_output(out: str, inputs: list[str]) -> None:
-    """Before training: `--out *.txt`, with the model's name forgotten, must not cost a corpus."""
-    check_writable(out, inputs)
-    if ".arpa" in Path(out.lower()).suffixes:
-        raise InputError(f"{out} would not be an ARPA file; use a name such as model.jaxlm.")
-    occupied = os.path.exists(out) and os.path.getsize(out) > 0
-    if occupied and not out.endswith(".jaxlm"):
-        from jaxlm.storage.container import is_model_file
-
-        if not is_model_file(out):
-            raise InputError(
-                f"{out} exists and is not a model; remove it, or choose another --out."
-            )
-
-
 def read_training_data(
-    corpus: list[str],
-    valid: str | None,
-    vocab: str | None,
-    *,
-    unit: str,
-    min_count: int,
-    max_vocab: int | None,
-    encoding: str | None,
+    corpus: list[str], valid: str | None, reading: Reading, tokens: Tokens, vocabulary: Vocabulary
 ) -> TrainingData:
-    from jaxlm.text.tokenizer import encode_corpus
+    from jaxlm.text.corpora import encode_corpus
 
-    held_out = None if valid is None else jaxlm.read_text(valid, encoding=encoding)
-    tokenizer, stream = jaxlm.tokenize(
-        jaxlm.read_text(*corpus, encoding=encoding),
-        unit=unit,
-        min_count=min_count,
-        max_size=max_vocab,
-        vocabulary=None if vocab is None else jaxlm.read_text(vocab, encoding=encoding).lines(),
-    )
-    valid_stream = None if held_out is None else encode_corpus(tokenizer, held_out)[0]
-    return TrainingData(tokenizer, stream, valid_stream, int((stream != jaxlm.PAD).sum()))
+    check_choice("--unit", tokens.unit or "word", ("word", "char", "byte", "id"))
+    held_out = [jaxlm.read_text(valid, **vars(reading))] if valid is not None else []
+    text = jaxlm.read_text(*corpus, **vars(reading))
+    normal: dict[str, Any] = {"lowercase": tokens.lowercase, "normalize": tokens.normalize}
+    if vocabulary.bpe is not None:
+        others = flags(replace(tokens, lowercase=False, normalize=None)) | flags(vocabulary)
+        refuse(others, "--bpe", *sorted(others.keys() - {"--bpe"}))
+        tokenizer = jaxlm.train_bpe(text, vocabulary.bpe, **normal)
+    elif fixed := fixed_tokenizer(_sized(tokens, vocabulary, [text, *held_out])):
+        refuse(flags(vocabulary), "a tokenizer or ids", *flags(vocabulary))
+        tokenizer = fixed
+    else:
+        tokenizer = None
+    ranked = tokenizer is None and vocabulary.vocab is None and tokens.unit != "byte"
+    if tokenizer is None:
+        listed = vocabulary.vocab
+        tokenizer, stream = jaxlm.tokenize(
+            text,
+            unit=tokens.unit or "word",
+            min_count=vocabulary.min_count,
+            max_size=vocabulary.max_vocab,
+            vocabulary=None if listed is None else _lines(listed, reading),
+            **normal,
+        )
+    else:
+        stream = encode_corpus(tokenizer, text)[0]
+    valid_stream = encode_corpus(tokenizer, *held_out)[0] if held_out else None
+    return TrainingData(tokenizer, stream, valid_stream, int((stream != jaxlm.PAD).sum()), ranked)
+
+
+def _lines(path: str, reading: Reading) -> list[str]:
+    return jaxlm.read_text(path, encoding=reading.encoding, format="text").lines()
+
+
+def _sized(tokens: Tokens, vocabulary: Vocabulary, texts: list["jaxlm.Text"]) -> Tokens:
+    """Arrays need no flag: they have as many ids as their largest needs."""
+    from jaxlm.text.reading import documents
+
+    arrays = [d.ids for text in texts for d in documents(text) if d.ids is not None]
+    named = tokens.tokenizer or vocabulary.vocab or tokens.unit not in (None, "id")
+    if named or not (arrays or tokens.unit):
+        return tokens
+    if tokens.boundary is None:
+        note("Taking the id 0 as the end of a sentence; --boundary names another.")
+    if tokens.vocab_size is not None:
+        return tokens
+    if not arrays:
+        raise InputError("--unit id needs --vocab-size, unless the ids are in a .npy file.")
+    largest = [ids.max(initial=0) for ids in arrays if ids.dtype.kind in "iu"]
+    size = 1 + max(int(n or 0) for n in (*largest, tokens.boundary, tokens.unknown, 0))
+    return replace(tokens, vocab_size=size)

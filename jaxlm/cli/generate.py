@@ -4,8 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-import jaxlm
-from jaxlm.cli import options
+from jaxlm.cli import models, options
 from jaxlm.cli.output import note, to_json, visible
 from jaxlm.cli.runtime import start_jax
 
@@ -21,11 +20,13 @@ def sample(
     top_p: Annotated[
         float | None, Option(metavar="P", help="Draw among the likeliest that add up to P.")
     ] = None,
+    *,
+    tokens: options.Tokens,
     device: options.Device = "auto",
 ) -> None:
     """Draw sentences from a model, one a line."""
     device = start_jax(device)
-    sentences = jaxlm.TextModel.load(model).sample(
+    sentences = models.load(model, tokens).sample(
         count,
         prompt=prompt,
         seed=seed,
@@ -34,6 +35,7 @@ def sample(
         top_k=top_k,
         top_p=top_p,
     )
+    sentences = [s.replace("\n", "\\n") for s in sentences]  # a subword can hold one
     print("\n".join(sentences).encode(errors="surrogateescape").decode(errors="backslashreplace"))
     note(f"Sampled on {device}.")
 
@@ -42,12 +44,14 @@ def next_tokens(
     model: options.ModelPath,
     text: Annotated[str, Argument(metavar="TEXT", help="The start of a sentence; may be empty.")],
     top: Annotated[int, Option(metavar="K", help="How many tokens to list.")] = 10,
+    *,
+    tokens: options.Tokens,
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
     """List the likeliest next tokens, with their probabilities."""
     device = start_jax(device)
-    ranked = jaxlm.TextModel.load(model).next(text, top)
+    ranked = models.load(model, tokens).next(text, top)
     if as_json:
         print(to_json([{"token": token, "probability": p} for token, p in ranked]))
     else:

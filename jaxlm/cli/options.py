@@ -1,23 +1,111 @@
-"""Arguments and options that several commands share."""
+"""Arguments and options that several commands share. A dataclass is a group of options."""
 
-from typing import Annotated
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 Corpus = Annotated[
-    list[str], Argument(metavar="CORPUS...", help="Text files, one sentence a line; - is stdin.")
+    list[str],
+    Argument(metavar="CORPUS...", help="Text, tables, .npy ids or folders; - is stdin."),
 ]
-ModelPath = Annotated[str, Argument(metavar="MODEL", help="A file made by `jaxlm train`.")]
+ModelPath = Annotated[str, Argument(metavar="MODEL", help="A model file or an ARPA file.")]
 Out = Annotated[str, Option(metavar="MODEL", help="The model file to write.")]
-Unit = Annotated[str, Option(metavar="word|char|byte", help="What a token is.")]
-MinCount = Annotated[int, Option(metavar="K", help="Tokens seen fewer times become <unk>.")]
-MaxVocab = Annotated[
-    int | None, Option(metavar="N", help="Keep N tokens at most, </s> and <unk> included.")
-]
-Vocab = Annotated[str | None, Option(metavar="FILE", help="The vocabulary, one token a line.")]
+NgramOut = Annotated[str, Option(metavar="MODEL", help="A model file, or x.arpa or x.arpa.gz.")]
 Encoding = Annotated[
     str | None, Option(metavar="NAME", help="The encoding of text files, if not UTF-8.")
 ]
 Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, gpu, tpu, or one like gpu:1.")]
 Seed = Annotated[int, Option(metavar="N", help="Fixes every random choice.")]
 Json = Annotated[bool, Option("--json", help="Print JSON. A number that is not finite is null.")]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The options of `read_text`."""
+
+    field: Annotated[
+        str | None, Option(metavar="NAME", help="The field of a table that holds the text.")
+    ] = None
+    format: Annotated[
+        str | None,
+        Option(metavar="text|jsonl|csv|tsv|parquet", help="If a file's name and start mislead."),
+    ] = None
+    skip_bad: Annotated[
+        bool, Option("--skip-bad", help="Skip a table's bad records, and count them.")
+    ] = False
+    encoding: Encoding = None
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """What the tokens are: in training, or of an ARPA file."""
+
+    unit: Annotated[
+        str | None,
+        Option(metavar="word|char|byte|id", help="What a token is; by default, a word."),
+    ] = None
+    tokenizer: Annotated[
+        str | None,
+        Option(metavar="NAME", help="A Hugging Face name, or a tokenizer's or a model's file."),
+    ] = None
+    lowercase: Annotated[bool, Option("--lowercase", help="Put text in lower case.")] = False
+    normalize: Annotated[
+        str | None, Option(metavar="NFC|NFD|NFKC|NFKD", help="Put text in this Unicode form.")
+    ] = None
+    boundary: Annotated[
+        int | None, Option(metavar="ID", help="Of ids or subwords: the end of a sentence.")
+    ] = None
+    unknown: Annotated[int | None, Option(metavar="ID", help="Of ids: the unknown token.")] = None
+    vocab_size: Annotated[int | None, Option(metavar="N", help="Of ids: how many.")] = None
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """How a vocabulary is chosen."""
+
+    min_count: Annotated[int, Option(metavar="K", help="Tokens seen fewer times become <unk>.")] = 1
+    max_vocab: Annotated[
+        int | None, Option(metavar="N", help="Keep N tokens at most, </s> and <unk> included.")
+    ] = None
+    vocab: Annotated[
+        str | None, Option(metavar="FILE", help="The vocabulary, one token a line.")
+    ] = None
+    bpe: Annotated[
+        int | None, Option(metavar="N", help="Learn N subwords from the corpus, and use those.")
+    ] = None
+
+
+def flags(group: Any) -> dict[str, Any]:
+    """The options of a group that were given, by flag."""
+    given = (f.name for f in dataclasses.fields(group) if getattr(group, f.name) != f.default)
+    return {f"--{name.replace('_', '-')}": getattr(group, name) for name in given}
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of each group, in the place of the group."""
+    parameters = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        n: p.annotation for n, p in parameters.items() if dataclasses.is_dataclass(p.annotation)
+    }
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{f.name: values.pop(f.name) for f in dataclasses.fields(group)})
+        command(**values)
+
+    flat = [
+        each.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+        for name, one in parameters.items()
+        for each in (
+            inspect.signature(groups[name]).parameters.values() if name in groups else [one]
+        )
+    ]
+    vars(run)["__signature__"] = inspect.Signature(flat)
+    run.__annotations__ = {each.name: each.annotation for each in flat}
+    return run

@@ -1,5 +1,6 @@
 """Results to standard output; notes and progress to standard error."""
 
+import base64
 import contextlib
 import json
 import math
@@ -15,9 +16,11 @@ def note(message: str) -> None:
 def to_json(value: Any) -> str:
     """Valid JSON, which has no infinity and no NaN."""
     try:
-        return json.dumps(value, allow_nan=False)
+        return json.dumps(value, allow_nan=False, default=_plain)
     except ValueError:
-        return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None))
+        return json.dumps(
+            json.loads(json.dumps(value, default=_plain), parse_constant=lambda _: None)
+        )
 
 
 def visible(token: str) -> str:
@@ -47,6 +50,13 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
         yield lambda name, done, total: bar.update(
             task, description=name, completed=done, total=total
         )
+
+
+def _plain(value: Any) -> str:
+    """What Parquet can hold and JSON cannot."""
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value.isoformat() if hasattr(value, "isoformat") else str(value)
 
 
 def _format(value: Any) -> str:

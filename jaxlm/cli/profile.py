@@ -4,8 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-import jaxlm
-from jaxlm.cli import options
+from jaxlm.cli import models, options
 from jaxlm.cli.output import print_record
 from jaxlm.cli.runtime import start_jax
 from jaxlm.errors import check_integer
@@ -19,6 +18,8 @@ def profile(
     ] = 256,
     max_length: Annotated[int, Option(metavar="N", help="The most tokens to draw.")] = 200,
     seed: options.Seed = 0,
+    *,
+    tokens: options.Tokens,
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
@@ -30,7 +31,7 @@ def profile(
     from jaxlm.inference import profiling
     from jaxlm.storage.model_file import summarize
 
-    loaded = jaxlm.TextModel.load(model).model
+    loaded = models.load(model, tokens).model
     summary = summarize(loaded)
     record = {"file": model, **{name: summary[name] for name in ("kind", "parameters")}}
     costs = profiling.profile(loaded, count, max_length, seed)

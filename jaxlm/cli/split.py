@@ -22,18 +22,19 @@ def split(
     test: Annotated[float, Option(metavar="SHARE", help="Of the lines, for testing.")] = 0.1,
     seed: options.Seed = 0,
     force: Annotated[bool, Option("--force", help="Replace the files if they exist.")] = False,
-    encoding: options.Encoding = None,
+    *,
+    reading: options.Reading,
 ) -> None:
     """Deal a corpus's lines into training, validation and test files."""
     from jaxlm.text.reading import documents
 
     paths = [os.path.join(out, f"{name}.txt") for name in ("train", "valid", "test")]
-    text = jaxlm.read_text(*input_paths(corpus), encoding=encoding)
+    text = jaxlm.read_text(*input_paths(corpus), **vars(reading))
     parts = jaxlm.split_text(text, valid=valid, test=test, seed=seed)
     with contextlib.suppress(OSError):  # check_writable says what is wrong
         os.makedirs(out, exist_ok=True)
     for path in paths:
-        check_writable(path, corpus)
+        check_writable(path, [document.name for document in documents(text)] + corpus)
         if os.path.exists(path) and not force:
             raise InputError(f"{path} exists; choose another --out, or pass --force to replace it.")
     contents = [documents(part)[0].data for part in parts]

@@ -7,14 +7,14 @@ from typing import Annotated, Any
 from typer import Option
 
 import jaxlm
-from jaxlm.cli import options
-from jaxlm.cli.corpus import check_model_output, input_paths, read_training_data
-from jaxlm.cli.info import describe
+from jaxlm.cli import models, options
+from jaxlm.cli.corpus import input_paths, read_training_data
 from jaxlm.cli.output import note, print_record, progress_bar
 from jaxlm.cli.runtime import start_jax
-from jaxlm.errors import check_integer
+from jaxlm.errors import InputError, check_integer
 from jaxlm.limits import MAX_SEED
 from jaxlm.storage.atomic import check_writable
+from jaxlm.storage.names import is_arpa_name
 
 
 def train_mlp(
@@ -23,10 +23,10 @@ def train_mlp(
     valid: Annotated[
         str | None, Option(metavar="FILE", help="Held-out text that picks the best epoch.")
     ] = None,
-    unit: options.Unit = "word",
-    min_count: options.MinCount = 1,
-    max_vocab: options.MaxVocab = None,
-    vocab: options.Vocab = None,
+    *,
+    tokens: options.Tokens,
+    vocabulary: options.Vocabulary,
+    reading: options.Reading,
     context: Annotated[int, Option(metavar="N", help="Tokens of context.")] = 8,
     embedding: Annotated[int, Option(metavar="N", help="The size of an embedding.")] = 32,
     hidden: Annotated[
@@ -52,14 +52,15 @@ def train_mlp(
     ] = 3,
     seed: options.Seed = 0,
     plot: Annotated[str | None, Option(metavar="PNG", help="Draw the loss history.")] = None,
-    encoding: options.Encoding = None,
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
     """Train a feed-forward network."""
     check_integer("--seed", seed, 0, MAX_SEED)
-    inputs = input_paths(corpus, valid, vocab)
-    check_model_output(out, inputs)
+    inputs = input_paths(corpus, valid, vocabulary.vocab)
+    models.check_output(out, inputs)
+    if is_arpa_name(out):
+        raise InputError("ARPA holds only n-gram models; use a name such as model.jaxlm.")
     if plot is not None:
         check_writable(plot, [*inputs, out])
     device = start_jax(device)
@@ -81,15 +82,7 @@ def train_mlp(
     check_recipe(recipe)
     with progress_bar() as show:
         show("reading", 0, 1)
-        data = read_training_data(
-            corpus,
-            valid,
-            vocab,
-            unit=unit,
-            min_count=min_count,
-            max_vocab=max_vocab,
-            encoding=encoding,
-        )
+        data = read_training_data(corpus, valid, reading, tokens, vocabulary)
         init_key, train_key = jax.random.split(jax.random.key(seed))
         model = neural.feed_forward(
             init_key,
@@ -111,12 +104,12 @@ def train_mlp(
     if data.valid is not None:
         notes["valid_perplexity"] = _exp(float(run.valid_loss[run.best_epoch - 1]))
     text_model = jaxlm.TextModel(run.model, data.tokenizer, notes)
-    text_model.save(out)
+    models.save(text_model, out, tokens)
     if plot is not None:
         from jaxlm.cli.plots import plot_history
 
         plot_history(run, plot)
-    print_record(describe(text_model, out) | {"device": device}, as_json)
+    print_record(models.describe(text_model, out) | {"device": device}, as_json)
 
 
 def _reporter(

@@ -57,8 +57,9 @@ def sample(
     else:
         context = context_window(model, prompt)
     plain = top_k is None and top_p is None and not is_traced(temperature) and temperature == 1
-    if plain and hasattr(model, "_sampler"):
-        sampler, width, turns = model._sampler(), _LANE_WIDTH, 64
+    sampler: Any = model._sampler() if plain and hasattr(model, "_sampler") else None
+    if sampler is not None:
+        width, turns = _LANE_WIDTH, 64
     else:
         sampler = ShapedSampler(model, temperature, top_p, top_k)
         width, turns = max(scoring_width(model), model.alphabet.size, _LANE_WIDTH), 8

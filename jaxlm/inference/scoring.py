@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from numpy.lib.stride_tricks import sliding_window_view
 
-from jaxlm import devices
+from jaxlm import devices, threads
 from jaxlm.errors import check_integer
 from jaxlm.model import Ids, Model, scoring_width, signature
 from jaxlm.text.streams import PAD, Alphabet, as_stream, is_unknown, sentence_spans
@@ -69,7 +69,7 @@ def score_tokens(
     def fill(start: int) -> None:
         scores[start : start + block_size] = score(model, block(start))
 
-    with ThreadPoolExecutor(devices.cores() if on_cpu else _BLOCKS_IN_FLIGHT) as pool:
+    with ThreadPoolExecutor(threads.cores() if on_cpu else _BLOCKS_IN_FLIGHT) as pool:
         list(pool.map(fill, range(0, len(stream), block_size)))
     return scores[: len(stream)]
 

@@ -138,7 +138,7 @@ def feed_forward(
         alphabet.size, int(context), int(embedding), tuple(map(int, layers)), activation,
         bool(tied), float(dropout), initializer, dtype,
     )  # fmt: skip
-    size = sum(leaf.size for leaf in jax.tree.leaves(_init.eval_shape(network, key)))
+    size = sum(leaf.size for leaf in jax.tree.leaves(parameter_shapes(network)))
     remedy = "Use a smaller vocabulary, embedding or hidden layer."
     devices.require_memory(8 * size, f"a model of {size:,} parameters", remedy)
     return FeedForward(_init(network, key), network, alphabet)
@@ -165,3 +165,7 @@ def _(primals: tuple[Array, Array], tangents: tuple[Array, Any]) -> tuple[Array,
 @jax.jit(static_argnums=0)
 def _init(network: Network, key: PRNGKeyArray) -> Any:
     return network.init(key, jnp.zeros(network.context, jnp.int32))["params"]
+
+
+def parameter_shapes(network: Network) -> Any:
+    return jax.eval_shape(lambda: _init(network, jax.random.key(0)))

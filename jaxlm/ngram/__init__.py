@@ -5,6 +5,7 @@ from jaxlm.ngram.discounts import modified_discounts
 from jaxlm.ngram.estimation import estimate
 from jaxlm.ngram.fitting import fit
 from jaxlm.ngram.model import BackoffModel
+from jaxlm.ngram.pruning import prune_by_count, prune_by_entropy
 from jaxlm.ngram.smoothers import (
     MLE,
     Absolute,
@@ -34,4 +35,6 @@ __all__ = [
     "estimate",
     "fit",
     "modified_discounts",
+    "prune_by_count",
+    "prune_by_entropy",
 ]

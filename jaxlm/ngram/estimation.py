@@ -1,6 +1,7 @@
 """Apply a smoother to counts, giving a model in back-off form."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
@@ -25,14 +26,20 @@ def estimate(counts: Counts, smoother: Smoother | None = None) -> BackoffModel:
 
     This is pure: sweep the smoother's parameters with `vmap`, or differentiate through them.
     """
+    return smooth(counts, smoother, counts.alphabet.size, [None] * counts.order)
+
+
+def smooth(
+    counts: Counts, smoother: Smoother | None, size: int, dropped: Sequence[Array | None]
+) -> BackoffModel:
+    """Over a uniform distribution of `size` ids. Dropped rows lend all that they have."""
     smoother = ModifiedKneserNey() if smoother is None else smoother
     if isinstance(smoother, ModifiedKneserNey) and smoother.discounts is None:
         smoother = ModifiedKneserNey(modified_discounts(counts))
     smoother = per_order(smoother, counts.order)
-    size = counts.alphabet.size
     log_probs, log_backoffs = [jnp.full(1, -math.log(size), jnp.float32)], []
     for n, level in enumerate(counts._levels):
-        probs, backoffs = _weights(smoother, n, level, log_probs[-1], size)
+        probs, backoffs = _weights(smoother, n, level, dropped[n], log_probs[-1], size)
         log_probs.append(probs)
         log_backoffs.append(backoffs)
     return BackoffModel(
@@ -67,16 +74,21 @@ def statistics(
 ) -> tuple[Int[Array, " rows"], Context]:
     """The counts that a smoother reads, and their sums by context, which as integers are exact."""
     counts = smoother._counts(level.counts, level.predecessors)
-    sums = (
-        jax.ops.segment_sum(term.astype(jnp.int32), level.contexts, num_contexts)
-        for term in (counts, counts > 0, counts == 1, counts == 2)
-    )
-    return counts, Context(*sums)
+    return counts, _sums(counts, level.contexts, num_contexts)
 
 
-def log_masses(smoother: Smoother, h: Context, vocabulary: int) -> tuple[Array, Array]:
-    """The log back-off weight and log total of each context. An unseen one backs off whole."""
-    lent, total = smoother._mass(Context(*(x.astype(jnp.float32) for x in h)), vocabulary)
+def log_masses(
+    smoother: Smoother, h: Context, vocabulary: int, dropped: Context | None = None
+) -> tuple[Array, Array]:
+    """The log back-off weight and the total of each context. An unseen one backs off whole."""
+
+    def mass(h: Context) -> tuple[Any, Any]:
+        return smoother._mass(Context(*(x.astype(jnp.float32) for x in h)), vocabulary)
+
+    lent, total = mass(h)
+    if dropped is not None:  # what some n-grams keep is their total less what they lend
+        lent_by_dropped, total_of_dropped = mass(dropped)
+        lent += total_of_dropped - lent_by_dropped
     seen = h.total > 0
     total = jnp.where(seen, total, 1)
     return _log(jnp.where(seen, lent, 1) / total), total
@@ -93,14 +105,27 @@ def interpolate(smoother: Smoother, counts: Array, total: Array, log_lower: Arra
 
 @jax.jit(static_argnames="vocabulary")
 def _weights(
-    smoother: Smoother, n: int | Array, level: Level, lower: Float[Array, " below"], vocabulary: int
+    smoother: Smoother,
+    n: int | Array,
+    level: Level,
+    dropped: Array | None,
+    lower: Float[Array, " below"],
+    vocabulary: int,
 ) -> tuple[Float[Array, " rows"], Float[Array, " below"]]:
     """The log-probabilities of one order, and the log back-off weights of its contexts."""
     smoother = jax.tree.map(lambda values: values[n], smoother)
     counts, h = statistics(smoother, level, len(lower))
-    log_backoffs, totals = log_masses(smoother, h, vocabulary)
+    lost = None
+    if dropped is not None:
+        lost, counts = _sums(counts * dropped, level.contexts, len(lower)), counts * ~dropped
+    log_backoffs, totals = log_masses(smoother, h, vocabulary, lost)
     log_lower = take(log_backoffs, level.contexts) + take_alone(lower, level.suffixes)
     return interpolate(smoother, counts, take(totals, level.contexts), log_lower), log_backoffs
+
+
+def _sums(counts: Array, contexts: Array, size: int) -> Context:
+    terms = counts, counts > 0, counts == 1, counts == 2
+    return Context(*(jax.ops.segment_sum(x.astype(jnp.int32), contexts, size) for x in terms))
 
 
 def _log(x: Array) -> Array:

@@ -23,6 +23,7 @@ from jaxlm.text.streams import PAD
 MISSING = -1
 # Model files record this, and it changes whenever the layout or `scramble` does.
 LAYOUT_VERSION = 1
+MULTIPLIER = 0x9E3779B1
 # Holds nearly any bucket, since they average one row.
 _WINDOW = 8
 
@@ -123,7 +124,7 @@ def tighten(index: Index) -> Index:
 
 def scramble(token: Int[Array, "*n"]) -> UInt32[Array, "*n"]:
     """Fibonacci hashing (Knuth, TAOCP 6.4). The multiplier is odd, so no two ids collide."""
-    return token.astype(jnp.uint32) * jnp.uint32(0x9E3779B1)
+    return token.astype(jnp.uint32) * jnp.uint32(MULTIPLIER)
 
 
 def take(table: Array, row: Int[Array, "*n"]) -> Array:

@@ -25,6 +25,8 @@ class BackoffModel:
     _log_probs: tuple[Float[Array, " _rows"], ...] = field(repr=False)  # orders 1 to n
     _log_backoffs: tuple[Float[Array, " _rows"], ...] = field(repr=False)  # orders 1 to n - 1
     alphabet: Alphabet = field(metadata={"static": True})
+    # An imported model may be too far from summing to one for its sampler.
+    _lopsided: bool = field(default=False, repr=False, metadata={"static": True})
 
     @property
     def order(self) -> int:
@@ -74,8 +76,10 @@ class BackoffModel:
             result = result.at[tokens].set(stored, mode="drop")
         return result
 
-    def _sampler(self) -> BackoffSampler:
+    def _sampler(self) -> BackoffSampler | None:
         """Its sums take four bytes an n-gram, so they are made on first use, and then kept."""
+        if self._lopsided:
+            return None
         if (sums := vars(self).get("_sums")) is None:
             size = sum(4 * len(table) for table in self._log_probs)
             devices.require_memory(size, "sampling", "Free some memory, or use a smaller model.")

@@ -9,9 +9,9 @@ from jaxlm.ngram.index import LAYOUT_VERSION, Index, capacity
 from jaxlm.ngram.model import BackoffModel
 from jaxlm.storage.container import Arrays, Header
 from jaxlm.text.streams import Alphabet
-from jaxlm.transfers import to_host
+from jaxlm.transfers import to_device, to_host
 
-SETTINGS = ("layout", "bounds")
+SETTINGS = ("layout", "bounds", "lopsided")
 
 
 def encode(model: BackoffModel) -> tuple[Header, Arrays]:
@@ -25,12 +25,14 @@ def encode(model: BackoffModel) -> tuple[Header, Arrays]:
         arrays[f"{n + 1}/starts"] = index.starts[: rows[n - 1] + 1]
         arrays[f"{n + 1}/buckets"] = index.buckets[: rows[n] + 1]
     bounds = [[index.window, index.width] for index in model._indexes]
-    return {"layout": LAYOUT_VERSION, "bounds": bounds}, arrays
+    lopsided = {"lopsided": True} if model._lopsided else {}
+    return {"layout": LAYOUT_VERSION, "bounds": bounds, **lopsided}, arrays
 
 
 def decode(settings: Header, arrays: Arrays, alphabet: Alphabet) -> BackoffModel:
     if settings["layout"] != LAYOUT_VERSION:
         raise NotImplementedError(f"index layout {settings['layout']}")
+    _check_shapes(settings, arrays, alphabet)
     contexts = alphabet.size
     indexes, log_probs, log_backoffs = [], [_place(arrays.pop("1/log_probs"), contexts)], []
     for n, (window, width) in enumerate(settings["bounds"], 2):
@@ -42,7 +44,8 @@ def decode(settings: Header, arrays: Arrays, alphabet: Alphabet) -> BackoffModel
         buckets = _place(arrays.pop(f"{n}/buckets"), rows + 1)
         indexes.append(Index(tokens, starts, buckets, window, width))
         contexts = rows
-    return BackoffModel(tuple(indexes), tuple(log_probs), tuple(log_backoffs), alphabet)
+    lopsided = bool(settings.get("lopsided"))
+    return BackoffModel(tuple(indexes), tuple(log_probs), tuple(log_backoffs), alphabet, lopsided)
 
 
 def summarize(model: BackoffModel) -> Header:
@@ -52,13 +55,27 @@ def summarize(model: BackoffModel) -> Header:
 
 
 def _place(table: np.ndarray, size: int) -> jax.Array:
-    """Put a table on the device, padded with its last value so that offsets stay sorted.
+    """Padded with its last value, so that offsets stay sorted."""
+    return to_device(table, size, table[-1] if len(table) else 0)
 
-    JAX adopts a CPU buffer that is aligned to 64 bytes. NumPy, unlike XLA, asks for huge pages,
-    which make random look-ups faster.
-    """
-    spare = np.empty(size * table.itemsize + 64, np.uint8)
-    padded = spare[-spare.ctypes.data % 64 :][: size * table.itemsize].view(table.dtype)
-    padded[: len(table)] = table
-    padded[len(table) :] = table[-1] if len(table) else 0
-    return jax.device_put(padded, may_alias=True)
+
+def _check_shapes(settings: Header, arrays: Arrays, alphabet: Alphabet) -> None:
+    """Before any size in the header is trusted with memory."""
+    rows = [
+        alphabet.size,
+        *(len(arrays[f"{n + 2}/tokens"]) for n in range(len(settings["bounds"]))),
+    ]
+    expected = {"1/log_probs": (rows[0], "float32")}
+    for n, (window, width) in enumerate(settings["bounds"], 1):
+        if not (window is None or 0 < window <= max(rows[n], 8)) or not 0 < width <= rows[0]:
+            raise ValueError("a bound exceeds its table")
+        expected[f"{n}/log_backoffs"] = rows[n - 1], "float32"
+        expected[f"{n + 1}/log_probs"] = rows[n], "float32"
+        for name, size in (
+            ("tokens", rows[n]),
+            ("starts", rows[n - 1] + 1),
+            ("buckets", rows[n] + 1),
+        ):
+            expected[f"{n + 1}/{name}"] = size, "int32"
+    if expected != {name: (*array.shape, array.dtype.name) for name, array in arrays.items()}:
+        raise ValueError("the tables differ in size")

@@ -10,7 +10,7 @@ import safetensors
 import safetensors.numpy
 import xxhash
 
-from jaxlm import devices, memory
+from jaxlm import memory
 from jaxlm.errors import InputError
 from jaxlm.storage.atomic import PathLike, replacing
 
@@ -33,24 +33,9 @@ def write(path: PathLike, header: Header, arrays: Arrays) -> None:
             raise OSError(str(error)) from None
 
 
-def is_model_file(path: PathLike) -> bool:
-    with open(path, "rb") as file:
-        return b'"jaxlm"' in file.read(64)
-
-
 def read(path: PathLike) -> tuple[Header, Arrays]:
-    remedy = "Give a model file made by `jaxlm train`."
-    try:
-        size = os.path.getsize(path)
-        if not os.path.isfile(path):
-            raise InputError(f"{path} is a folder or a pipe. {remedy}")
-        if not is_model_file(path):
-            cause = "not a jaxlm model, or is damaged" if size else "empty"
-            raise InputError(f"{path} is {cause}. {remedy}")
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. {remedy}") from None
-    for require in (memory.require, devices.require_memory):
-        require(size + size // 4, f"loading {path}", "Free some memory, or train a smaller model.")
+    size = os.path.getsize(path)
+    memory.require(size + size // 4, f"loading {path}", "Free some memory, or prune the model.")
     try:
         with safetensors.safe_open(os.fspath(path), "numpy", backend="pread") as file:
             header = json.loads(file.metadata()["jaxlm"])

@@ -1,9 +1,10 @@
 """A feed-forward model as named arrays."""
 
 import jax
+import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from jaxlm.neural.feedforward import CHOICES, FeedForward, Network
+from jaxlm.neural.feedforward import CHOICES, FeedForward, Network, parameter_shapes
 from jaxlm.storage.container import Arrays, Header, check_known
 from jaxlm.text.streams import Alphabet
 
@@ -28,8 +29,10 @@ def decode(settings: Header, arrays: Arrays, alphabet: Alphabet) -> FeedForward:
         check_known(name, [settings[name]], choices)
     settings["hidden"] = tuple(settings["hidden"])
     network = Network(alphabet.size, **settings)
-    params = jax.device_put(unflatten_dict(arrays, sep="/"))
-    return FeedForward(params, network, alphabet)
+    params = unflatten_dict(arrays, sep="/")
+    if jax.tree.map(np.shape, params) != jax.tree.map(np.shape, parameter_shapes(network)):
+        raise ValueError("the parameters are not the network's")
+    return FeedForward(jax.device_put(params), network, alphabet)
 
 
 def summarize(model: FeedForward) -> Header:

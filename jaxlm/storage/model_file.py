@@ -1,23 +1,23 @@
 """One file for any model, with its tokenizer. `docs/model-file.md` describes the format."""
 
+import contextlib
 import importlib
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
 from dataclasses import astuple
 from types import ModuleType
 from typing import Any
 
 import jax
-import numpy as np
-import pyarrow as pa
 
+from jaxlm import devices
 from jaxlm.errors import InputError
 from jaxlm.model import Model
-from jaxlm.storage import container
+from jaxlm.storage import container, tokenizers
 from jaxlm.storage.atomic import PathLike
-from jaxlm.storage.container import Arrays, check_known
+from jaxlm.storage.container import Arrays, Header, check_known
 from jaxlm.text.streams import Alphabet
 from jaxlm.text.tokenizer import Tokenizer
-from jaxlm.text.units import UNITS, strings
 
 # For each kind: its class, and the module here that stores it. Both go by name so that a count
 # model opens without importing Flax.
@@ -34,32 +34,46 @@ def save(path: PathLike, model: Model, tokenizer: Tokenizer, notes: Mapping[str,
             "This is a batch of models; pick one with jax.tree.map(lambda x: x[i], models)."
         )
     settings, arrays = _codec(kind).encode(model)
+    tokenizer_settings, tokenizer_arrays = tokenizers.encode(tokenizer)
     header = {
         "model": {"kind": kind, "alphabet": astuple(model.alphabet), **settings},
-        "tokenizer": {"unit": tokenizer.unit},
+        "tokenizer": tokenizer_settings,
         "notes": dict(notes),
     }
-    named = {f"model/{name}": array for name, array in arrays.items()}
-    container.write(path, header, named | _encode_tokens(tokenizer._tokens))
+    container.write(path, header, _under("model", arrays) | _under("tokenizer", tokenizer_arrays))
 
 
 def load(path: PathLike) -> tuple[Model, Tokenizer, dict[str, Any]]:
+    size = os.path.getsize(path) * 5 // 4
+    devices.require_memory(size, f"loading {path}", "Free some memory, or prune the model.")
+    with _opened(path) as (header, arrays, tokenizer):
+        settings = header["model"]
+        kind, alphabet = settings.pop("kind"), Alphabet(*settings.pop("alphabet"))
+        check_known("model kind", [kind], _KINDS)
+        check_known("model setting", settings, _codec(kind).SETTINGS)
+        model = _codec(kind).decode(settings, _take("model", arrays), alphabet)
+        return model, tokenizer, dict(header["notes"])
+
+
+def load_tokenizer(path: PathLike) -> Tokenizer:
+    with _opened(path) as (_, _, tokenizer):
+        return tokenizer
+
+
+@contextlib.contextmanager
+def _opened(path: PathLike) -> Iterator[tuple[Header, Arrays, Tokenizer]]:
     header, arrays = container.read(path)
     try:
         check_known("part", header, ("version", "model", "tokenizer", "notes"))
-        check_known("tokenizer setting", header["tokenizer"], ("unit",))
-        unit, settings = header["tokenizer"].get("unit"), header["model"]
-        kind, alphabet = settings.pop("kind"), Alphabet(*settings.pop("alphabet"))
-        check_known("unit", [unit], UNITS)
-        check_known("model kind", [kind], _KINDS)
-        check_known("model setting", settings, _codec(kind).SETTINGS)
-        tokenizer = Tokenizer._of(unit, _decode_tokens(arrays))
-        # Moving the arrays lets the decoder free each one as soon as it is on the device.
-        owned = {name.removeprefix("model/"): arrays.pop(name) for name in list(arrays)}
-        return _codec(kind).decode(settings, owned, alphabet), tokenizer, header["notes"]
+        alphabet = Alphabet(*header["model"]["alphabet"])
+        yield (
+            header,
+            arrays,
+            tokenizers.decode(header["tokenizer"], _take("tokenizer", arrays), alphabet),
+        )
     except NotImplementedError as feature:
         raise container.newer(path, str(feature)) from None
-    except (LookupError, TypeError, pa.ArrowInvalid):
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
         raise container.damaged(path, "its parts do not fit together") from None
 
 
@@ -81,13 +95,11 @@ def _codec(kind: str) -> ModuleType:
     return importlib.import_module(f"jaxlm.storage.{_KINDS[kind][1]}")
 
 
-def _encode_tokens(tokens: pa.Array) -> Arrays:
-    _, offsets, data = tokens.buffers()
-    ends = np.frombuffer(offsets, np.int64, len(tokens) + 1)
-    return {"tokenizer/offsets": ends, "tokenizer/text": np.frombuffer(data, np.uint8, ends[-1])}
+def _under(part: str, arrays: Arrays) -> Arrays:
+    return {f"{part}/{name}": array for name, array in arrays.items()}
 
 
-def _decode_tokens(arrays: Arrays) -> pa.Array:
-    tokens = strings(arrays.pop("tokenizer/text"), arrays.pop("tokenizer/offsets"))
-    tokens.validate(full=True)
-    return tokens
+def _take(part: str, arrays: Arrays) -> Arrays:
+    """Moving the arrays lets a decoder free each one as soon as it is on the device."""
+    names = [name for name in arrays if name.startswith(f"{part}/")]
+    return {name.removeprefix(f"{part}/"): arrays.pop(name) for name in names}

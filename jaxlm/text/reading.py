@@ -1,46 +1,99 @@
-"""Where text comes from: files, standard input and Python strings."""
+"""Where text comes from: files, folders, tables, standard input and Python strings."""
 
+import dataclasses
+import io
 import os
-import sys
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from jaxlm import memory
-from jaxlm.errors import InputError
-from jaxlm.text.decoding import Document, decode
+import numpy as np
+
+from jaxlm.errors import InputError, check_choice
+from jaxlm.text import decoding, formats, tables
+from jaxlm.text.documents import Document, Records, Rejects
+from jaxlm.text.sources import Source, files_of, open_source
+from jaxlm.text.tables import Row, Table
+
+# What a part holds. Rows count for more than their text, because each is a Python object.
+_PART_BYTES = 1 << 22
+_ROW_BYTES = 128
 
 
 @dataclass(frozen=True)
 class Text:
     """One or more documents, one sentence a line, as `read_text` and `split_text` return them."""
 
-    _documents: tuple[Document, ...] = field(repr=False)
+    _documents: tuple[Document, ...] = dataclasses.field(repr=False)
 
     def lines(self) -> list[str]:
         """Every line, decoded and without its end."""
-        return [line for doc in self._documents for line in decode(doc).decode().split("\n")[:-1]]
+        decoded = (decoding.decode(document).decode() for document in self._documents)
+        return [line for text in decoded for line in text.split("\n")[:-1]]
 
     def __str__(self) -> str:
-        return ", ".join(document.name for document in self._documents)
+        return ", ".join(dict.fromkeys(document.origin for document in self._documents))
 
 
 # A `str` is always the text itself, never a file's name. An iterable holds one line an item.
-TextLike = Text | Path | str | bytes | Iterable[str]
+TextLike = Text | Path | str | bytes | Iterable[str] | np.ndarray
 
 
-def read_text(*paths: str | os.PathLike[str], encoding: str | None = None) -> Text:
-    """Read files, with `-` for standard input.
+class Part(NamedTuple):
+    """Some of a file. If that is a table, `rows` are the records whose text the document holds."""
 
-    A byte order mark selects the encoding. Without one it is `encoding`, by default UTF-8.
+    document: Document
+    rows: list[Row] | None = None
+
+
+def read_text(
+    *paths: str | os.PathLike[str],
+    encoding: str | None = None,
+    field: str | None = None,
+    format: str | None = None,
+    skip_bad: bool = False,
+) -> Text:
+    """Read files and folders, compressed or not, with `-` for standard input.
+
+    A byte order mark selects the encoding. Without one it is `encoding`, by default UTF-8. Of a
+    table, the `field` of each record is read. A `.npy` file is mapped, and taken as ids.
     """
-    try:
-        b"\0\0\0\0".decode(encoding or "utf-8")
-    except (LookupError, ValueError):
-        raise InputError(
-            f"{encoding!r} is not a text encoding; give one such as utf-8, utf-16 or cp1252."
-        ) from None
-    return Text(tuple(_read(os.fspath(path), encoding) for path in paths))
+    rejects = Rejects(skip_bad)
+    found: list[Document] = []
+    for table, folder in _open(paths, encoding, field, format, rejects):
+        if table.format in formats.TABLES:
+            some = []
+            for part in _record_parts(table, keep_rows=False):
+                some.append(part.document)
+                table.source.require(2 * _PART_BYTES * (len(some) > 1))
+        else:
+            some = [_whole(table)]
+        found += [document._replace(folder=folder) for document in some]
+    rejects.report()
+    return Text(tuple(found))
+
+
+def read_parts(
+    path: str,
+    encoding: str | None,
+    field: str | None,
+    format: str | None,
+    rejects: Rejects,
+    raw: bool,
+) -> Iterator[Part]:
+    """`read_text` in constant memory. Plain text is left undecoded if it is wanted `raw`."""
+    for table, _ in _open([path], encoding, field, format, rejects):
+        source = table.source
+        if table.format in formats.TABLES:
+            yield from _record_parts(table, keep_rows=True)
+        elif table.format == formats.IDS:
+            yield Part(_whole(table))
+        else:
+            if encoding is None and not raw:
+                decoding.check_looks_like_text(source.name, source.head)
+            for data, line in decoding.blocks(source, encoding, _PART_BYTES, raw):
+                yield Part(Document(source.name, data, "utf-8", first_line=line))
 
 
 def as_text(text: TextLike) -> Text:
@@ -50,6 +103,8 @@ def as_text(text: TextLike) -> Text:
         return read_text(text)
     if isinstance(text, bytes):
         return Text((Document("the text", text, None),))
+    if isinstance(text, np.ndarray) and text.dtype.kind in "iu":
+        return Text((Document("the array", b"", None, ids=text),))
     string = text if isinstance(text, str) else _join(text)
     try:
         data = string.encode(errors="surrogateescape")
@@ -63,18 +118,62 @@ def documents(text: TextLike) -> tuple[Document, ...]:
     return as_text(text)._documents
 
 
-def _read(path: str, encoding: str | None) -> Document:
-    if path == "-":
-        if sys.stdin is None:
-            raise InputError("Standard input is closed; give the name of a file.")
-        return Document("standard input", sys.stdin.buffer.read(), encoding)
+def _open(
+    paths: Iterable[str | os.PathLike[str]],
+    encoding: str | None,
+    field: str | None,
+    format: str | None,
+    rejects: Rejects,
+) -> Iterator[tuple[Table, str | None]]:
+    """Each file in turn with its format, and the folder that was named for it."""
+    decoding.check_encoding(encoding)
+    if format is not None:
+        check_choice("The format", format, formats.FORMATS)
+    for named in (os.fspath(path) for path in paths):
+        for path in files_of(named):
+            with open_source(path) as source:
+                found = format or formats.detect(source, encoding, field is not None)
+                yield (
+                    Table(source, found, field, encoding, rejects),
+                    None if path == named else named,
+                )
+
+
+def _whole(file: Table) -> Document:
+    if file.format == formats.IDS:
+        return Document(file.source.name, b"", None, ids=_load_ids(file.source))
+    return Document(file.source.name, file.source.whole(), file.encoding)
+
+
+def _load_ids(source: Source) -> np.ndarray:
+    data = source.path or io.BytesIO(source.whole())
     try:
-        memory.require(os.path.getsize(path), f"reading {path}", "Use a part of it.")
-        return Document(path, Path(path).read_bytes(), encoding)
-    except OSError as error:
+        return np.load(data, mmap_mode="r" if source.path else None)
+    except Exception as error:  # its header is parsed as Python, with errors of many kinds
         raise InputError(
-            f"Cannot read {path}: {error.strerror}. Give the path of a readable text file."
+            f"{source.name} is not a sound array ({error!s:.100}); write it with numpy.save."
         ) from None
+
+
+def _record_parts(table: Table, keep_rows: bool) -> Iterator[Part]:
+    """At least one, though it be empty."""
+
+    def part(records: list[tuple[Row, bytes]]) -> Part:
+        texts = [text if text.endswith(b"\n") else text + b"\n" for _, text in records]
+        ends = np.cumsum([len(text) for text in texts], dtype=np.int64)
+        layout = Records(ends, [row.place for row, _ in records], table.noun, table.rejects)
+        document = Document(table.source.name, b"".join(texts), "utf-8", records=layout)
+        return Part(document, [row for row, _ in records] if keep_rows else None)
+
+    size = 0
+    waiting: list[tuple[Row, bytes]] = []
+    for row, text in tables.records(table, keep_rows):
+        if size >= _PART_BYTES:
+            yield part(waiting)
+            waiting, size = [], 0
+        waiting.append((row, text))
+        size += len(row.line or text) + _ROW_BYTES
+    yield part(waiting)
 
 
 def _join(items: Iterable[str]) -> str:

@@ -68,6 +68,21 @@ def as_corpus(ids: Any, alphabet: Alphabet) -> Int[np.ndarray, " tokens"]:
     return stream
 
 
+def flat_ids(name: str, ids: Any, alphabet: Alphabet) -> Int[np.ndarray, " tokens"]:
+    """`as_stream` for the array in a file. Each row of a matrix is a document."""
+    if ids.ndim not in (1, 2) or ids.dtype.kind not in "iu":
+        raise InputError(
+            f"{name} holds {ids.dtype} of shape {ids.shape}; save a vector or a matrix of integers."
+        )
+    try:
+        stream = as_stream(ids.reshape(-1), alphabet)
+    except InputError as error:
+        raise InputError(f"{name}: {error} In training, --vocab-size sets the ids.") from None
+    if ids.ndim == 1:
+        return stream
+    return np.pad(stream.reshape(ids.shape), [(0, 0), (0, 1)], constant_values=PAD).ravel()
+
+
 def is_unknown(stream: np.ndarray, alphabet: Alphabet) -> np.ndarray:
     return stream == (alphabet.size if alphabet.unknown is None else alphabet.unknown)
 

@@ -10,6 +10,7 @@ from jaxtyping import Int
 
 from jaxlm.errors import InputError
 from jaxlm.text.lexicon import LINE_END
+from jaxlm.text.normalization import Normalizer
 from jaxlm.text.units import BLANKS
 
 # Word and character vocabularies start with these two, in this order.
@@ -35,14 +36,18 @@ def most_frequent(
     return _with_reserved(types.take(kept)), ids
 
 
-def from_list(entries: Iterable[str], unit: str) -> pa.Array:
+def from_list(entries: Iterable[str], unit: str, normalizer: Normalizer) -> pa.Array:
     """A vocabulary in the given order, less empty entries, repeats and the three markers."""
     if isinstance(entries, Mapping | os.PathLike) or (isinstance(entries, str) and unit == "word"):
         raise InputError(
             f"The vocabulary is a {type(entries).__name__}; give a list of tokens, such as "
             "read_text(path).lines()."
         )
-    tokens = pa.array(list(entries), pa.large_string())
+    names: list[str] = []
+    for entry in entries:
+        name = normalizer.apply_to_str(entry)
+        names += name if unit == "char" and len(entry) == 1 else [name]  # it may now be several
+    tokens = pa.array(names, pa.large_string())
     if unit == "word":
         tokens = pc.ascii_trim(tokens, BLANKS)
     ignored = _is_reserved(tokens) | _mask(pc.is_in(tokens, pa.array(["", "<s>"])))

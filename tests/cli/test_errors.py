@@ -14,16 +14,42 @@ NGRAM, MLP = "train ngram text --out model", "train mlp text --out model"
     ("command", "message"),
     [
         ("train ngram absent --out model", "Cannot read absent: No such file"),
-        ("train ngram . --out model", "Is a directory"),
+        ("train ngram . --out model", "would overwrite ./model"),
         ("train ngram text empty --out model", "empty: it is empty"),
-        ("train ngram packed --out model", "binary"),
+        ("train ngram packed --out model", "gzip data is damaged"),
         ("train mlp latin --out model", "latin, line 2: .*--encoding"),
         ("train ngram - --valid - --out model", "only once"),
         ("train ngram absent --out nowhere/model", "Cannot write nowhere/model"),
         ("train mlp absent --out .", "folder"),
         ("train ngram text --out text", "would overwrite text"),
         ("train ngram --out latin text", "latin exists and is not a model"),
-        ("train ngram text --out model.arpa.gz", "not be an ARPA file"),
+        ("train ngram text --out model.gz", "Use .jaxlm, or .arpa"),
+        ("train ngram absent --smoothing mle --out model.arpa", "cannot hold an mle"),
+        ("train ngram absent --bpe 50 --out model.arpa", "cannot hold the tokenizer"),
+        ("train mlp absent --out model.arpa", "only n-gram models"),
+        ("train ngram model --out new", "is a model, not a corpus"),
+        (f"{NGRAM} --prune 1,0", "none below the one before"),
+        (f"{NGRAM} --prune 0,0,1 --order 2", "up to 2 counts"),
+        (f"{NGRAM} --prune x", "such as 0,0,1"),
+        (f"{NGRAM} --unit byte --lowercase", "never decoded"),
+        (f"{NGRAM} --normalize NFX", "choose one of NFC"),
+        (f"{NGRAM} --format xml", "choose one of text"),
+        (f"{NGRAM} --tokenizer text", "text is not a tokenizer"),
+        (f"{NGRAM} --tokenizer absent.json", "no file absent.json"),
+        (f"{NGRAM} --tokenizer text --unit char", "--unit does not go with --tokenizer"),
+        (f"{NGRAM} --tokenizer model --min-count 2", "--min-count does not go"),
+        (f"{NGRAM} --bpe 5", "characters alone take"),
+        (f"{NGRAM} --bpe 50 --unit char", "--unit does not go with --bpe"),
+        (f"{NGRAM} --boundary 3", "are for ids"),
+        (f"{NGRAM} --unit id --vocab-size 9", "holds 'the'"),
+        ("convert model model", "would overwrite"),
+        ("convert model text", "text exists and is not a model"),
+        ("convert model new --save-tokenizer file", "no subword tokenizer"),
+        ("prune model --out new", "either --threshold"),
+        ("prune model --out new --threshold -1", "at least 0"),
+        ("prune model --out new --size 2", "counts the unigrams"),
+        ("eval model text --unit char", "holds its own tokenizer"),
+        ("score model text --min-perplexity 9 --max-perplexity 1", "nothing pass"),
         ("train ngram absent --out -", "Name a file"),
         ("train ngram absent --out=", "Name a file"),
         ("info .", "is a folder"),
@@ -69,7 +95,7 @@ NGRAM, MLP = "train ngram text --out model", "train mlp text --out model"
 )
 def test_one_clear_line_and_nothing_lost(folder, command, message):
     (folder / "empty").touch()
-    (folder / "packed").write_bytes(gzip.compress(b"the cat sat", mtime=0))
+    (folder / "packed").write_bytes(gzip.compress(b"the cat sat", mtime=0)[:-1])
     (folder / "latin").write_bytes(b"the\ncaf\xe9\n")
     (folder / "short").write_bytes((folder / "model").read_bytes()[:-1])
     before = {path: path.read_bytes() for path in folder.iterdir()}

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import jaxlm
 from jaxlm.text import units
-from jaxlm.text.tokenizer import encode_corpus
+from jaxlm.text.corpora import encode_corpus
 
 CLEAN = "un café noir\ndeux thés\n"
 
@@ -35,6 +35,7 @@ def file(tmp_path):
         CLEAN.replace("\n", "\r").encode(),
         CLEAN.rstrip().encode(),
         CLEAN.replace("\n", "\n\n \t\n").encode(),
+        CLEAN.replace("\n", " \t\n").encode(),
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
         CLEAN.encode("utf-32"),
@@ -87,7 +88,7 @@ def test_a_stray_marker_names_its_line(file, line, monkeypatch):
         (b"ok\r\nok\rcaf\xe9\n", r"corpus.txt, line 3: not valid UTF-8.*--encoding"),
         (CLEAN.encode("utf-16")[:-1], r"line 2: not valid UTF-16"),
         ("plain words\n".encode("utf-16-le"), r"--encoding utf-16-le"),
-        (gzip.compress(CLEAN.encode(), mtime=0), r"binary"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-4], r"gzip data is damaged or cut short"),
         (bytes(range(128)), r"binary"),
         (b"", r"corpus.txt: it is empty"),
         (b" \n\t\n", r"corpus.txt: it is empty or blank"),

@@ -1,0 +1,37 @@
+"""`jaxlm eval`."""
+
+from typing import Annotated
+
+from typer import Argument
+
+import jaxlm
+from jaxlm.cli import models, options
+from jaxlm.cli.corpus import input_paths
+from jaxlm.cli.output import print_record
+from jaxlm.cli.runtime import start_jax
+
+_MEASURES = (
+    "log_likelihood",
+    "tokens",
+    "oov",
+    "perplexity",
+    "perplexity_excluding_oov",
+    "bits_per_token",
+    "bits_per_byte",
+)
+
+
+def evaluate(
+    model: options.ModelPath,
+    files: Annotated[list[str], Argument(metavar="FILE...", help="As for training; - is stdin.")],
+    *,
+    reading: options.Reading,
+    tokens: options.Tokens,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Measure a model's perplexity on text."""
+    text = jaxlm.read_text(*input_paths(files), **vars(reading))
+    device = start_jax(device)
+    result = models.load(model, tokens).evaluate(text)
+    print_record({name: getattr(result, name) for name in _MEASURES} | {"device": device}, as_json)

@@ -1,0 +1,111 @@
+"""The models that commands open and write."""
+
+import os
+import shlex
+from typing import Any
+
+import jaxlm
+from jaxlm.cli.options import Tokens, flags
+from jaxlm.cli.output import note
+from jaxlm.errors import InputError
+from jaxlm.storage.atomic import check_writable
+from jaxlm.storage.names import is_arpa_name
+
+_OF_IDS = "--boundary", "--unknown", "--vocab-size"
+
+
+def load(path: str, tokens: Tokens, encoding: str | None = None) -> "jaxlm.TextModel":
+    if tokenizer := fixed_tokenizer(tokens):
+        return jaxlm.TextModel.load(path, tokenizer=tokenizer, encoding=encoding)
+    normal: dict[str, Any] = {"lowercase": tokens.lowercase, "normalize": tokens.normalize}
+    return jaxlm.TextModel.load(path, unit=tokens.unit, encoding=encoding, **normal)
+
+
+def fixed_tokenizer(tokens: Tokens) -> "jaxlm.Tokenizer | None":
+    """The tokenizer, if the options define it without a corpus or an ARPA file."""
+    given = flags(tokens)
+    if (
+        tokens.tokenizer is not None
+        and os.path.isfile(tokens.tokenizer)
+        and _is_model(tokens.tokenizer)
+    ):
+        refuse(given, "another model's tokenizer", *sorted(given.keys() - {"--tokenizer"}))
+        from jaxlm.storage import model_file
+
+        return model_file.load_tokenizer(tokens.tokenizer)
+    if tokens.tokenizer is not None:
+        refuse(given, "--tokenizer", "--unit", "--unknown", "--vocab-size")
+        return jaxlm.load_tokenizer(
+            tokens.tokenizer,
+            boundary=tokens.boundary,
+            lowercase=tokens.lowercase,
+            normalize=tokens.normalize,
+        )
+    if tokens.unit not in (None, "id"):
+        refuse(given, f"--unit {tokens.unit}", *_OF_IDS)
+    elif tokens.unit or given.keys() & _OF_IDS:
+        refuse(given, "ids", "--lowercase", "--normalize")
+    if tokens.vocab_size is not None:
+        alphabet = jaxlm.Alphabet(tokens.vocab_size, tokens.boundary or 0, tokens.unknown)
+        return jaxlm.id_tokenizer(alphabet)
+    if given.keys() & _OF_IDS:
+        raise InputError("--boundary and --unknown are for ids; add --vocab-size, or drop them.")
+    return None
+
+
+def refuse(given: dict[str, Any], reason: str, *excluded: str) -> None:
+    for flag in excluded:
+        if flag in given:
+            raise InputError(f"{flag} does not go with {reason}; leave it out.")
+
+
+def check_output(out: str, inputs: list[str]) -> None:
+    """Before the work: `--out *.txt`, with the model's name forgotten, must not cost a corpus."""
+    from jaxlm.text.sources import files_of
+
+    check_writable(out, [path for named in inputs for path in files_of(named)])
+    if is_arpa_name(out) or out.endswith(".jaxlm") or not os.path.exists(out):
+        return
+    if os.path.getsize(out) and not _is_model(out):
+        raise InputError(f"{out} exists and is not a model; remove it, or choose another name.")
+
+
+def save(text_model: "jaxlm.TextModel", out: str, tokens: Tokens, source: str = "") -> None:
+    """ARPA does not say what its tokens are, so the user is told how to. `source` is the file
+    that the model came from.
+    """
+    text_model.save(out)
+    tokenizer = text_model.tokenizer
+    if not is_arpa_name(out):
+        return
+    needed = Tokens(**tokenizer._normalizer.settings)
+    given = {} if tokenizer.unit == "word" else {"--unit": tokenizer.unit}
+    if tokenizer.unit == "subword":
+        needed = Tokens(tokenizer=tokens.tokenizer or source)
+        given = flags(tokens) if tokens.tokenizer else {}
+    elif tokenizer.unit == "id":
+        size, boundary, unknown = vars(tokenizer.alphabet).values()
+        needed = Tokens(vocab_size=size, boundary=boundary, unknown=unknown)
+    words = [str(x) for pair in (given | flags(needed)).items() for x in pair if x is not True]
+    if words:
+        note(f"An ARPA file does not say what its tokens are. Read it with: {shlex.join(words)}")
+
+
+def describe(text_model: "jaxlm.TextModel", path: str) -> dict[str, Any]:
+    from jaxlm.storage import model_file, tokenizers
+
+    record = {
+        "file": path,
+        "file_bytes": os.path.getsize(path),
+        **tokenizers.summarize(text_model.tokenizer),
+        "vocabulary": text_model.model.alphabet.size,
+        **model_file.summarize(text_model.model),
+    }
+    return record | {name: value for name, value in text_model.notes.items() if name not in record}
+
+
+def _is_model(path: str) -> bool:
+    from jaxlm.text.formats import is_model_file
+
+    with open(path, "rb") as file:
+        return is_model_file(file.read(64))

@@ -1,0 +1,120 @@
+"""`jaxlm score`, which reads, scores and prints a part of its input at a time."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from itertools import compress
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+import jaxlm
+from jaxlm.cli import models, options
+from jaxlm.cli.output import note, to_json, visible
+from jaxlm.cli.runtime import start_jax
+from jaxlm.errors import InputError
+
+if TYPE_CHECKING:
+    from jaxlm.applications.scoring import Scored
+    from jaxlm.text.documents import Document
+    from jaxlm.text.tables import Row
+
+_COLUMNS = ("log_prob", "tokens", "oov", "perplexity")
+
+
+def score(
+    model: options.ModelPath,
+    file: Annotated[str, Argument(metavar="[FILE]", help="As for training; - is stdin.")] = "-",
+    per_token: Annotated[
+        bool, Option("--per-token", help="Add each token and its log-probability.")
+    ] = False,
+    min_perplexity: Annotated[float, Option(metavar="X", help="Drop what is below.")] = 0,
+    max_perplexity: Annotated[float, Option(metavar="X", help="Drop what is above.")] = math.inf,
+    prefix: Annotated[
+        str, Option(metavar="TEXT", help="Goes before the names of the fields added to records.")
+    ] = "",
+    *,
+    reading: options.Reading,
+    tokens: options.Tokens,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Score each line or record: log_prob (natural log), tokens, oov, perplexity."""
+    if not 0 <= min_perplexity <= max_perplexity:
+        raise InputError("The bounds let nothing pass; give 0 <= --min-perplexity <= the maximum.")
+    bounded = (min_perplexity, max_perplexity) != (0, math.inf)
+    device = start_jax(device)
+    from jaxlm.applications.scoring import score_documents
+    from jaxlm.text.corpora import warn_if_unknown
+    from jaxlm.text.documents import Rejects
+    from jaxlm.text.reading import read_parts
+
+    text_model, rejects = models.load(model, tokens), Rejects(reading.skip_bad)
+    tokenizer, name = text_model.tokenizer, "standard input" if file == "-" else file
+    raw, totals = tokenizer.unit == "byte", Counter[str]()
+    parts = read_parts(file, reading.encoding, reading.field, reading.format, rejects, raw)
+    for document, records in parts:
+        scored = score_documents(text_model.model, tokenizer, [document])
+        rows: Any = _rows(scored, tokenizer, per_token)
+        perplexities = scored.rows.perplexity
+        passed = (min_perplexity <= perplexities) & (perplexities <= max_perplexity)
+        if records is not None:
+            pairs = compress(zip(compress(records, scored.kept), rows, strict=True), passed)
+            lines = [_extended(record, row, prefix, document) for record, row in pairs]
+        else:
+            if bounded:  # rows no longer line up with the input
+                texts = _texts(document, scored, tokenizer)
+                rows = (row | {"text": text} for row, text in zip(rows, texts, strict=True))
+            lines = [*map(to_json if as_json else _tabulate, compress(rows, passed))]
+            totals["tabulated"] += not as_json
+        print("\n".join([*lines, ""]), end="", flush=True)
+        unknown, seen = scored.unknown
+        totals.update(scored=len(passed), kept=len(lines), unknown=unknown, tokens=seen)
+
+    rejects.report()
+    if not totals["scored"]:
+        raise InputError(f"There is nothing to score in {name}: it is empty. Give some text.")
+    warn_if_unknown(totals["unknown"], totals["tokens"], name)
+    kept = f" Kept {totals['kept']:,} of {totals['scored']:,}." * bounded
+    columns = f" Columns: {', '.join(_COLUMNS + ('text',) * bounded)}."
+    note(f"Scored on {device}.{kept}{columns if totals['tabulated'] else ''}")
+
+
+def _rows(
+    scored: "Scored", tokenizer: "jaxlm.Tokenizer", per_token: bool
+) -> Iterator[dict[str, Any]]:
+    if per_token:
+        real, start = scored.stream != jaxlm.PAD, 0
+        names, log_probs = tokenizer.tokens(scored.stream[real]), scored.log_probs[real].tolist()
+    for values in zip(*(getattr(scored.rows, name).tolist() for name in _COLUMNS), strict=True):
+        row = dict(zip(_COLUMNS, values, strict=True))
+        if per_token:
+            span = slice(start, start := start + row["tokens"])
+            pairs = zip(names[span], log_probs[span], strict=True)
+            row["per_token"] = [{"token": token, "log_prob": value} for token, value in pairs]
+        yield row
+
+
+def _texts(document: "Document", scored: "Scored", tokenizer: "jaxlm.Tokenizer") -> list[str]:
+    if document.ids is not None or tokenizer.unit == "byte":
+        return tokenizer.decode(scored.stream)
+    return jaxlm.Text((document,)).lines()
+
+
+def _extended(record: "Row", row: dict[str, Any], prefix: str, document: "Document") -> str:
+    """A line of JSON keeps its own spelling, large numbers included."""
+    added = {prefix + name: value for name, value in row.items()}
+    if taken := sorted(added.keys() & record.fields.keys()):
+        raise InputError(
+            f"{document.name} already has a field {taken[0]!r}; give the new ones a --prefix, "
+            "such as lm_."
+        )
+    return f"{(record.line or to_json(record.fields))[:-1]}, {to_json(added)[1:]}"
+
+
+def _tabulate(row: dict[str, Any]) -> str:
+    line = "{log_prob:.6f}\t{tokens}\t{oov}\t{perplexity:.7g}".format_map(row)
+    line += "".join(
+        f"\t{visible(d['token'])}={d['log_prob']:.6f}" for d in row.get("per_token", ())
+    )
+    return f"{line}\t{row['text']}" if "text" in row else line

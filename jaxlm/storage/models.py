@@ -1,0 +1,79 @@
+"""Open a model by what its file holds, and save it by the file's name."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from jaxlm.errors import InputError
+from jaxlm.model import Model
+from jaxlm.storage import model_file, tokenizers
+from jaxlm.storage.arpa import reading, writing
+from jaxlm.storage.arpa.vocabulary import Tokens
+from jaxlm.storage.atomic import PathLike
+from jaxlm.storage.names import is_arpa_name
+from jaxlm.text.decoding import check_encoding, preview
+from jaxlm.text.formats import KENLM_SIGNATURE, is_model_file
+from jaxlm.text.sources import open_source
+from jaxlm.text.tokenizer import Tokenizer
+
+_REMEDY = "Give a model file made by `jaxlm train`, or an ARPA file."
+_BINARIES = {
+    KENLM_SIGNATURE: "a KenLM binary file, which only KenLM reads. Give the ARPA file that "
+    "build_binary made it from, or train on the same text with `jaxlm train ngram`",
+    b"blmt": "an IRSTLM binary file. Make an ARPA file of it with `compile-lm --text=yes`",
+    b"iARPA": "in IRSTLM's iARPA format. Make an ARPA file of it with `compile-lm --text=yes`",
+    b"qARPA": "in IRSTLM's quantised format. Give the ARPA file that it was made from",
+    b"SRILM_BINARY": "an SRILM binary file. Make an ARPA file of it with `ngram -write-lm`",
+}
+
+
+def load(
+    path: PathLike, tokens: Tokens, encoding: str | None
+) -> tuple[Model, Tokenizer, dict[str, Any]]:
+    check_encoding(encoding)
+    if os.path.isdir(path) or path == "-":
+        raise InputError(f"{path} is a folder or standard input. {_REMEDY}")
+    with open_source(os.fspath(path)) as source:
+        if not is_model_file(source.head):
+            _check_arpa(source.name, source.head, encoding)
+            return (*reading.read(source, tokens, encoding), {})
+        if source.path is None:
+            raise InputError(
+                f"{path} is compressed or a pipe; give the model file as it was saved."
+            )
+    model, tokenizer, notes = model_file.load(path)
+    stored = tokenizers.summarize(tokenizer)
+    asked = {"unit": tokens.unit or tokenizer.unit, **tokens.normalizer.settings}
+    if asked.items() - stored.items() or not _is_same(tokens.tokenizer or tokenizer, tokenizer):
+        raise InputError(
+            f"{path} holds its own tokenizer, of {tokenizer.unit}s; say what the tokens are only "
+            "for an ARPA file."
+        )
+    return model, tokenizer, notes
+
+
+def save(path: PathLike, model: Model, tokenizer: Tokenizer, notes: Mapping[str, Any]) -> None:
+    if is_arpa_name(path):
+        writing.write(path, model, tokenizer)
+    else:
+        model_file.save(path, model, tokenizer, notes)
+
+
+def _check_arpa(name: str, head: bytes, encoding: str | None) -> None:
+    for signature, what in _BINARIES.items():
+        if head.startswith(signature):
+            raise InputError(f"{name} is {what}.")
+    if not head:
+        raise InputError(f"{name} is empty. {_REMEDY}")
+    marked = re.search(r"^[ \t]*\\data\\[ \t]*$", preview(head, encoding), re.MULTILINE)
+    if not marked and ".arpa" not in name.lower():
+        raise InputError(f"{name} is not a jaxlm model or an ARPA file, or is damaged. {_REMEDY}")
+
+
+def _is_same(one: Tokenizer, other: Tokenizer) -> bool:
+    alike = (one.alphabet, tokenizers.summarize(one)) == (
+        other.alphabet,
+        tokenizers.summarize(other),
+    )
+    return one is other or (alike and one._tokens == other._tokens)

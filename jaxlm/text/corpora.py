@@ -1,0 +1,103 @@
+"""Whole texts to train on, evaluate or score, with the checks that each deserves."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from jaxlm.errors import InputError, check_choice, check_integer
+from jaxlm.limits import MAX_VOCABULARY
+from jaxlm.text import coding
+from jaxlm.text import vocabulary as vocabularies
+from jaxlm.text.assembly import Rules, assemble
+from jaxlm.text.documents import Document, report_skipped
+from jaxlm.text.normalization import Normalizer
+from jaxlm.text.reading import TextLike, as_text, documents
+from jaxlm.text.streams import PAD, Alphabet, is_unknown
+from jaxlm.text.tokenizer import Stream, Tokenizer
+from jaxlm.text.units import UNITS
+from jaxlm.text.vocabulary import RESERVED
+
+
+def tokenize(
+    text: TextLike,
+    *,
+    unit: str = "word",
+    min_count: int = 1,
+    max_size: int | None = None,
+    vocabulary: Iterable[str] | None = None,
+    lowercase: bool = False,
+    normalize: str | None = None,
+) -> tuple[Tokenizer, Stream]:
+    """Choose a vocabulary and encode a training text, in one pass over it.
+
+    The vocabulary holds the tokens seen `min_count` times or more, at most `max_size` of them
+    with `</s>` and `<unk>`; or else it is the given list. Other tokens become `<unk>`.
+    """
+    check_choice("The unit", unit, UNITS)
+    check_integer("The minimum count", min_count, 1)
+    if max_size is not None:
+        check_integer("The maximum vocabulary size", max_size, len(RESERVED) + 1, MAX_VOCABULARY)
+    text = as_text(text)
+    if unit == "byte" or vocabulary is not None:
+        if min_count != 1 or max_size is not None:
+            raise InputError(
+                "Bytes and a given list are fixed vocabularies; leave out the minimum count and "
+                "the maximum size."
+            )
+        tokenizer = Tokenizer(unit, vocabulary, lowercase=lowercase, normalize=normalize)
+        return tokenizer, encode_corpus(tokenizer, text)[0]
+    found, normalizer = documents(text), Normalizer(lowercase, normalize)
+    types, pieces = coding.discover(found, unit, normalizer)
+    stream, sizes, _ = assemble(found, pieces, Rules(keep_blank=False))
+    del pieces
+    _check_filled(found, sizes)
+    counts = coding.histogram(stream, len(types))
+    tokens, ids = vocabularies.most_frequent(types, counts, min_count, max_size)
+    coding.renumber(stream, ids)
+    tokenizer = Tokenizer._of(unit, tokens, normalizer)
+    warn_if_unknown(*tally_unknown(stream, tokenizer.alphabet), str(text))
+    return tokenizer, stream
+
+
+def encode_corpus(tokenizer: Tokenizer, text: TextLike) -> tuple[Stream, int | None]:
+    """The stream of a text to train or evaluate on, and unless it was ids, its size in bytes."""
+    text = as_text(text)
+    stream, sizes, _ = tokenizer._encode(found := documents(text), keep_blank=False)
+    _check_filled(found, sizes)
+    warn_if_unknown(*tally_unknown(stream, tokenizer.alphabet), str(text))
+    return stream, sum(sizes) if found[0].ids is None else None
+
+
+def without_rare_tokens(tokenizer: Tokenizer, stream: Stream, count: int) -> Tokenizer:
+    """Of what `tokenize` returned: the tokenizer without the tokens seen `count` times or less."""
+    counts = coding.histogram(stream, tokenizer.alphabet.size)[len(RESERVED) :]
+    tokens = tokenizer._tokens[: len(RESERVED) + np.count_nonzero(counts > count)]
+    return Tokenizer._of(tokenizer.unit, tokens, tokenizer._normalizer)
+
+
+def tally_unknown(stream: Stream, alphabet: Alphabet) -> tuple[int, int]:
+    """How many tokens are unknown, and how many there are besides boundaries."""
+    tokens = (stream != PAD) & (stream != alphabet.boundary)
+    return int(np.count_nonzero(is_unknown(stream, alphabet))), int(np.count_nonzero(tokens))
+
+
+def warn_if_unknown(unknown: int, tokens: int, name: str) -> None:
+    if 2 * unknown > tokens:
+        warnings.warn(
+            f"{unknown / tokens:.0%} of the tokens in {name} are unknown to the model; check the "
+            "text's language, case and spacing, and the model's unit and vocabulary.",
+            stacklevel=3,
+        )
+
+
+def _check_filled(found: Sequence[Document], sizes: list[int]) -> None:
+    report_skipped(found)
+    totals: Counter[str] = Counter()
+    for document, size in zip(found, sizes, strict=True):
+        totals[document.origin] += size
+    if empty := [name for name, size in totals.items() if not size] or ["the list"] * (not found):
+        raise InputError(
+            f"There are no tokens in {empty[0]}: it is empty or blank. Give one sentence a line."
+        )

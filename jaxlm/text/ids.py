@@ -1,0 +1,60 @@
+"""Tokens that are nothing but their numbers."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from jaxtyping import Int
+
+from jaxlm import memory
+from jaxlm.errors import InputError
+from jaxlm.text import coding
+from jaxlm.text.assembly import Coded, Rules, assemble
+from jaxlm.text.documents import Document
+from jaxlm.text.lexicon import LINE_END
+from jaxlm.text.normalization import Normalizer
+from jaxlm.text.streams import Alphabet
+from jaxlm.text.tokenizer import Tokenizer
+
+
+def id_tokenizer(alphabet: Alphabet) -> Tokenizer:
+    """For a model of the caller's own ids. Its text is numbers with blanks between them."""
+    return IdTokenizer(alphabet)
+
+
+class IdTokenizer(Tokenizer):
+    def __init__(self, alphabet: Alphabet) -> None:
+        self._unit, self._normalizer, self._alphabet = "id", Normalizer(), alphabet
+
+    @property
+    def alphabet(self) -> Alphabet:
+        return self._alphabet
+
+    @cached_property
+    def _tokens(self) -> pa.Array:
+        size = self.alphabet.size
+        memory.require(32 * size, f"naming {size:,} ids", "Number the tokens without gaps.")
+        return pa.array(np.arange(size)).cast(pa.large_string())
+
+    def _encode_text(self, found: Sequence[Document], keep_blank: bool) -> Coded:
+        types, pieces = coding.discover(found, "word", self._normalizer)
+        coded, alphabet = assemble(found, pieces, Rules(keep_blank)), self.alphabet
+        ids = parse_ids(types)
+        ids[(ids >= alphabet.size) | (ids == alphabet.boundary)] = -1
+        ids[LINE_END] = alphabet.boundary
+        if (bad := (ids < 0) & (coding.histogram(coded.stream, len(types)) > 0)).any():
+            raise InputError(
+                f"The model's tokens are the ids below {alphabet.size}, of which "
+                f"{alphabet.boundary} is the end of a line, and {found[0].origin} holds "
+                f"{types[bad.argmax()].as_py()!r:.40}. Give a .npy file, or numbers between blanks."
+            )
+        coding.renumber(coded.stream, ids)
+        return coded
+
+
+def parse_ids(names: pa.Array) -> Int[np.ndarray, " names"]:
+    """The number that each name is, or -1."""
+    numbers = pc.if_else(pc.match_substring_regex(names, r"^(0|1?\d{1,9})$"), names, "-1")
+    return numbers.cast(pa.int32()).to_numpy().copy()

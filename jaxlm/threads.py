@@ -1,0 +1,32 @@
+"""Spread work that frees the GIL over the cores."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+
+def cores() -> int:
+    """How many CPU cores this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def each(function: Callable[..., Any], items: Sequence[Any], *others: Iterable[Any]) -> list[Any]:
+    """`map`, in order."""
+    if len(items) < 2:
+        return list(map(function, items, *others))
+    with ThreadPoolExecutor(cores()) as pool:
+        return list(pool.map(function, items, *others))
+
+
+def streamed(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+    """`map`, in order, with only a few items taken ahead of the results."""
+    with ThreadPoolExecutor(cores()) as pool:
+        running: deque[Future[Any]] = deque()
+        for item in items:
+            running.append(pool.submit(function, item))
+            if len(running) > 2 * cores():
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
