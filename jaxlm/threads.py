@@ -30,3 +30,9 @@ def streamed(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[A
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
+
+
+def slices(size: int) -> list[slice]:
+    """Parts of a table, at least one, whose temporary arrays stay in the cache."""
+    step = 1 << 16
+    return [slice(start, min(start + step, size)) for start in range(0, max(size, 1), step)]

@@ -51,15 +51,19 @@ def to_host(table: Shaped[Array | np.ndarray, " rows"]) -> Shaped[np.ndarray, " 
 def to_device(
     table: Shaped[np.ndarray, " rows"], size: int, padding: Any
 ) -> Shaped[Array, " size"]:
-    """A table padded to `size` rows.
-
-    JAX adopts a CPU buffer that is aligned to 64 bytes. NumPy, unlike XLA, asks for huge pages,
-    which make random look-ups faster.
-    """
-    spare = np.empty(size * table.itemsize + 64, np.uint8)
-    padded = spare[-spare.ctypes.data % 64 :][: size * table.itemsize].view(table.dtype)
+    """A table padded to `size` rows."""
+    padded = adoptable(size, table.dtype)
     padded[: len(table)], padded[len(table) :] = table, padding
     return jax.device_put(padded, may_alias=True)
+
+
+def adoptable(size: int, dtype: Any) -> Shaped[np.ndarray, " size"]:
+    """An empty array aligned to 64 bytes, which JAX takes on a CPU without a copy. NumPy, unlike
+    XLA, asks for huge pages, which make random look-ups faster.
+    """
+    size *= np.dtype(dtype).itemsize
+    spare = np.empty(size + 64, np.uint8)
+    return spare[-spare.ctypes.data % 64 :][:size].view(dtype)
 
 
 def _is_staged(table: Array) -> bool:

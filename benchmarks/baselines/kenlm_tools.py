@@ -4,6 +4,9 @@ import importlib.util
 import math
 import re
 import shutil
+import subprocess
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -29,6 +32,10 @@ class KenLM:
     def binary(self) -> Path:
         return self.text.with_suffix(".kenlm")
 
+    @property
+    def arpa(self) -> Path:
+        return self.text.with_suffix(".arpa")
+
     def building(self, probe: Path) -> Variant | Absent:
         """Text to the default probing table. The answer is the log-likelihood of `probe`."""
         details: dict[str, int] = {}
@@ -46,13 +53,46 @@ class KenLM:
 
         def run() -> Timed:
             base = self.text.with_name("intermediate")
-            done = self._lmplz("--intermediate", base)
+            done = processes.run(*self._lmplz("--intermediate", base))
             (counts,) = re.findall("Counts (.*)", Path(f"{base}.kenlm_intermediate").read_text())
-            for file in base.parent.glob(f"{base.name}.*"):
-                file.unlink()
+            _remove(base)
             return Timed([int(n) for n in counts.split()[1:]], done.seconds, done.peak_bytes)
 
         return _absent() or Variant(run, self.tokens, cold=True)
+
+    def printing(self, ngrams: int, answer: Callable[[Path], float]) -> Variant | Absent:
+        """`lmplz`'s last step alone, from the line that announces it. It is a step of its own
+        only when the finished model is first put in intermediate files.
+        """
+
+        def run() -> Timed:
+            base, start = self.text.with_name("intermediate"), None
+            (printed := self.text.with_name("written-by-lmplz.arpa")).unlink(missing_ok=True)
+            command = map(str, self._lmplz("--intermediate", base, "--arpa", printed))
+            with subprocess.Popen([*command], stderr=subprocess.PIPE) as lmplz:
+                for line in lmplz.stderr or ():
+                    start = time.perf_counter() if b"Writing ARPA" in line else start
+            if lmplz.returncode or start is None:
+                raise RuntimeError(f"lmplz failed with the status {lmplz.returncode}")
+            seconds = time.perf_counter() - start
+            _remove(base)
+            return Timed(printed, seconds)
+
+        return _absent() or Variant(run, ngrams, answer=answer, cold=True)
+
+    def reading(self, ngrams: int, probe: Path) -> Variant | Absent:
+        """`arpa`, which is made here if need be, to the default probing table."""
+        if not (_absent() or self.arpa.exists()):
+            processes.run(*self._lmplz("--arpa", partial := self.text.with_suffix(".partial")))
+            partial.replace(self.arpa)
+
+        def run() -> Timed:
+            done = self._build_binary()
+            return Timed(None, done.seconds, done.peak_bytes)
+
+        return _absent() or Variant(
+            run, ngrams, answer=lambda _: self._query(self._ids(probe), 1).result, cold=True
+        )
 
     def querying(self, threads: int) -> Variant | Absent:
         """The text as ids, by KenLM's own clock, which leaves out loading the model."""
@@ -75,22 +115,25 @@ class KenLM:
             self.tokens,
         )
 
-    def _lmplz(self, *output: object) -> processes.Finished:
+    def _lmplz(self, *output: object) -> tuple[object, ...]:
         # By default lmplz claims 80% of the memory, and spends seconds on clearing it. 400 bytes a
         # token let it sort in memory.
         megabytes = min(400 * self.tokens + 10**8, psutil.virtual_memory().total * 8 // 10) // 10**6
         options = "-o", self.order, "-S", f"{megabytes}M", "-T", self.text.parent
-        return processes.run("lmplz", *options, "--discount_fallback", "--text", self.text, *output)
+        return "lmplz", *options, "--discount_fallback", "--text", self.text, *output
 
     def _build(self) -> Timed:
-        arpa = self.text.with_suffix(".arpa")
-        partial = self.text.with_suffix(".partial")
         try:
-            steps = self._lmplz("--arpa", arpa), processes.run("build_binary", arpa, partial)
+            steps = processes.run(*self._lmplz("--arpa", self.arpa)), self._build_binary()
         finally:
-            arpa.unlink(missing_ok=True)
-        partial.replace(self.binary)
+            self.arpa.unlink(missing_ok=True)
         return Timed(None, sum(s.seconds for s in steps), max(s.peak_bytes for s in steps))
+
+    def _build_binary(self) -> processes.Finished:
+        partial = self.text.with_suffix(".partial")
+        done = processes.run("build_binary", self.arpa, partial)
+        partial.replace(self.binary)
+        return done
 
     def _built(self) -> Path:
         if not self.binary.exists():
@@ -108,6 +151,11 @@ class KenLM:
         (seconds,) = re.findall(rb"^Excluding load.*Wall: (\S+)", done.output, re.MULTILINE)
         (log10,) = re.findall(rb"Probability sum: (\S+)", done.errors)
         return Timed(float(log10) * math.log(10), float(seconds), done.peak_bytes)
+
+
+def _remove(intermediate: Path) -> None:
+    for file in intermediate.parent.glob(f"{intermediate.name}.*"):
+        file.unlink()
 
 
 def _absent() -> Absent | None:

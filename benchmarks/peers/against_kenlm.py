@@ -32,18 +32,18 @@ print(score, time.perf_counter() - start)
 def build(bench: Bench) -> None:
     """The races of whole processes. They leave the models that `run` loads."""
     corpus = workloads.main_corpus(bench)
-    kenlm = _kenlm(bench, "corpus", corpus)
+    kenlm = kenlm_on(bench, "corpus", corpus)
     _building(bench, "text to a saved model", kenlm, corpus)
     if bench.scale == "full":  # in a shorter run, the corpus above is small already
         small = bench.sampling_corpus
-        _building(bench, "a small text to a saved model", _kenlm(bench, "sampling", small), small)
+        _building(bench, "a small text to a saved model", kenlm_on(bench, "sampling", small), small)
     loading = _loading(bench, kenlm.text.with_suffix(".jaxlm"))
     bench.race("load and score a line", {"jaxlm": loading}, unit="run")
 
 
 def run(bench: Bench) -> None:
     corpus, order = workloads.main_corpus(bench), workloads.order(bench)
-    kenlm, repeated = _kenlm(bench, "corpus", corpus), _has_turn(bench, corpus)
+    kenlm, repeated = kenlm_on(bench, "corpus", corpus), _has_turn(bench, corpus)
     variants: dict[str, Variant | Absent] = {"jaxlm": workloads.counting(corpus, order)}
     variants |= {"lmplz, text to intermediate files": kenlm.estimating()} if repeated else {}
     bench.race("ids to an indexed model", variants, order=order)
@@ -59,7 +59,7 @@ def _has_turn(bench: Bench, corpus: Corpus) -> bool:
     return bench.process == 0 or len(corpus) < _SLOW_TOKENS
 
 
-def _kenlm(bench: Bench, name: str, corpus: Corpus) -> KenLM:
+def kenlm_on(bench: Bench, name: str, corpus: Corpus) -> KenLM:
     text = bench.folder / bench.device / f"{name}.txt"
     if not text.exists():
         text.parent.mkdir(exist_ok=True)
@@ -67,26 +67,32 @@ def _kenlm(bench: Bench, name: str, corpus: Corpus) -> KenLM:
     return KenLM(text, len(corpus), workloads.order(bench))
 
 
+def probe_of(kenlm: KenLM, corpus: Corpus) -> Path:
+    probe = kenlm.text.with_stem(f"{kenlm.text.stem}-probe")
+    corpus.sized(min(len(corpus), _PROBE_TOKENS)).write(probe)
+    return probe
+
+
+def command(bench: Bench, *arguments: object) -> processes.Finished:
+    """From an empty compilation cache."""
+    with tempfile.TemporaryDirectory() as cache:
+        program = sys.executable, "-m", "jaxlm", *arguments, "--device", bench.device, "--json"
+        return processes.run(*program, JAX_COMPILATION_CACHE_DIR=cache)
+
+
 def _building(bench: Bench, work: str, kenlm: KenLM, corpus: Corpus) -> None:
     """Whole commands, ours from an empty compilation cache. Both models then score a probe."""
-    path, probe = kenlm.text.with_suffix(".jaxlm"), kenlm.text.with_stem(f"{kenlm.text.stem}-probe")
-    corpus.sized(min(len(corpus), _PROBE_TOKENS)).write(probe)
+    path, probe = kenlm.text.with_suffix(".jaxlm"), probe_of(kenlm, corpus)
     details: dict[str, Any] = {}
-
-    def command(*arguments: object) -> processes.Finished:
-        with tempfile.TemporaryDirectory() as cache:
-            options = "--device", bench.device, "--json"
-            program = sys.executable, "-m", "jaxlm", *arguments, *options
-            return processes.run(*program, JAX_COMPILATION_CACHE_DIR=cache)
 
     def build() -> Timed:
         path.unlink(missing_ok=True)
-        done = command("train", "ngram", kenlm.text, "--order", kenlm.order, "--out", path)
+        done = command(bench, "train", "ngram", kenlm.text, "--order", kenlm.order, "--out", path)
         return Timed(json.loads(done.output), done.seconds, done.peak_bytes)
 
     def answer(printed: dict[str, Any]) -> float:
         details.update({name: printed[name] for name in ("ngrams", "file_bytes")})
-        return json.loads(command("eval", path, probe).output)["log_likelihood"]
+        return json.loads(command(bench, "eval", path, probe).output)["log_likelihood"]
 
     ours = Variant(build, kenlm.tokens, answer=answer, cold=True, details=details)
     theirs = {"lmplz + build_binary": kenlm.building(probe)} if _has_turn(bench, corpus) else {}
@@ -135,7 +141,7 @@ def _scoring(bench: Bench, model: jaxlm.TextModel, kenlm: KenLM) -> None:
 
 def _sampling(bench: Bench, corpus: Corpus) -> None:
     """KenLM cannot sample, so the check is that both have the same model."""
-    kenlm = _kenlm(bench, "sampling", corpus)
+    kenlm = kenlm_on(bench, "sampling", corpus)
     tokenizer, stream = jaxlm.tokenize(kenlm.text)
     model = workloads.count_model(stream, tokenizer.alphabet, kenlm.order)
     ours = replace(

@@ -117,7 +117,11 @@ def build_index(
 
 def tighten(index: Index) -> Index:
     """On the host, replace worst-case bounds by the true ones, or just above."""
-    bucket, context = np.asarray(_largest(index.buckets, index.starts)).tolist()
+    return with_bounds(index, *np.asarray(_largest(index.buckets, index.starts)).tolist())
+
+
+def with_bounds(index: Index, bucket: int, context: int) -> Index:
+    """Given the most rows in a bucket, and in a context."""
     window = max(bucket, _WINDOW)
     return replace(index, window=window, width=min(capacity(context), index.width))
 

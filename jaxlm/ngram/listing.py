@@ -1,16 +1,18 @@
 """Make a model of n-grams that are listed in any order, with their weights."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxlm import threads
-from jaxlm.ngram.index import MISSING, MULTIPLIER, Index
+from jaxlm import devices, threads
+from jaxlm.ngram.index import MISSING, Index
 from jaxlm.ngram.model import BackoffModel
-from jaxlm.ngram.tables import Rows, Table, find_rows, index_of, model_of, suffix_rows
+from jaxlm.ngram.tables import Rows, Table, find_rows, index_of, model_of, scrambled, suffix_rows
 from jaxlm.text.streams import Alphabet
 
 
@@ -26,32 +28,65 @@ class RepeatError(ValueError):
     """Its arguments are an order, and two rows of that order's listing with the same n-gram."""
 
 
-def from_listings(unigrams: Table, listings: Sequence[Listing], alphabet: Alphabet) -> BackoffModel:
+def from_listings(unigrams: Table, listings: Iterable[Listing], alphabet: Alphabet) -> BackoffModel:
     """The model of orders 2 and up over `unigrams`, with the weights as they are given.
 
     A context or suffix that is not listed is added with the probability that backing off gives
     it, which changes no score. The orders from there up are then indexed again.
     """
-    listings, tables, suffixes = [*listings], [unigrams], [unigrams.contexts]
-    indexes: list[Index] = []
-    while len(indexes) < len(listings):
-        listing = listings[len(indexes)]
-        contexts, tokens = _rows(indexes, listing.ids[:-1]), listing.ids[-1]
-        shorter = suffix_rows(indexes[-1] if indexes else None, suffixes[-1], contexts, tokens)
-        if (lacking := (contexts == MISSING) | (shorter == MISSING)).any():
-            sound = _add_parts(listings, indexes, listing.ids[:, lacking])
-            del indexes[sound:], tables[sound + 1 :], suffixes[sound + 1 :]
-            continue
-        added, lower = np.flatnonzero(np.isnan(listing.log_probs)), tables[-1]
-        places = _sorted_places(len(listing.ids), contexts, tokens)
-        log_probs = listing.log_probs.copy() if len(added) else listing.log_probs
+    assembly = _Assembly([], [unigrams], [unigrams.contexts], [], alphabet)
+    device = devices.current()
+
+    def add(listing: Listing) -> None:
+        with jax.default_device(device):
+            assembly.listings.append(listing)
+            while len(assembly.indexes) < len(assembly.listings):
+                _advance(*assembly)
+
+    # One order is indexed while the next is being made.
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(lambda: None)
+        for listing in listings:
+            running.result()
+            running = pool.submit(add, listing)
+        running.result()
+    model = model_of(assembly.tables, alphabet, assembly.indexes)
+    return replace(model, _lopsided=_is_lopsided(assembly.tables))
+
+
+class _Assembly(NamedTuple):
+    listings: list[Listing]
+    tables: list[Table]
+    suffixes: list[Rows]
+    indexes: list[Index]
+    alphabet: Alphabet
+
+
+def _advance(
+    listings: list[Listing],
+    tables: list[Table],
+    suffixes: list[Rows],
+    indexes: list[Index],
+    alphabet: Alphabet,
+) -> None:
+    """Index the next order, or else go back to the lowest that lacks a part of its n-grams."""
+    listing = listings[len(indexes)]
+    contexts, tokens = _rows(indexes, listing.ids[:-1]), listing.ids[-1]
+    shorter = suffix_rows(indexes[-1] if indexes else None, suffixes[-1], contexts, tokens)
+    if (lacking := (contexts == MISSING) | (shorter == MISSING)).any():
+        sound = _add_parts(listings, indexes, listing.ids[:, lacking])
+        del indexes[sound:], tables[sound + 1 :], suffixes[sound + 1 :]
+        return
+    log_probs, lower = listing.log_probs, tables[-1]
+    if len(added := np.flatnonzero(np.isnan(log_probs))):
+        log_probs = log_probs.copy()
         log_probs[added] = lower.log_backoffs[contexts[added]] + lower.log_probs[shorter[added]]
-        columns = contexts, tokens, log_probs, listing.log_backoffs, shorter
-        *table, shorter = threads.each(np.take, columns, [places] * len(columns))
-        tables.append(Table(*table))
-        suffixes.append(shorter)
-        indexes.append(index_of(tables[-1], indexes, alphabet))
-    return replace(model_of(tables, alphabet, indexes), _lopsided=_is_lopsided(tables))
+    places, contexts, tokens = _sorted(len(listing.ids), contexts, tokens, len(lower.tokens))
+    columns = log_probs, listing.log_backoffs, shorter
+    *weights, shorter = (_taken(column, places) for column in columns)
+    tables.append(Table(contexts, tokens, *weights))
+    suffixes.append(shorter)
+    indexes.append(index_of(tables[-1], indexes, alphabet))
 
 
 def _rows(indexes: Sequence[Index], ids: Int[np.ndarray, "order rows"]) -> Rows:
@@ -78,23 +113,55 @@ def _add_parts(listings: list[Listing], indexes: Sequence[Index], ids: np.ndarra
     return len(ids) - 2
 
 
-def _sorted_places(order: int, contexts: Rows, tokens: Rows) -> Rows:
-    keys = contexts.astype(np.uint64) << 32
-    keys |= tokens.astype(np.uint32) * np.uint32(MULTIPLIER)
-    places = np.argsort(keys)
-    ranked = keys.take(places)
-    if len(repeats := np.flatnonzero(ranked[1:] == ranked[:-1])):
-        raise RepeatError(order, *np.flatnonzero(keys == ranked[repeats[0]])[:2])
-    return places
+def _sorted(order: int, contexts: Rows, tokens: Rows, num_contexts: int) -> tuple[Rows, Rows, Rows]:
+    """Where each row comes from, and the keys in the order of an index.
+
+    A lone integer sorts ten times as fast as `argsort`, so a row's place takes over the last bits
+    of its key. The few rows that tie without those bits are sorted again.
+    """
+    shift, mask = 32 - num_contexts.bit_length(), (1 << len(tokens).bit_length()) - 1
+
+    def keys(rows: slice | Rows) -> np.ndarray:
+        return (contexts[rows].astype(np.uint64) << 32 | scrambled(tokens[rows])) << shift
+
+    def pack(rows: slice) -> None:
+        packed[rows] = keys(rows) & ~np.uint64(mask) | np.arange(rows.start, rows.stop, dtype="u8")
+
+    def unpack(rows: slice) -> Rows:
+        some = packed[rows.start : rows.stop + 1]
+        ties = np.flatnonzero(some[1:] ^ some[:-1] <= mask) + rows.start
+        places[rows], ranked[rows] = packed[rows] & mask, packed[rows] >> (32 + shift)
+        return ties
+
+    packed, parts = np.empty(len(tokens), np.uint64), threads.slices(len(tokens))
+    places, ranked = np.empty_like(contexts), np.empty_like(contexts)
+    threads.each(pack, parts)
+    packed.sort()
+    ties = np.concatenate(threads.each(unpack, parts))
+    ties = np.union1d(ties, ties + 1)
+    whole = keys(places[ties])
+    again = np.argsort(whole, kind="stable")
+    places[ties] = places[ties[again]]
+    if len(repeats := np.flatnonzero(np.diff(whole[again]) == 0)):
+        raise RepeatError(order, *places[ties[repeats[0] : repeats[0] + 2]])
+    return places, ranked, _taken(tokens, places)
+
+
+def _taken(column: np.ndarray, places: Rows) -> np.ndarray:
+    result = np.empty(len(places), column.dtype)
+    parts = threads.slices(len(places))
+    threads.each(lambda part: column.take(places[part], out=result[part], mode="clip"), parts)
+    return result
 
 
 def _is_lopsided(tables: Sequence[Table]) -> bool:
     """Whether drawing by rejection could overflow its sums, or take thousands of attempts."""
-    gain, log_backoffs = 0.0, np.array([-np.inf])
+    gain, log_backoffs = 0.0, np.array([-np.inf], np.float32)
     for table in tables:
-        stored = np.bincount(table.contexts, np.exp(table.log_probs), len(log_backoffs))
-        offered = stored + np.exp(np.minimum(log_backoffs, 0))
-        if stored.max(initial=0) > 1.5 or offered.min(initial=1) < 0.01:
+        stored = np.zeros(len(log_backoffs), np.float32)
+        for part in threads.slices(len(table.tokens)):
+            np.add.at(stored, table.contexts[part], np.exp(table.log_probs[part]))
+        if stored.max(initial=0) > 1.5 or ((stored < 0.01) & (log_backoffs < -5)).any():
             return True
-        gain, log_backoffs = gain + log_backoffs.max(initial=0), table.log_backoffs
+        gain, log_backoffs = gain + float(log_backoffs.max(initial=0)), table.log_backoffs
     return bool(gain > 10)

@@ -1,6 +1,6 @@
 """A back-off model as plain tables on the host, for work that changes its size."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,10 +10,10 @@ from jaxtyping import Bool, Float, Int
 
 from jaxlm import devices, threads
 from jaxlm.errors import InputError
-from jaxlm.ngram.index import MISSING, Index, build_index, capacity, tighten
+from jaxlm.ngram.index import MISSING, MULTIPLIER, Index, capacity, with_bounds
 from jaxlm.ngram.model import BackoffModel
 from jaxlm.text.streams import PAD, Alphabet
-from jaxlm.transfers import to_device, to_host
+from jaxlm.transfers import adoptable, to_device, to_host
 
 Rows = Int[np.ndarray, " _rows"]
 
@@ -65,11 +65,27 @@ def model_of(
 
 
 def index_of(table: Table, lower: Sequence[Index], alphabet: Alphabet) -> Index:
-    size = capacity(len(table.tokens))
-    devices.require_memory(32 * size, f"indexing {size:,} n-grams", "Use a smaller model.")
-    contexts, tokens = to_device(table.contexts, size, MISSING), to_device(table.tokens, size, PAD)
-    num_contexts = len(lower[-1].tokens) if lower else alphabet.size
-    return tighten(_build_index(contexts, tokens, num_contexts, alphabet.size))
+    """`build_index` and `tighten` on the host, where no new size needs a compilation."""
+    rows, contexts = len(table.tokens), len(lower[-1].tokens) if lower else alphabet.size
+    size = capacity(rows)
+    devices.require_memory(20 * size, f"indexing {rows:,} n-grams", "Use a smaller model.")
+    starts, buckets = adoptable(contexts + 1, np.int32), adoptable(size + 1, np.int32)
+
+    def bucket(part: slice) -> np.ndarray:
+        start, stop = starts.take(table.contexts[part]), starts[1:].take(table.contexts[part])
+        return start + (scrambled(table.tokens[part]) * (stop - start).astype("u8") >> 32).view(
+            "i8"
+        )
+
+    width = _fill_offsets(starts, table.contexts.__getitem__, rows)
+    window = _fill_offsets(buckets, bucket, rows)
+    firsts, heads = jax.device_put((starts, buckets), may_alias=True)
+    index = Index(to_device(table.tokens, size, PAD), firsts, heads, None, alphabet.size)
+    return with_bounds(index, window, width)
+
+
+def scrambled(tokens: Rows) -> np.ndarray:
+    return tokens.astype(np.uint32) * np.uint32(MULTIPLIER)
 
 
 def restricted(tables: Sequence[Table], kept: Sequence[Bool[np.ndarray, " _rows"]]) -> list[Table]:
@@ -108,9 +124,25 @@ def suffix_rows(index: Index | None, lower: Rows, contexts: Rows, tokens: Rows) 
     """
     if index is None:
         return tokens
-    shorter = np.append(lower, np.int32(MISSING)).take(contexts)
+    shorter = np.empty_like(contexts)
+
+    def fill(part: slice) -> None:
+        rows = lower.take(contexts[part], mode="clip") if len(lower) else MISSING
+        shorter[part] = np.where(contexts[part] == MISSING, MISSING, rows)
+
+    threads.each(fill, threads.slices(len(contexts)))
     return find_rows(index, shorter, tokens)
 
 
-_build_index = jax.jit(build_index, static_argnums=(2, 3))
+def _fill_offsets(offsets: Rows, segments: Callable[[slice], np.ndarray], rows: int) -> int:
+    """Fill in where each run of the rows' sorted segment ids starts. Return the longest run."""
+    offsets[:] = 0
+    for part in threads.slices(rows):
+        if len(ids := segments(part)):
+            offsets[ids[0] + 1 : ids[-1] + 2] += np.bincount(ids - ids[0])
+    longest = int(offsets.max())
+    np.cumsum(offsets, out=offsets)
+    return longest
+
+
 _find = jax.jit(Index.find)

@@ -13,10 +13,10 @@ from jaxlm.errors import InputError
 from jaxlm.text import coding
 from jaxlm.text.assembly import Coded, Rules, assemble
 from jaxlm.text.documents import Document
-from jaxlm.text.lexicon import LINE_END
 from jaxlm.text.normalization import Normalizer
 from jaxlm.text.streams import Alphabet
 from jaxlm.text.tokenizer import Tokenizer
+from jaxlm.text.units import LINE_END
 
 
 def id_tokenizer(alphabet: Alphabet) -> Tokenizer:

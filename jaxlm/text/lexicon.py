@@ -6,8 +6,6 @@ import numpy as np
 import pyarrow as pa
 from jaxtyping import Bool, Int, UInt8, UInt64
 
-# The first of any list of types stands for the end of a line, whatever its name.
-LINE_END = 0
 KEY_BYTES = 16
 
 Keys = UInt64[np.ndarray, "words 2"]
@@ -28,9 +26,9 @@ class Lexicon:
         bounds = np.frombuffer(offsets, np.int64, len(types) + 1)
         text = np.pad(np.frombuffer(data, np.uint8, bounds[-1]), (0, KEY_BYTES))
         self._keys = keys_of(text, bounds[:-1], bounds[1:])
-        self._keys[LINE_END] = _key("\n")
+        self._keys[0, 0] = self._keys[0, 0] or ord("\n")  # an empty slot leads here
         self._bits = len(types).bit_length() + 2
-        self._codes = np.full(1 << self._bits, LINE_END, np.int32)
+        self._codes = np.zeros(1 << self._bits, np.int32)
         codes = np.flatnonzero(self._keys[:, 0])[::-1]
         self._codes[self._slots(self._keys)[codes]] = codes
 
@@ -39,6 +37,10 @@ class Lexicon:
         codes = self._codes.take(self._slots(keys))
         differences = self._keys.take(codes, axis=0) ^ keys
         return np.where(differences[:, 0] | differences[:, 1], np.int32(-1), codes)
+
+    def missed(self) -> Int[np.ndarray, " _types"]:
+        """The types that it may not find."""
+        return np.flatnonzero((self.find(self._keys) < 0) | is_word(self._keys, "\n"))
 
     def _slots(self, keys: Keys) -> Int[np.ndarray, " words"]:
         hashes = keys[:, 0] * _MULTIPLIERS[0] + keys[:, 1] * _MULTIPLIERS[1]

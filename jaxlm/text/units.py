@@ -8,14 +8,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from jaxtyping import Bool, Int, UInt8
 
-from jaxlm.text.lexicon import KEY_BYTES, LINE_END, Keys, Lexicon, is_word, keys_of
+from jaxlm.text.lexicon import KEY_BYTES, Keys, Lexicon, is_word, keys_of
 
+# The first of any list of types stands for the end of a line.
+LINE_END = 0
 UNITS = ("word", "char", "byte")
 BLANKS = " \t\0"
 NOTHING = pa.array([], pa.large_string())
 
 # Small enough that a chunk's arrays stay in the cache.
-_CHUNK_BYTES = 1 << 19
+_CHUNK_BYTES = 1 << 20
 
 
 class Chunk(NamedTuple):
@@ -39,7 +41,7 @@ class Piece(NamedTuple):
 
 
 class Fields(NamedTuple):
-    """The runs between blanks in some padded `data`. A line's end is one too."""
+    """The runs between blanks in some lines. `data` goes on for `KEY_BYTES` after them."""
 
     data: UInt8[np.ndarray, " bytes"]
     starts: Int[np.ndarray, " fields"]
@@ -49,12 +51,21 @@ class Fields(NamedTuple):
         return keys_of(*self)
 
     def only(self, which: np.ndarray) -> "Fields":
-        return Fields(self.data, self.starts.take(which), self.stops.take(which))
+        return Fields(self.data, *(x.take(which, mode="clip") for x in self[1:]))
 
     def strings(self) -> pa.Array:
-        bounds = np.full(2 * len(self.starts) + 1, len(self.data))
-        bounds[:-1:2], bounds[1::2] = self.starts, self.stops
-        return strings(self.data, bounds).take(np.arange(0, len(bounds) - 1, 2))
+        return strings(self.data, self._bounds()).take(np.arange(0, 2 * len(self.starts), 2))
+
+    def spaced(self) -> pa.Array:
+        """Without a copy: each field, and a null for what lies between it and the next."""
+        size = len(self.starts)
+        buffers = self._bounds(), self.data, np.full(size // 4 + 1, 0b01010101, np.uint8)
+        return pa.LargeStringArray.from_buffers(2 * size, *map(pa.py_buffer, buffers), size)
+
+    def _bounds(self) -> Int[np.ndarray, " bounds"]:
+        bounds = np.empty(2 * len(self.starts) + 1, np.int64)
+        bounds[:-1:2], bounds[1::2], bounds[-1] = self.starts, self.stops, len(self.data)
+        return bounds
 
 
 def chunks(data: bytes) -> Iterator[Chunk]:
@@ -66,15 +77,23 @@ def chunks(data: bytes) -> Iterator[Chunk]:
 
 
 def fields(chunk: Chunk) -> tuple[Fields, Int[np.ndarray, " lines"]]:
-    """Also which of them end the lines."""
-    data = np.pad(np.frombuffer(chunk.data, np.uint8)[chunk.start : chunk.stop], (1, KEY_BYTES))
-    ends = data == ord("\n")
-    inside = ~(ends | (data == ord(" ")) | (data == ord("\t")) | (data == 0))
-    apart = ~(inside[1:] & inside[:-1])
-    filled = inside | ends
-    starts = np.flatnonzero(filled[1:] & apart) + 1
-    stops = np.flatnonzero(filled[:-1] & apart) + 1
-    return Fields(data, starts, stops), np.flatnonzero(ends.take(starts))
+    """Also how many each line has."""
+    size = chunk.stop - chunk.start
+    data = np.empty(size + KEY_BYTES, np.uint8)
+    data[:size] = np.frombuffer(chunk.data, np.uint8, size, chunk.start)
+    stops = np.flatnonzero(data[:size] <= ord(" "))
+    marks = data.take(stops)
+    parting = (marks == ord(" ")) | (marks == ord("\n")) | (marks == ord("\t")) | (marks == 0)
+    if not parting.all():
+        stops, marks = stops[parting], marks[parting]
+    starts = np.empty_like(stops)
+    starts[:1] = 0
+    np.add(stops[:-1], 1, out=starts[1:])
+    found, ends = Fields(data, starts, stops), np.flatnonzero(marks == ord("\n")) + 1
+    if not (filled := starts < stops).all():
+        places = np.flatnonzero(filled)
+        found, ends = found.only(places), np.searchsorted(places, ends)
+    return found, np.diff(ends, prepend=0)
 
 
 def find_words(
@@ -89,20 +108,19 @@ def find_words(
 
 
 def words(chunk: Chunk, lexicon: Lexicon) -> Piece:
-    found, last = fields(chunk)
-    keys, first = found.keys(), np.append(0, last + 1)[:-1]
+    found, line_tokens = fields(chunk)
+    keys, after = found.keys(), np.cumsum(line_tokens)
     codes, fresh = find_words(found, keys, lexicon)
+    first, strays = after - line_tokens, np.zeros(len(after), bool)
     opens, closes = is_word(keys, "<s>"), is_word(keys, "</s>")
-    strays = np.zeros(len(last), bool)
     if (markers := opens | closes).any():
-        wrapped = opens[first] & closes[last - 1]
-        line_markers = np.add.reduceat(markers, first, dtype=np.int64)
+        wrapped = (line_tokens > 1) & opens.take(first, mode="clip") & closes.take(after - 1)
+        line_markers = np.diff(np.searchsorted(np.flatnonzero(markers), after), prepend=0)
         strays, codes = line_markers != 2 * wrapped, codes[~markers]
-        line_tokens = last - first - line_markers
-        first, last = first + wrapped, last - wrapped
-    else:
-        line_tokens = last - first
-    line_bytes = np.where(line_tokens > 0, found.stops[last - 1] - found.starts[first], 0) + 1
+        first, after, line_tokens = first + wrapped, after - wrapped, line_tokens - line_markers
+    line_bytes, filled = np.ones_like(after), np.flatnonzero(line_tokens)
+    line_bytes[filled] += found.stops[after[filled] - 1] - found.starts[first[filled]]
+    codes = np.insert(codes, np.cumsum(line_tokens), LINE_END)
     return Piece(codes, fresh, line_tokens, line_bytes, strays)
 
 

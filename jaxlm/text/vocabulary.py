@@ -9,9 +9,8 @@ import pyarrow.compute as pc
 from jaxtyping import Int
 
 from jaxlm.errors import InputError
-from jaxlm.text.lexicon import LINE_END
 from jaxlm.text.normalization import Normalizer
-from jaxlm.text.units import BLANKS
+from jaxlm.text.units import BLANKS, LINE_END
 
 # Word and character vocabularies start with these two, in this order.
 RESERVED = ("</s>", "<unk>")

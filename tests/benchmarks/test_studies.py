@@ -19,7 +19,7 @@ WORKS = {
     "counting": 2,
     "devices": 5,
     "limits": 9,
-    "peers": 9,
+    "peers": 11,
     "sweeps": 2,
     "tricks": 3,
 }

@@ -43,9 +43,9 @@ def test_standard_input_is_not_overwritten(folder):
     assert (done.returncode, "would overwrite" in done.stderr) == (1, True)
 
 
-def test_a_closed_pipe_is_quiet():
-    with subprocess.Popen(
-        [*COMMAND, "eval", "model", "text", "--device", "cpu"], **PIPES
-    ) as process:
+@pytest.mark.parametrize("command", ["eval model text", "score model many.jsonl --field text"])
+def test_a_closed_pipe_is_quiet(command):
+    Path("many.jsonl").write_text('{"text": "the cat"}\n' * 9999)
+    with subprocess.Popen([*COMMAND, *command.split(), "--device", "cpu"], **PIPES) as process:
         process.stdout.close()
-        assert process.stderr.read() == ""
+        assert (process.stderr.read(), process.wait()) == ("", 141)

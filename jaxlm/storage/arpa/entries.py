@@ -27,11 +27,10 @@ class Entries(NamedTuple):
 
 def parse(name: str, order: int, block: Block) -> tuple[Entries, Fields]:
     """Also the words: the first of every entry, then the second, and so on."""
-    found, last = fields(Chunk(block.data, 0, len(block.data)))
-    widths = np.diff(last, prepend=-1) - 1
+    found, widths = fields(Chunk(block.data, 0, len(block.data)))
     filled = np.flatnonzero(widths)
-    widths, first = widths.take(filled), (last - widths).take(filled)
-    lines = filled + block.first_line
+    widths = widths.take(filled)
+    first, lines = np.cumsum(widths) - widths, filled + block.first_line
     if (wrong := (widths <= order) | (widths > order + 2)).any():
         row = wrong.argmax()
         text = shown(block.data.split(b"\n")[filled[row]])
@@ -55,11 +54,12 @@ def parse(name: str, order: int, block: Block) -> tuple[Entries, Fields]:
 
 def _numbers(found: Fields) -> Float[np.ndarray, " fields"]:
     """NaN from the first field that is not a number."""
-    texts = found.strings()
+    texts = found.spaced()
 
     def convert(start: int, stop: int) -> np.ndarray:
         try:
-            return texts[start:stop].cast(pa.float32()).to_numpy()
+            numbers = texts[2 * start : 2 * stop].cast(pa.float32())
+            return np.frombuffer(numbers.buffers()[1], np.float32, len(numbers))[::2]
         except (pa.ArrowInvalid, UnicodeError):  # its message quotes the field
             middle = (start + stop) // 2
             head = convert(start, middle) if middle > start else np.full(1, np.nan, np.float32)
@@ -67,7 +67,7 @@ def _numbers(found: Fields) -> Float[np.ndarray, " fields"]:
                 return np.pad(head, (0, stop - start - len(head)), constant_values=np.nan)
             return np.concatenate([head, convert(middle, stop)])
 
-    return convert(0, len(texts))
+    return convert(0, len(found.starts))
 
 
 def _text(found: Fields, n: int | np.integer) -> str:

@@ -12,8 +12,8 @@ from jaxlm.limits import MAX_ORDER
 from jaxlm.text.decoding import Block, blocks
 from jaxlm.text.sources import Source
 
-# Small enough that a block's arrays stay in the cache.
-_BLOCK_BYTES = 1 << 19
+# With smaller blocks, the threads lose more in passing the GIL than they gain from the cache.
+_BLOCK_BYTES = 1 << 21
 _MARK = re.compile(rb"[ \t]*(\\.*)\n")
 _COUNT = re.compile(rb"\s*ngram\s+(\d{1,9})\s*=\s*(\d{1,30})\s*")
 
@@ -32,7 +32,9 @@ class _Mark(NamedTuple):
     line: int
 
 
-def bad_line(name: str, line: int, cause: str, remedy: str = "Mend the line") -> InputError:
+def bad_line(
+    name: str, line: int | np.integer, cause: str, remedy: str = "Mend the line"
+) -> InputError:
     return InputError(f"{name}, line {line}: {cause}. {remedy}, or write the ARPA file again.")
 
 

@@ -22,7 +22,7 @@ from jaxlm.storage.names import NO_ZEROS_IN_ARPA
 from jaxlm.text import compression
 from jaxlm.text.tokenizer import Tokenizer
 
-_BLOCK_ROWS = 1 << 15
+_BLOCK_ROWS = 1 << 17
 # For each token of the n-grams whose text is held: those of two orders.
 _PEAK_BYTES = 24
 

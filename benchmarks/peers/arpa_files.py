@@ -1,0 +1,57 @@
+"""Read and write the corpus's model as ARPA, beside KenLM. Every result then scores a probe."""
+
+import json
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jaxlm
+from benchmarks import workloads
+from benchmarks.bench import Bench
+from benchmarks.peers.against_kenlm import command, kenlm_on, probe_of
+from benchmarks.variants import Timed, Variant
+
+
+def run(bench: Bench) -> None:
+    """After `against_kenlm.build`, which leaves the model. The work is the host's on any device."""
+    if bench.device != "cpu":
+        return
+    kenlm = kenlm_on(bench, "arpa", bench.corpus)
+    probe, saved = probe_of(kenlm, bench.corpus), kenlm.text.with_name("corpus.jaxlm")
+    read, written = saved.with_stem("converted"), saved.with_name("written.arpa")
+    loaded = cache(lambda: jaxlm.TextModel.load(saved))
+    model: Any = loaded().model
+    ngrams = int(model.sizes.sum())
+    del model
+
+    def likelihood(path: Path) -> float:
+        return json.loads(command(bench, "eval", path, probe).output)["log_likelihood"]
+
+    def converting(source: Path, target: Path) -> Variant:
+        def convert() -> Timed:
+            target.unlink(missing_ok=True)
+            done = command(bench, "convert", source, target)
+            return Timed(target, done.seconds, done.peak_bytes)
+
+        return Variant(convert, ngrams, answer=likelihood, cold=True)
+
+    def save() -> Path:
+        loaded().save(own := saved.with_name("written-here.arpa"))
+        return own
+
+    options: dict[str, Any] = {"unit": "n-gram", "order": workloads.order(bench)}
+    try:
+        variants = {
+            "jaxlm": Variant(save, ngrams, answer=likelihood, cold=True),
+            "jaxlm, the whole command": converting(saved, written),
+            "lmplz's ARPA step": kenlm.printing(ngrams, likelihood),
+        }
+        bench.race("write ARPA", variants, **options)
+        loaded.cache_clear()
+        theirs = kenlm.reading(ngrams, probe)
+        source = kenlm.arpa if kenlm.arpa.exists() else written
+        variants = {"jaxlm": converting(source, read), "build_binary": theirs}
+        bench.race("ARPA to a saved model", variants, **options)
+    finally:
+        for path in read, *saved.parent.glob("written*.arpa"):
+            path.unlink(missing_ok=True)

@@ -1,0 +1,110 @@
+"""`jaxlm score` as a filter."""
+
+import datetime
+import gzip
+import json
+import sys
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import jaxlm
+from jaxlm.text import reading, sources, tables
+from tests.cli.running import run
+
+LINES = [
+    '{"id": 12345678901234567890.10, "text": "the cat sat\\n\\na dog ran\\n", "by": "é"}',
+    '{"text":""}',
+    '{"text": "hill hill hill"}',
+]
+SCORE = "score", "model", "--field", "text"
+
+
+@pytest.fixture(autouse=True, params=[1, 1 << 22], ids=["a record a part", "one part"])
+def parts(request, monkeypatch):
+    monkeypatch.setattr(reading, "_PART_BYTES", request.param)
+    monkeypatch.setattr(sources, "_HEAD_BYTES", min(64 * request.param, 1 << 16))
+
+
+def test_records_come_back_as_they_were_with_their_scores():
+    done = run(*SCORE, "--per-token", stdin="\n".join(LINES))
+    for line, printed in zip(LINES, done.out.splitlines(), strict=True):
+        assert printed.startswith(line[:-1] + ', "log_prob": ')
+    a, b, blank, hills = (
+        jaxlm.TextModel.load("model").score("the cat sat\na dog ran\n\nhill hill hill").log_prob
+    )
+    assert [row["log_prob"] for row in done.rows] == pytest.approx([a + b, blank, hills])
+    assert [row["tokens"] for row in done.rows] == [8, 1, 4]
+    assert [entry["token"] for entry in done.rows[2]["per_token"]] == ["hill"] * 3 + ["</s>"]
+
+    Path("t.jsonl").write_text("\n".join(LINES), "utf-8")
+    whole = jaxlm.TextModel.load("model").score(jaxlm.read_text("t.jsonl", field="text"))
+    assert whole.perplexity == pytest.approx([row["perplexity"] for row in done.rows])
+
+
+def test_the_bounds_filter():
+    rows = sorted(run(*SCORE, stdin="\n".join(LINES)).rows, key=lambda row: row["perplexity"])
+    bounds = (
+        "--min-perplexity",
+        rows[1]["perplexity"] - 0.01,
+        "--max-perplexity",
+        rows[1]["perplexity"] + 0.01,
+    )
+    done = run(*SCORE, *bounds, stdin="\n".join(LINES))
+    assert (done.rows, "Kept 1 of 3." in done.err) == (rows[1:2], True)
+    plain = run("score", "model", "--max-perplexity", 5, stdin="hill hill\nthe  cat sat\n")
+    assert [line.split("\t")[4:] for line in plain.out.splitlines()] == [["the  cat sat"]]
+
+
+def test_bad_records():
+    text = "\n".join([LINES[0], "{oops", '{"text": "a </s> b"}', LINES[2]])
+    refused, skipped = run(*SCORE, stdin=text), run(*SCORE, "--skip-bad", stdin=text)
+    assert (refused.status, "standard input, line 2: not JSON" in refused.err) == (1, True)
+    assert skipped.rows == run(*SCORE, stdin="\n".join(LINES[::2])).rows
+    assert "Skipped 2 bad records" in skipped.err
+    assert run(*SCORE, "--skip-bad", stdin='{"body": "a"}').status == 1
+
+
+def test_no_field_is_overwritten():
+    line = '{"text": "the", "tokens": 7}'
+    assert "already has a field 'tokens'" in run(*SCORE, stdin=line).err
+    (row,) = run(*SCORE, "--prefix", "lm_", stdin=line).rows
+    assert (row["tokens"], row["lm_tokens"]) == (7, 2)
+
+
+def test_other_tables_come_back_as_json_lines():
+    columns = {"text": ["the"], "on": [datetime.date(2020, 1, 2)], "raw": [b"\xff"], "x": [1e999]}
+    pq.write_table(pa.table(columns), "t.parquet")
+    Path("t.csv").write_text("text,on\nthe,2020-01-02\n")
+    (parquet,), (csv,) = (run(*SCORE, name).rows for name in ("t.parquet", "t.csv"))
+    assert parquet == csv | {"raw": "/w==", "x": None}
+
+
+def test_plain_text_in_parts():
+    Path("saved").write_bytes(
+        gzip.compress(Path("text").read_text().replace("\n", " \r\n").encode("utf-16"))
+    )
+    assert run("score", "model", "saved").out == run("score", "model", "text").out != ""
+    Path("bad").write_bytes(b"the cat\n" * 9 + b"caf\xe9\n")
+    assert "bad, line 10: not valid UTF-8" in run("score", "model", "bad").err
+    assert "line 10: <s>" in run("score", "model", stdin="the cat\n" * 9 + "<s>").err
+
+
+def test_records_are_printed_before_later_ones_are_read(monkeypatch):
+    monkeypatch.setattr(reading, "_PART_BYTES", 1000)
+    monkeypatch.setattr(tables, "_BLOCK_BYTES", 1000)
+    monkeypatch.setattr(sources, "_HEAD_BYTES", 1000)
+    leads, read = [], sources.Source._read
+
+    def watched(source, size):
+        if source.name == "standard input":
+            leads.append(source._file.tell() // 100 - sys.stdout.getvalue().count("\n"))
+        return read(source, size)
+
+    monkeypatch.setattr(sources.Source, "_read", watched)
+    line = json.dumps({"text": "the cat"}).ljust(99) + "\n"
+    assert len(run(*SCORE, stdin=line * 300).rows) == 300
+    assert len(leads) >= 30
+    assert max(leads) < 30

@@ -1,0 +1,179 @@
+import gzip
+import itertools
+import json
+import math
+import random
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import jaxlm
+from jaxlm import ngram
+from jaxlm.ngram import listing, tables
+from jaxlm.storage.arpa import columns, sections
+from jaxlm.text import sources
+from tests.storage import arpa_reference
+
+FOLDER = Path(__file__).parent.parent / "cases/arpa"
+CASES = json.loads((FOLDER / "expected.json").read_text(encoding="utf-8"))
+GOOD = [case for case in CASES if "log10" in case]
+BAD = {
+    "bad_truncated.arpa": "line 20: .*cut short",
+    "bad_count.arpa": "line 15: 7 entries follow, and the header says 8",
+    "bad_number.arpa": "is not a log10 probability",
+    "bad_nan.arpa": "'nan' is not a log10 probability",
+    "bad_duplicate.arpa": "is on line 19 too",
+    "bad_unlisted_word.arpa": "'cold' is not a unigram",
+    "bad_no_end_marker.arpa": "no </s>",
+}
+TEA = (FOLDER / "unsorted.arpa").read_text()
+SENTENCES = ["tea is hot", "milk is sweet", "cold tea", ""]
+
+
+@pytest.fixture(params=["whole", "in small blocks"])
+def blocks(request, monkeypatch):
+    if request.param != "whole":
+        monkeypatch.setattr(sections, "_BLOCK_BYTES", 13)
+        monkeypatch.setattr(sources, "_HEAD_BYTES", 13)
+        monkeypatch.setattr(columns, "_TRUSTED_ROWS", 1)
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(data, **options):
+        (tmp_path / "m.arpa").write_bytes(data.encode() if isinstance(data, str) else data)
+        return jaxlm.TextModel.load(tmp_path / "m.arpa", **options)
+
+    return load
+
+
+def assert_scores(model, text, sentences):
+    expected = arpa_reference.score(text, sentences)
+    np.testing.assert_allclose(model.score(sentences).log_prob, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("case", GOOD, ids=lambda case: case["file"])
+def test_valid_files(case, blocks):
+    scores = jaxlm.TextModel.load(FOLDER / case["file"]).score(case["sentences"])
+    np.testing.assert_allclose(scores.log_prob / math.log(10), case["log10"], atol=1e-4)
+
+
+@pytest.mark.parametrize("case", [c for c in CASES if c not in GOOD], ids=lambda c: c["file"])
+def test_bad_files(case, blocks):
+    with pytest.raises(jaxlm.InputError, match=BAD[case["file"]]) as refusal:
+        jaxlm.TextModel.load(FOLDER / case["file"])
+    assert f"{case['file']}, line {case['error_line'] or ''}" in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        TEA.encode("utf-16"),
+        TEA.replace("\n", "\r").encode(),
+        TEA.replace("\n", " \t\r\n\r\n").encode("utf-8-sig"),
+        TEA.replace("\n", "\n  ").encode(),
+        b"caf\xe9\n\\by me\n" + TEA.rstrip().encode(),
+        gzip.compress(TEA.encode("utf-16")),
+    ],
+    ids=["utf-16", "old Mac", "Windows and blanks", "indented", "preamble", "packed"],
+)
+def test_files_as_people_save_them(load, data, blocks):
+    assert_scores(load(data), TEA, SENTENCES)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("ngram 1=8", f"ngram 1={10**20}", "line 6: 8 entries follow"),
+        ("ngram 1=8", "ngram 1=7", "line 6: 8 entries follow"),
+        ("ngram 2=", "ngram 3=", "line 3: .* is not `ngram 2=COUNT`"),
+        ("\\2-grams:", "\\3-grams:", r"line 16: .* where \\2-grams: should be"),
+        ("\\end\\", "\\end\\\nmore", r"there is text after \\end"),
+        ("\\end\\", "\\end\\\n\\data\\", r"there is text after \\end"),
+        ("\\data\\", "data", r"no \\data"),
+        ("\tmilk\t", "\ttea\t", "this unigram is on line"),
+        ("\tmilk\t", "\tmilk 1 2\t", "is not a probability, a 1-gram"),
+        ("\tmilk\t-", "\tmilk\tx", "is not a finite back-off weight"),
+        ("\\1-grams:\n-", "\\1-grams:\n", "line 7: .* is not a log10 probability"),
+    ],
+)
+def test_other_faults(load, old, new, message):
+    with pytest.raises(jaxlm.InputError, match=message):
+        load(TEA.replace(old, new))
+
+
+def test_a_kenlm_binary_file(load):
+    with pytest.raises(jaxlm.InputError, match=r"KenLM binary.*Give the ARPA file"):
+        load(b"mmap lm http://kheafield.com/code format version 5\n\0" + bytes(99))
+
+
+def test_words_that_are_not_utf8(load):
+    data = TEA.replace("tea", "thé").encode("latin-1")
+    assert_scores(load(data, encoding="latin-1"), TEA.replace("tea", "thé"), ["thé is hot"])
+    with pytest.warns(UserWarning, match="not UTF-8.*--encoding"):
+        assert_scores(load(data), TEA, ["milk is hot"])
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_list_of_ngrams(load, seed):
+    """Contexts and suffixes are missing at every order, and the markers stand anywhere."""
+    rng = random.Random(seed)
+    words = ["a", "b", "c" * 17, "c" * 18, "<unk>", "<s>", "</s>"]
+    grams = [(word,) for word in words]
+    for order in range(2, 6):
+        grams += rng.sample([*itertools.product(words, repeat=order)], min(3**order, 150))
+    rng.shuffle(grams)
+    text = arpa_reference.write({g: (-rng.random(), rng.uniform(-1, 0.3)) for g in grams}, 5)
+    sentences = [" ".join(rng.choices(words[:5], k=rng.randrange(9))) for _ in range(200)]
+    model = load(text)
+    assert_scores(model, text, sentences)
+
+
+def test_parts_that_are_missing_are_added(tmp_path):
+    for name, gram in ("missing_context", ("tea", "is")), ("missing_suffix", ("is", "hot")):
+        jaxlm.TextModel.load(FOLDER / f"{name}.arpa").save(tmp_path / "out.arpa")
+        before, _ = arpa_reference.parse((FOLDER / f"{name}.arpa").read_text())
+        after, _ = arpa_reference.parse((tmp_path / "out.arpa").read_text())
+        assert after.keys() - before.keys() == {gram}
+        assert after[gram] == pytest.approx((before[gram[:1]][1] + before[gram[1:]][0], 0))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {("a",): (0, 0), ("b",): (0, 0), ("</s>",): (0, 0)},
+        {("<s>",): (0, 25), ("<s>", "b"): (-1, 0), ("<s>", "</s>"): (-1, 0)},
+        {("<s>",): (0, -12), ("<s>", "a"): (-12, 0)},
+    ],
+    ids=["below one", "far above one", "vast back-off", "far below one"],
+)
+def test_sampling_renormalises(load, changes, tmp_path):
+    grams = {("<s>",): (0, 0), ("</s>",): (-1, 0), ("a",): (-0.5, 0), ("b",): (-0.8, 0)}
+    load(arpa_reference.write(grams | {("<s>", "a"): (-1, 0)} | changes, 2)).save(tmp_path / "m")
+    model = jaxlm.TextModel.load(tmp_path / "m").model
+    drawn = jaxlm.sample(model, jax.random.key(0), 4000, max_length=1)[:, 0]
+    expected = jax.nn.softmax(jaxlm.next_log_probs(model))
+    np.testing.assert_allclose(np.bincount(drawn, minlength=4) / 4000, expected, atol=0.03)
+    assert (model._sampler() is None) == bool(changes)
+
+
+def test_the_host_indexes_as_the_device_does():
+    stream = np.random.default_rng(0).zipf(1.3, 150_000).clip(max=3000).astype(np.int32) - 1
+    alphabet = jaxlm.Alphabet(3000)
+    model = ngram.estimate(ngram.count(stream, alphabet, 3))
+    for ours, theirs in zip(
+        tables.model_of(tables.tables_of(model), alphabet)._indexes, model._indexes, strict=True
+    ):
+        assert jax.tree.all(jax.tree.map(np.array_equal, ours, theirs))
+
+
+def test_sorting_keys_too_long_for_one_word():
+    rng = np.random.default_rng(0)
+    contexts = rng.choice(np.int32([0, 5, 2**31 - 2]), 100_000)
+    tokens = rng.permutation(2**20)[:100_000].astype(np.int32)
+    places, *keys = listing._sorted(2, contexts, tokens, 2**31 - 1)
+    expected = np.lexsort([tables.scrambled(tokens), contexts])
+    np.testing.assert_array_equal([places, *keys], [expected, contexts[places], tokens[places]])

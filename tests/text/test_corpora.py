@@ -1,0 +1,214 @@
+"""Corpora as they are kept: compressed, in folders, and in tables."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import os
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxlm
+from jaxlm.text import decoding, reading, sources, tables
+from jaxlm.text.corpora import encode_corpus
+from jaxlm.text.documents import Document
+
+PACKERS = {
+    "gzip": gzip.compress,
+    "bzip2": bz2.compress,
+    "xz": lzma.compress,
+    "zstd": lambda data: pa.compress(data, "zstd", asbytes=True),
+}
+TEXTS = ['a "b", c', "d é\r\n\ne\rf", "", "g"]
+WORDS = 'a "b", c </s> | d é </s> e </s> f </s> | g </s>'
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def words(*paths, **options):
+    """With a bar for padding."""
+    tokenizer, stream = jaxlm.tokenize(jaxlm.read_text(*paths, **options))
+    return " ".join(token or "|" for token in tokenizer.tokens(stream))
+
+
+def table(kind):
+    rows = [{"id": n, "text": text} for n, text in enumerate(TEXTS)]
+    if kind == "jsonl":
+        return "".join(json.dumps(row) + "\n\n" for row in rows).encode()
+    if kind == "parquet":
+        pq.write_table(pa.Table.from_pylist(rows), file := io.BytesIO(), row_group_size=3)
+        return file.getvalue()
+    csv.writer(text := io.StringIO()).writerows([rows[0], *(row.values() for row in rows)])
+    return text.getvalue().encode("utf-8-sig")
+
+
+@pytest.mark.parametrize("codec", PACKERS)
+def test_compressed_whatever_the_name(codec, monkeypatch):
+    data = PACKERS[codec](b"a b\n" * 50) + PACKERS[codec](b"c\n")
+    Path("corpus").write_bytes(data)
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data)))
+    assert words("corpus") == words("-") == "a b </s> " * 50 + "c </s>"
+    Path("corpus").write_bytes(data[:-3])
+    with pytest.raises(jaxlm.InputError, match=f"corpus: its {codec} data is damaged or cut"):
+        words("corpus")
+
+
+def test_a_folder():
+    os.makedirs("corpus/b")
+    files = {"c": b"c", "a": gzip.compress(b"a"), "b/1": b"b", "empty": b"", ".x": b"x", "_y": b"y"}
+    for name, data in files.items():
+        Path("corpus", name).write_bytes(data)
+    os.symlink("..", "corpus/b/circle")
+    assert words("corpus").split(" | ") == ["a </s>", "b </s>", "c </s> |"]
+    os.mkdir("bare")
+    with pytest.raises(jaxlm.InputError, match="bare holds no files"):
+        words("bare")
+
+
+@pytest.mark.parametrize("part", [1, 1 << 20])
+@pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])
+def test_a_record_is_a_document(kind, part, monkeypatch):
+    monkeypatch.setattr(reading, "_PART_BYTES", part)
+    monkeypatch.setattr(tables, "_BLOCK_BYTES", part)
+    for name, data in (f"t.{kind}", table(kind)), ("unnamed", gzip.compress(table(kind))):
+        Path(name).write_bytes(data)
+        assert words(name, field="text").replace("| |", "|") == WORDS
+        with pytest.raises(jaxlm.InputError, match=r"--field.* 'id', 'text'"):
+            words(name, field="body")
+    with pytest.raises(jaxlm.InputError, match=r"not plain text.* --field: one of 'id', 'text'"):
+        words(f"t.{kind}")
+
+
+def test_records_by_character_and_by_byte():
+    Path("t.jsonl").write_bytes(table("jsonl"))
+    text = jaxlm.read_text("t.jsonl", field="text")
+    tokenizer, stream = jaxlm.tokenize(text, unit="char")
+    assert tokenizer.decode(stream) == ['a "b", c', "d é", "e", "f", "g"]
+    assert encode_corpus(tokenizer, text)[1] == 9 + 5 + 2 + 2 + 2
+    expected = [n for record in TEXTS for n in (*record.encode(), 10, jaxlm.PAD)][:-1]
+    assert jaxlm.tokenize(text, unit="byte")[1].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "field"),
+    [
+        ("t.tsv", b'label\ttext\n1\t"a b\n', "text"),
+        ("t.tsv", b'1\t"a b\n', "2"),
+        ("t.csv", b'label;text\r1;"""a b"', "text"),
+        ("t.csv", 'text\n"""a b"'.encode("utf-16"), "text"),
+        ("t.json", '{"page": {"text": "\\"a b"}}'.encode("utf-16"), "page.text"),
+    ],
+)
+def test_other_tables(name, data, field):
+    Path(name).write_bytes(data)
+    assert words(name, field=field) == '"a b </s>'
+
+
+@pytest.mark.parametrize(
+    ("name", "bad", "cause"),
+    [
+        ("t.jsonl", b'{"text": "x"', "not JSON"),
+        ("t.jsonl", b"[" * 100_000, "not JSON"),
+        ("t.jsonl", b'"x"', "not a JSON object"),
+        ("t.jsonl", b'{"body": "x"}', "no --field 'text' among 'body'"),
+        ("t.jsonl", b'{"text": null}', "'text' is None, not a string"),
+        ("t.jsonl", b'{"text": "\\ud800"}', "lone surrogate"),
+        ("t.jsonl", b'{"text": "caf\xe9"}', "not valid UTF-8"),
+        ("t.jsonl", b'{"text": "x\\ny <s> z"}', "<s> and </s>"),
+        ("t.csv", b"x,y", "2 columns, where the first row has 1"),
+        ("t.csv", b'"x"y', "not CSV"),
+        ("t.csv", b"caf\xe9", "not valid UTF-8"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_record_names_its_line_or_is_skipped(name, bad, cause):
+    good = [b'{"text": "a"}', b"", b'{"text": "b"}'] if "json" in name else [b"text", b"a", b"b"]
+    Path(name).write_bytes(b"\n".join([*good[:2], bad, bad, good[2]]))
+    with pytest.raises(jaxlm.InputError, match=f"{name}, line 3: .*{cause}.*--skip-bad"):
+        words(name, field="text")
+    with pytest.warns(UserWarning, match=f"Skipped 2 bad records, from {name}, line 3"):
+        assert words(name, field="text", skip_bad=True) == "a </s> | b </s>"
+
+
+def tar():
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w:gz") as archive:
+        archive.addfile(tarfile.TarInfo("a"))
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("data", "field", "message"),
+    [
+        (b"by me\n\\data\\\nngram 1=3\n", None, "an ARPA model, not a corpus"),
+        (table("jsonl"), None, "is JSON Lines"),
+        (table("parquet"), None, "is Parquet"),
+        (b"id,text\n" + b'1,"a, b"\n' * 4, None, "is CSV"),
+        (b"good\ta fine film\n" * 4, None, "is TSV"),
+        (tar(), None, "a tar archive"),
+        (table("parquet")[:-9], "text", "not a sound Parquet file"),
+        (b'[{"text": "a"},\n{"text": "b"}]', "text", "one JSON value"),
+        (b'text\n"a\nb\n', "text", "line 2: a quotation mark"),
+        (b"\x93NUMPY\x01\x00\x05\x00{'a':", None, "not a sound array"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_is_not_plain_text(data, field, message):
+    Path("corpus").write_bytes(data)
+    with pytest.raises(jaxlm.InputError, match=message):
+        words("corpus", field=field, skip_bad=True)
+
+
+@pytest.mark.parametrize(
+    "text", ["a\tb\n" * 9, "\tan indented line\n" * 9, "yes, sir\n" * 9, "{ a }\n", "a,b\nc\n" * 9]
+)
+def test_what_only_looks_like_a_table(text):
+    Path("corpus").write_text(text)
+    assert jaxlm.read_text("corpus").lines() == text.splitlines()
+
+
+def test_a_named_format():
+    Path("t.csv").write_text("a,b\n")
+    assert words("t.csv", format="text") == "a,b </s>"
+
+
+@given(st.text("ab\r\né😀"), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]), st.integers(4, 9))
+def test_blocks_are_the_decoded_document(text, encoding, size):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sources, "_HEAD_BYTES", 4)
+        source = sources.Source("text", io.BytesIO(text.encode(encoding)), None)
+    found = b""
+    for data, line in decoding.blocks(source, None, size):
+        assert (line, data[-1:]) == (found.count(b"\n") + 1, b"\n")
+        found += data
+    assert found == decoding.decode(Document("text", text.encode(encoding), None))
+
+
+def test_one_line_of_ten_million_tokens():
+    Path("corpus").write_bytes(b"a bb a c " * 2_500_000)
+    tokenizer, stream = jaxlm.tokenize(Path("corpus"))
+    assert np.array_equal(stream, np.append(np.tile(np.int32([2, 3, 2, 4]), 2_500_000), 0))
+    (part,) = reading.read_parts("corpus", None, None, None, reading.Rejects(), raw=False)
+    assert np.array_equal(tokenizer.encode(jaxlm.Text((part.document,))), stream)
+
+
+@pytest.mark.parametrize("unit", ["word", "char"])
+def test_lower_case_and_normal_forms(unit):
+    options = {"unit": unit, "lowercase": True, "normalize": "nfkc"}
+    tokenizer, stream = jaxlm.tokenize("CAFE\u0301 \ufb01n \u3392\nThe", **options)
+    assert tokenizer.decode(stream) == ["café fin mhz", "the"]
+    assert tokenizer.encode("Café FIN MHz\nTHE").tolist() == stream.tolist()
+    assert tokenizer.encode_prompt("CAFE\u0301").tolist() == tokenizer.encode("café")[:-1].tolist()
+    listed = jaxlm.tokenize("É", vocabulary=["É", "é"], **options)[0]
+    assert listed.tokens(range(listed.alphabet.size)) == ["</s>", "<unk>", "é"]
