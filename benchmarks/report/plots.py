@@ -115,7 +115,7 @@ def _tidy(axes: Axes, axis: Any) -> None:
     axis.set_major_formatter(EngFormatter(sep=""))
     axis.set_minor_formatter(NullFormatter())
     if high < 30 * low:
-        axis.set_major_locator(LogLocator(subs=(1, 2, 5)) if high > 4 * low else MaxNLocator(4))
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)) if high > 4 * low else MaxNLocator(3))
     axes.grid(alpha=0.3)
 
 

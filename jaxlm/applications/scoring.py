@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float, Int
 from jaxlm.inference.scoring import SentenceScores, score_tokens, sum_sentences
 from jaxlm.model import Model
 from jaxlm.text.documents import Document
+from jaxlm.text.streams import PAD, sentence_spans
 from jaxlm.text.tokenizer import Tokenizer
 
 
@@ -22,12 +23,20 @@ class Scored(NamedTuple):
     unknown: tuple[int, int]
 
 
-def score_documents(model: Model, tokenizer: Tokenizer, documents: Sequence[Document]) -> Scored:
-    """A record is the sum of its sentences."""
+def score_documents(
+    model: Model, tokenizer: Tokenizer, documents: Sequence[Document], eos: bool
+) -> Scored:
+    """A record is the sum of its sentences. Without `eos`, their ends become padding."""
     stream, _, sentences = tokenizer._encode(documents, keep_blank=True)
     log_probs = score_tokens(model, stream)
     rows = sum_sentences(log_probs, stream, model.alphabet)
     unknown = int(rows.oov.sum()), int(rows.tokens.sum()) - len(rows.tokens)
+    if not eos:
+        ends = stream == model.alphabet.boundary
+        starts, stops = sentence_spans(stream, model.alphabet.boundary)
+        log_probs, stream = np.where(ends, 0, log_probs), np.where(ends, PAD, stream)
+        totals = np.add.reduceat(log_probs, starts, dtype=np.float64)
+        rows = SentenceScores(totals, rows.tokens - ends[stops - 1], rows.oov)
     if sentences is None:
         return Scored(stream, log_probs, rows, np.ones(len(rows.tokens), bool), unknown)
     firsts = (np.cumsum(sentences) - sentences)[sentences > 0]

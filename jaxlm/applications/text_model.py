@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from jaxlm.inference.sampling import sample
 from jaxlm.inference.scoring import SentenceScores, next_log_probs
 from jaxlm.limits import MAX_SEED
 from jaxlm.model import Model
+from jaxlm.ngram.model import BackoffModel
 from jaxlm.storage import models
 from jaxlm.storage.arpa.vocabulary import Tokens
 from jaxlm.storage.atomic import PathLike
@@ -68,10 +70,13 @@ class TextModel:
         stream, num_bytes = encode_corpus(self.tokenizer, text)
         return evaluate(self.model, stream, num_bytes=num_bytes)
 
-    def score(self, text: TextLike) -> SentenceScores:
-        """One score for each line, or each record. A blank one scores as the empty sentence."""
-        text = as_text(text)
-        scored = score_documents(self.model, self.tokenizer, documents(text))
+    def score(self, text: TextLike, *, bos: bool = True, eos: bool = True) -> SentenceScores:
+        """One score for each line, or each record. A blank one scores as the empty sentence.
+
+        Without `bos` a line's first token has no context, and without `eos` its end is not scored.
+        """
+        text, model = as_text(text), self.model if bos else self._without_start
+        scored = score_documents(model, self.tokenizer, documents(text), eos)
         report_skipped(documents(text))
         warn_if_unknown(*scored.unknown, str(text))
         return scored.rows
@@ -92,6 +97,12 @@ class TextModel:
         context = self._encode_prompt(prompt)
         ids = sample(self.model, jax.random.key(seed), count, prompt=context, **options)
         return self.tokenizer._complete(prompt, np.asarray(ids))
+
+    @cached_property
+    def _without_start(self) -> Model:
+        if not isinstance(self.model, BackoffModel):
+            raise InputError("Only an n-gram model can score without a sentence's start; keep bos.")
+        return self.model._without_start()
 
     def _encode_prompt(self, prompt: str) -> np.ndarray:
         ids = self.tokenizer.encode_prompt(prompt)

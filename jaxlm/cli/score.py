@@ -28,6 +28,8 @@ def score(
     per_token: Annotated[
         bool, Option("--per-token", help="Add each token and its log-probability.")
     ] = False,
+    bos: Annotated[bool, Option(help="Whether a line starts a sentence.")] = True,
+    eos: Annotated[bool, Option(help="Whether a line's end is scored.")] = True,
     min_perplexity: Annotated[float, Option(metavar="X", help="Drop what is below.")] = 0,
     max_perplexity: Annotated[float, Option(metavar="X", help="Drop what is above.")] = math.inf,
     prefix: Annotated[
@@ -52,12 +54,13 @@ def score(
     text_model, rejects = models.load(model, tokens), Rejects(reading.skip_bad)
     tokenizer, name = text_model.tokenizer, "standard input" if file == "-" else file
     raw, totals = tokenizer.unit == "byte", Counter[str]()
+    scorer = text_model.model if bos else text_model._without_start
     parts = read_parts(file, reading.encoding, reading.field, reading.format, rejects, raw)
     for document, records in parts:
-        scored = score_documents(text_model.model, tokenizer, [document])
+        scored = score_documents(scorer, tokenizer, [document], eos)
         rows: Any = _rows(scored, tokenizer, per_token)
         perplexities = scored.rows.perplexity
-        passed = (min_perplexity <= perplexities) & (perplexities <= max_perplexity)
+        passed = ~((perplexities < min_perplexity) | (perplexities > max_perplexity))
         if records is not None:
             pairs = compress(zip(compress(records, scored.kept), rows, strict=True), passed)
             lines = [_extended(record, row, prefix, document) for record, row in pairs]

@@ -30,7 +30,7 @@ class SentenceScores:
 
     @property
     def perplexity(self) -> Float[np.ndarray, " sentences"]:
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore", invalid="ignore"):
             return np.exp(-self.log_prob / self.tokens)
 
 

@@ -1,6 +1,6 @@
 """The back-off model that every smoother gives, and its two queries."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import jax
 import jax.numpy as jnp
@@ -75,6 +75,20 @@ class BackoffModel:
             stored = take(self._log_probs[n], start + offsets) + penalties[n]
             result = result.at[tokens].set(stored, mode="drop")
         return result
+
+    def _without_start(self) -> "BackoffModel":
+        """For scoring fragments: a sentence's first token has no context, not even `<s>`."""
+        if self.order == 1:
+            return self
+        (bigrams, *indexes), (backoffs, *others) = self._indexes, self._log_backoffs
+        start, size = bigrams.span(jnp.int32(self.alphabet.boundary))
+        offsets = jnp.arange(len(bigrams.tokens)) - start
+        tokens = jnp.where((offsets >= 0) & (offsets < size), self.alphabet.size, bigrams.tokens)
+        return replace(
+            self,
+            _indexes=(replace(bigrams, tokens=tokens), *indexes),
+            _log_backoffs=(jnp.asarray(backoffs).at[self.alphabet.boundary].set(0), *others),
+        )
 
     def _sampler(self) -> BackoffSampler | None:
         """Its sums take four bytes an n-gram, so they are made on first use, and then kept."""

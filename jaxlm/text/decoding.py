@@ -139,7 +139,7 @@ def _as_utf8(source: Source, encoding: str | None, size: int) -> Iterator[bytes]
 
 def _unified(parts: Iterator[bytes]) -> Iterator[bytes]:
     after_return = False
-    for part in parts:
+    for part in filter(None, parts):
         yield _unify_line_ends(part.removeprefix(b"\n") if after_return else part)
         after_return = part.endswith(b"\r")
 

@@ -13,6 +13,7 @@ import pytest
 import jaxlm
 from jaxlm.text import reading, sources, tables
 from tests.cli.running import run
+from tests.storage import arpa_reference
 
 LINES = [
     '{"id": 12345678901234567890.10, "text": "the cat sat\\n\\na dog ran\\n", "by": "é"}',
@@ -108,3 +109,16 @@ def test_records_are_printed_before_later_ones_are_read(monkeypatch):
     assert len(run(*SCORE, stdin=line * 300).rows) == 300
     assert len(leads) >= 30
     assert max(leads) < 30
+
+
+@pytest.mark.parametrize(("bos", "eos"), [(False, True), (True, False), (False, False)])
+def test_fragments(bos, eos):
+    path, lines = Path(__file__).parent.parent / "cases/arpa/irstlm.arpa", ["the ferry", "", "a x"]
+    expected = arpa_reference.score(path.read_text(), lines, bos, eos)
+    flags = ["--no-bos"] * (not bos) + ["--no-eos"] * (not eos)
+    rows = run("score", path, *flags, "--json", "--per-token", stdin="\n".join(lines)).rows
+    assert [row["log_prob"] for row in rows] == pytest.approx(expected)
+    assert [len(row["per_token"]) for row in rows] == [2 + eos, eos, 2 + eos]
+    assert jaxlm.TextModel.load(path).score(lines, bos=bos, eos=eos).log_prob == pytest.approx(
+        expected
+    )

@@ -17,7 +17,7 @@ def parse(text):
     return grams, order
 
 
-def score(text, sentences):
+def score(text, sentences, bos=True, eos=True):
     """Natural logs."""
     grams, order = parse(text)
     unknown = "<UNK>" if ("<UNK>",) in grams and ("<unk>",) not in grams else "<unk>"
@@ -31,7 +31,7 @@ def score(text, sentences):
     totals = []
     for sentence in sentences:
         known = (w if (w,) in grams else unknown for w in re.findall("[^ \t]+", sentence))
-        words = ("<s>", *known, "</s>")
+        words = ("<s>" if bos else None, *known, *["</s>"] * eos)
         spans = (words[max(n - order + 1, 0) : n + 1] for n in range(1, len(words)))
         totals.append(sum(map(log10, spans)) * math.log(10))
     return totals

@@ -28,6 +28,13 @@ def test_every_released_version_opens(name):
     np.testing.assert_allclose(scores.log_prob, expected[name], atol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["subword-v1.jaxlm", "ids-v1.jaxlm"])
+def test_every_stored_kind_of_tokenizer_opens(name):
+    expected = json.loads((STORED / "tokenizer-scores.json").read_text())[name]
+    scores = jaxlm.TextModel.load(STORED / name).score(list(expected))
+    np.testing.assert_allclose(scores.log_prob, list(expected.values()), atol=1e-4)
+
+
 @pytest.mark.parametrize("unit", ["word", "char", "byte"])
 def test_the_tokenizer_is_inside(tmp_path, unit):
     tokenizer, stream = jaxlm.tokenize("é\v \0 😀 a\nb", unit=unit)

@@ -183,7 +183,7 @@ def test_a_named_format():
     assert words("t.csv", format="text") == "a,b </s>"
 
 
-@given(st.text("ab\r\né😀"), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]), st.integers(4, 9))
+@given(st.text("ab\r\né😀"), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]), st.integers(1, 9))
 def test_blocks_are_the_decoded_document(text, encoding, size):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sources, "_HEAD_BYTES", 4)
