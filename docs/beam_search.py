@@ -22,7 +22,8 @@ def beam_search(lm: jaxlm.Model, heard: jax.Array, weight: float) -> jax.Array:
     def extend(beam: tuple[jax.Array, ...], step: jax.Array) -> tuple[tuple[jax.Array, ...], None]:
         ids, scores = beam
         # A recogniser whose scores depend on the hypotheses would be given `ids` here.
-        fused = heard[step] + weight * jaxlm.score_next(lm, ids, step)
+        # The floor keeps a weight of 0 from meeting minus infinity.
+        fused = heard[step] + weight * jnp.maximum(jaxlm.score_next(lm, ids, step), -1e4)
         ended = (ids == end).any(axis=1, keepdims=True)
         totals = scores[:, None] + jnp.where(ended, heard[step] + stay, fused)
         scores, best = jax.lax.top_k(totals.ravel(), BEAMS)

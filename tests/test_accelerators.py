@@ -40,6 +40,8 @@ class TestLowering:
     def test_scoring_and_sampling(self, platform, name):
         assert "gather" in lower(lambda m, ids: m.log_probs(ids), platform, build(name), STREAM)
 
+        assert "gather" in lower(jaxlm.score_next, platform, build(name), STREAM[None])
+
         def sample(model, key, prompt):
             return jaxlm.sample(model, key, 4, prompt=prompt, top_k=3, top_p=0.9)
 

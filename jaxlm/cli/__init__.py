@@ -77,6 +77,8 @@ def main() -> None:
     """The process: its signals and streams, then `run`."""
     # Exiting by an exception lets a half-written file be removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if sys.stdout is None:
+        _fail(f"Standard output is closed; send it to {os.devnull} instead.")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     run(sys.argv[1:])

@@ -33,5 +33,9 @@ def evaluate(
     """Measure a model's perplexity on text."""
     text = jaxlm.read_text(*input_paths(files), **vars(reading))
     device = start_jax(device)
-    result = models.load(model, tokens).evaluate(text)
+    from jaxlm.text.reading import documents
+
+    text_model = models.load(model, tokens)
+    models.check_numbering(model, tokens, text_model.tokenizer, documents(text))
+    result = text_model.evaluate(text)
     print_record({name: getattr(result, name) for name in _MEASURES} | {"device": device}, as_json)

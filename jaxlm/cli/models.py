@@ -2,7 +2,9 @@
 
 import os
 import shlex
-from typing import Any
+from collections.abc import Iterable
+from dataclasses import astuple
+from typing import TYPE_CHECKING, Any
 
 import jaxlm
 from jaxlm.cli.options import Tokens, flags
@@ -11,6 +13,9 @@ from jaxlm.errors import InputError
 from jaxlm.storage.atomic import check_writable
 from jaxlm.storage.names import is_arpa_name
 
+if TYPE_CHECKING:
+    from jaxlm.text.documents import Document
+
 _OF_IDS = "--boundary", "--unknown", "--vocab-size"
 
 
@@ -18,17 +23,30 @@ def load(path: str, tokens: Tokens, encoding: str | None = None) -> "jaxlm.TextM
     if tokenizer := fixed_tokenizer(tokens):
         return jaxlm.TextModel.load(path, tokenizer=tokenizer, encoding=encoding)
     normal: dict[str, Any] = {"lowercase": tokens.lowercase, "normalize": tokens.normalize}
-    return jaxlm.TextModel.load(path, unit=tokens.unit, encoding=encoding, **normal)
+    text_model = jaxlm.TextModel.load(path, unit=tokens.unit, encoding=encoding, **normal)
+    if tokens.unit == "id" and not _is_model(path):
+        boundary = text_model.model.alphabet.boundary
+        note(f"Taking the id {boundary} as </s>; --boundary and --vocab-size name another.")
+    return text_model
+
+
+def check_numbering(
+    path: str, tokens: Tokens, tokenizer: "jaxlm.Tokenizer", documents: Iterable["Document"]
+) -> None:
+    """The words of an ARPA file get their ids as it is read, so no array can be in those."""
+    arrays = [document.name for document in documents if document.ids is not None]
+    numbered_here = tokens.tokenizer is None and tokenizer.unit in ("word", "char")
+    if arrays and numbered_here and not _is_model(path):
+        raise InputError(
+            f"{arrays[0]} holds ids, and {path} does not say how its tokens are numbered. Give "
+            "--tokenizer, or if they are numbers, --vocab-size and --boundary."
+        )
 
 
 def fixed_tokenizer(tokens: Tokens) -> "jaxlm.Tokenizer | None":
     """The tokenizer, if the options define it without a corpus or an ARPA file."""
     given = flags(tokens)
-    if (
-        tokens.tokenizer is not None
-        and os.path.isfile(tokens.tokenizer)
-        and _is_model(tokens.tokenizer)
-    ):
+    if tokens.tokenizer is not None and _is_model(tokens.tokenizer):
         refuse(given, "another model's tokenizer", *sorted(given.keys() - {"--tokenizer"}))
         from jaxlm.storage import model_file
 
@@ -75,19 +93,8 @@ def save(text_model: "jaxlm.TextModel", out: str, tokens: Tokens, source: str = 
     that the model came from.
     """
     text_model.save(out)
-    tokenizer = text_model.tokenizer
-    if not is_arpa_name(out):
-        return
-    needed = Tokens(**tokenizer._normalizer.settings)
-    given = {} if tokenizer.unit == "word" else {"--unit": tokenizer.unit}
-    if tokenizer.unit == "subword":
-        needed = Tokens(tokenizer=tokens.tokenizer or source)
-        given = flags(tokens) if tokens.tokenizer else {}
-    elif tokenizer.unit == "id":
-        size, boundary, unknown = vars(tokenizer.alphabet).values()
-        needed = Tokens(vocab_size=size, boundary=boundary, unknown=unknown)
-    words = [str(x) for pair in (given | flags(needed)).items() for x in pair if x is not True]
-    if words:
+    needed = _flags_for(text_model.tokenizer, tokens, source) if is_arpa_name(out) else {}
+    if words := [str(x) for pair in needed.items() for x in pair if x is not True]:
         note(f"An ARPA file does not say what its tokens are. Read it with: {shlex.join(words)}")
 
 
@@ -104,8 +111,20 @@ def describe(text_model: "jaxlm.TextModel", path: str) -> dict[str, Any]:
     return record | {name: value for name, value in text_model.notes.items() if name not in record}
 
 
+def _flags_for(tokenizer: "jaxlm.Tokenizer", given: Tokens, source: str) -> dict[str, Any]:
+    if tokenizer.unit == "subword":
+        return flags(given if given.tokenizer else Tokens(tokenizer=source))
+    if tokenizer.unit == "id":
+        size, boundary, unknown = astuple(tokenizer.alphabet)
+        return flags(Tokens("id", vocab_size=size, boundary=boundary, unknown=unknown))
+    unit = None if tokenizer.unit == "word" else tokenizer.unit
+    return flags(Tokens(unit, **tokenizer._normalizer.settings))
+
+
 def _is_model(path: str) -> bool:
     from jaxlm.text.formats import is_model_file
 
+    if not os.path.isfile(path):
+        return False
     with open(path, "rb") as file:
         return is_model_file(file.read(64))

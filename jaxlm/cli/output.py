@@ -13,14 +13,13 @@ def note(message: str) -> None:
     print(message, file=sys.stderr)
 
 
-def to_json(value: Any) -> str:
-    """Valid JSON, which has no infinity and no NaN."""
+def to_json(value: Any, escaped: bool = True) -> str:
+    """Valid JSON, which has no infinity and no NaN. If it is `escaped`, it is ASCII."""
     try:
-        return json.dumps(value, allow_nan=False, default=_plain)
+        return json.dumps(value, ensure_ascii=escaped, allow_nan=False, default=_plain)
     except ValueError:
-        return json.dumps(
-            json.loads(json.dumps(value, default=_plain), parse_constant=lambda _: None)
-        )
+        finite = json.loads(json.dumps(value, default=_plain), parse_constant=lambda _: None)
+        return json.dumps(finite, ensure_ascii=escaped)
 
 
 def visible(token: str) -> str:
@@ -54,9 +53,7 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
 
 def _plain(value: Any) -> str:
     """What Parquet can hold and JSON cannot."""
-    if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
-    return value.isoformat() if hasattr(value, "isoformat") else str(value)
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
 def _format(value: Any) -> str:

@@ -57,6 +57,7 @@ def prune(
     ] = None,
     *,
     tokens: options.Tokens,
+    encoding: options.Encoding = None,
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
@@ -70,7 +71,7 @@ def prune(
 
     with progress_bar() as show:
         show("reading", 0, 3)
-        whole = models.load(model, tokens)
+        whole = models.load(model, tokens, encoding)
         if not isinstance(whole.model, ngram.BackoffModel):
             raise InputError(f"{model} is not an n-gram model; only those are pruned.")
         show("pruning", 1, 3)

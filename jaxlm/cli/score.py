@@ -1,8 +1,8 @@
 """`jaxlm score`, which reads, scores and prints a part of its input at a time."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import compress
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -20,6 +20,15 @@ if TYPE_CHECKING:
     from jaxlm.text.tables import Row
 
 _COLUMNS = ("log_prob", "tokens", "oov", "perplexity")
+
+
+@dataclass
+class _Totals:
+    scored: int = 0
+    kept: int = 0
+    tokens: int = 0
+    unknown: int = 0
+    tabulated: bool = False
 
 
 def score(
@@ -53,10 +62,11 @@ def score(
 
     text_model, rejects = models.load(model, tokens), Rejects(reading.skip_bad)
     tokenizer, name = text_model.tokenizer, "standard input" if file == "-" else file
-    raw, totals = tokenizer.unit == "byte", Counter[str]()
+    raw, totals = tokenizer.unit == "byte", _Totals()
     scorer = text_model.model if bos else text_model._without_start
     parts = read_parts(file, reading.encoding, reading.field, reading.format, rejects, raw)
     for document, records in parts:
+        models.check_numbering(model, tokens, tokenizer, [document])
         scored = score_documents(scorer, tokenizer, [document], eos)
         rows: Any = _rows(scored, tokenizer, per_token)
         perplexities = scored.rows.perplexity
@@ -69,18 +79,21 @@ def score(
                 texts = _texts(document, scored, tokenizer)
                 rows = (row | {"text": text} for row, text in zip(rows, texts, strict=True))
             lines = [*map(to_json if as_json else _tabulate, compress(rows, passed))]
-            totals["tabulated"] += not as_json
+            totals.tabulated = not as_json
         print("\n".join([*lines, ""]), end="", flush=True)
-        unknown, seen = scored.unknown
-        totals.update(scored=len(passed), kept=len(lines), unknown=unknown, tokens=seen)
+        totals.scored += len(passed)
+        totals.kept += len(lines)
+        totals.unknown += scored.unknown[0]
+        totals.tokens += scored.unknown[1]
 
+    cause = "all its records are bad" if rejects.count else "it is empty"
     rejects.report()
-    if not totals["scored"]:
-        raise InputError(f"There is nothing to score in {name}: it is empty. Give some text.")
-    warn_if_unknown(totals["unknown"], totals["tokens"], name)
-    kept = f" Kept {totals['kept']:,} of {totals['scored']:,}." * bounded
-    columns = f" Columns: {', '.join(_COLUMNS + ('text',) * bounded)}."
-    note(f"Scored on {device}.{kept}{columns if totals['tabulated'] else ''}")
+    if not totals.scored:
+        raise InputError(f"There is nothing to score in {name}: {cause}. Give some text.")
+    warn_if_unknown(totals.unknown, totals.tokens, name)
+    kept = f" Kept {totals.kept:,} of {totals.scored:,}." * bounded
+    columns = f" Columns: {', '.join(_COLUMNS + ('text',) * bounded)}." * totals.tabulated
+    note(f"Scored on {device}.{kept}{columns}")
 
 
 def _rows(
@@ -112,7 +125,8 @@ def _extended(record: "Row", row: dict[str, Any], prefix: str, document: "Docume
             f"{document.name} already has a field {taken[0]!r}; give the new ones a --prefix, "
             "such as lm_."
         )
-    return f"{(record.line or to_json(record.fields))[:-1]}, {to_json(added)[1:]}"
+    line = record.line or to_json(record.fields, escaped=False)
+    return f"{line[:-1]}, {to_json(added)[1:]}"
 
 
 def _tabulate(row: dict[str, Any]) -> str:

@@ -1,20 +1,25 @@
 """What a decoder asks of a model at each step, as a pure function."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from jaxlm.errors import InputError
 from jaxlm.model import Model, scoring_width
 from jaxlm.text.streams import PAD
 
+Integers = jax.typing.ArrayLike | Sequence[Any]
+
 
 def score_next(
     model: Model,
-    hypotheses: Int[jax.typing.ArrayLike, "..."],
-    lengths: Int[jax.typing.ArrayLike, "..."] | None = None,
+    hypotheses: Integers,
+    lengths: Integers | None = None,
     *,
-    candidates: Int[jax.typing.ArrayLike, "..."] | None = None,
+    candidates: Integers | None = None,
 ) -> Float[Array, "..."]:
     """The natural log-probability of every id after each hypothesis: `[*n, length] -> [*n, ids]`.
 
@@ -23,7 +28,9 @@ def score_next(
     its vocabulary. An id that the model lacks scores minus infinity, and in a hypothesis starts
     the sentence anew.
     """
-    ids, size = jnp.asarray(hypotheses, jnp.int32), model.alphabet.size
+    if not isinstance(model, Model):
+        raise InputError(f"A {type(model).__name__} is not a model; of a TextModel, pass `.model`.")
+    ids, size = _integers("hypotheses", hypotheses), model.alphabet.size
     if ids.ndim == 0:
         raise InputError("The hypotheses are one number; give an array with the ids last.")
     *batch, width = ids.shape
@@ -40,7 +47,7 @@ def score_next(
             query = jax.vmap(query)
         return query(windows)
 
-    tokens = jnp.atleast_1d(candidates)
+    tokens = jnp.atleast_1d(_integers("candidates", candidates))
     tokens = _broadcast("candidates", tokens, [*batch, tokens.shape[-1]])
     known = (tokens >= 0) & (tokens < size)
     return jnp.where(known, _score_some(model, windows, jnp.where(known, tokens, 0)), -jnp.inf)
@@ -56,11 +63,22 @@ def _score_some(model: Model, windows: Array, tokens: Array) -> Array:
     return model.log_probs(grams.ravel()).reshape(grams.shape)[..., -1]
 
 
-def _broadcast(name: str, values: jax.typing.ArrayLike, shape: list[int]) -> Array:
+def _integers(name: str, values: Integers) -> Array:
     try:
-        return jnp.broadcast_to(jnp.asarray(values, jnp.int32), shape)
+        array = jnp.asarray(values)
+    except (ValueError, TypeError):
+        array = None
+    if array is None or (array.size and array.dtype.kind not in "iu"):
+        raise InputError(f"The {name} are not an array of integers; give one, padded with PAD.")
+    return array.astype(jnp.int32)
+
+
+def _broadcast(name: str, values: Integers, shape: list[int]) -> Array:
+    array = _integers(name, values)
+    try:
+        return jnp.broadcast_to(array, shape)
     except (ValueError, TypeError):
         raise InputError(
-            f"The {name} have the shape {jnp.shape(values)}; give {tuple(shape)}, or a shape that "
+            f"The {name} have the shape {array.shape}; give {tuple(shape)}, or a shape that "
             "broadcasts to it."
         ) from None

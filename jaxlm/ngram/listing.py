@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -34,14 +33,11 @@ def from_listings(unigrams: Table, listings: Iterable[Listing], alphabet: Alphab
     A context or suffix that is not listed is added with the probability that backing off gives
     it, which changes no score. The orders from there up are then indexed again.
     """
-    assembly = _Assembly([], [unigrams], [unigrams.contexts], [], alphabet)
-    device = devices.current()
+    assembly, device = _Assembly(unigrams, alphabet), devices.current()
 
     def add(listing: Listing) -> None:
         with jax.default_device(device):
-            assembly.listings.append(listing)
-            while len(assembly.indexes) < len(assembly.listings):
-                _advance(*assembly)
+            assembly.add(listing)
 
     # One order is indexed while the next is being made.
     with ThreadPoolExecutor(1) as pool:
@@ -50,43 +46,41 @@ def from_listings(unigrams: Table, listings: Iterable[Listing], alphabet: Alphab
             running.result()
             running = pool.submit(add, listing)
         running.result()
-    model = model_of(assembly.tables, alphabet, assembly.indexes)
-    return replace(model, _lopsided=_is_lopsided(assembly.tables))
+    return model_of(assembly.tables, alphabet, assembly.indexes)
 
 
-class _Assembly(NamedTuple):
-    listings: list[Listing]
-    tables: list[Table]
-    suffixes: list[Rows]
-    indexes: list[Index]
-    alphabet: Alphabet
+class _Assembly:
+    """Tables and their rows' suffixes from order 1 up; listings and indexes from order 2."""
 
+    def __init__(self, unigrams: Table, alphabet: Alphabet) -> None:
+        self.tables, self.suffixes, self.alphabet = [unigrams], [unigrams.contexts], alphabet
+        self.listings: list[Listing] = []
+        self.indexes: list[Index] = []
 
-def _advance(
-    listings: list[Listing],
-    tables: list[Table],
-    suffixes: list[Rows],
-    indexes: list[Index],
-    alphabet: Alphabet,
-) -> None:
-    """Index the next order, or else go back to the lowest that lacks a part of its n-grams."""
-    listing = listings[len(indexes)]
-    contexts, tokens = _rows(indexes, listing.ids[:-1]), listing.ids[-1]
-    shorter = suffix_rows(indexes[-1] if indexes else None, suffixes[-1], contexts, tokens)
-    if (lacking := (contexts == MISSING) | (shorter == MISSING)).any():
-        sound = _add_parts(listings, indexes, listing.ids[:, lacking])
-        del indexes[sound:], tables[sound + 1 :], suffixes[sound + 1 :]
-        return
-    log_probs, lower = listing.log_probs, tables[-1]
-    if len(added := np.flatnonzero(np.isnan(log_probs))):
-        log_probs = log_probs.copy()
-        log_probs[added] = lower.log_backoffs[contexts[added]] + lower.log_probs[shorter[added]]
-    places, contexts, tokens = _sorted(len(listing.ids), contexts, tokens, len(lower.tokens))
-    columns = log_probs, listing.log_backoffs, shorter
-    *weights, shorter = (_taken(column, places) for column in columns)
-    tables.append(Table(contexts, tokens, *weights))
-    suffixes.append(shorter)
-    indexes.append(index_of(tables[-1], indexes, alphabet))
+    def add(self, listing: Listing) -> None:
+        self.listings.append(listing)
+        while len(self.indexes) < len(self.listings):
+            self._advance(self.listings[len(self.indexes)])
+
+    def _advance(self, listing: Listing) -> None:
+        """Index the next order, or else go back to the lowest that lacks a part of its n-grams."""
+        indexes, lower = self.indexes, self.tables[-1]
+        contexts, tokens = _rows(indexes, listing.ids[:-1]), listing.ids[-1]
+        shorter = suffix_rows(indexes[-1] if indexes else None, self.suffixes[-1], contexts, tokens)
+        if (lacking := (contexts == MISSING) | (shorter == MISSING)).any():
+            sound = _add_parts(self.listings, indexes, listing.ids[:, lacking])
+            del indexes[sound:], self.tables[sound + 1 :], self.suffixes[sound + 1 :]
+            return
+        log_probs = listing.log_probs
+        if len(added := np.flatnonzero(np.isnan(log_probs))):
+            log_probs = log_probs.copy()
+            log_probs[added] = lower.log_backoffs[contexts[added]] + lower.log_probs[shorter[added]]
+        places, contexts, tokens = _sorted(len(listing.ids), contexts, tokens, len(lower.tokens))
+        columns = log_probs, listing.log_backoffs, shorter
+        *weights, shorter = (_taken(column, places) for column in columns)
+        self.tables.append(Table(contexts, tokens, *weights))
+        self.suffixes.append(shorter)
+        indexes.append(index_of(self.tables[-1], indexes, self.alphabet))
 
 
 def _rows(indexes: Sequence[Index], ids: Int[np.ndarray, "order rows"]) -> Rows:
@@ -152,16 +146,3 @@ def _taken(column: np.ndarray, places: Rows) -> np.ndarray:
     parts = threads.slices(len(places))
     threads.each(lambda part: column.take(places[part], out=result[part], mode="clip"), parts)
     return result
-
-
-def _is_lopsided(tables: Sequence[Table]) -> bool:
-    """Whether drawing by rejection could overflow its sums, or take thousands of attempts."""
-    gain, log_backoffs = 0.0, np.array([-np.inf], np.float32)
-    for table in tables:
-        stored = np.zeros(len(log_backoffs), np.float32)
-        for part in threads.slices(len(table.tokens)):
-            np.add.at(stored, table.contexts[part], np.exp(table.log_probs[part]))
-        if stored.max(initial=0) > 1.5 or ((stored < 0.01) & (log_backoffs < -5)).any():
-            return True
-        gain, log_backoffs = gain + float(log_backoffs.max(initial=0)), table.log_backoffs
-    return bool(gain > 10)

@@ -25,7 +25,7 @@ class BackoffModel:
     _log_probs: tuple[Float[Array, " _rows"], ...] = field(repr=False)  # orders 1 to n
     _log_backoffs: tuple[Float[Array, " _rows"], ...] = field(repr=False)  # orders 1 to n - 1
     alphabet: Alphabet = field(metadata={"static": True})
-    # An imported model may be too far from summing to one for its sampler.
+    # An imported or pruned model may be too far from summing to one for its sampler.
     _lopsided: bool = field(default=False, repr=False, metadata={"static": True})
 
     @property

@@ -117,7 +117,10 @@ def _normalized(model: BackoffModel, tables: list[Table]) -> list[_Order]:
         backoffs = np.exp(below.log_backoffs, dtype=np.float64) * totals[lower.suffixes]
         totals = np.bincount(table.contexts, probs, size) + backoffs * room
         if not ((totals > 0) & (totals < np.inf)).all():
-            raise InputError("Some context's probabilities cannot be normalised; mend the model.")
+            raise InputError(
+                f"After some {len(orders)}-gram the model's probabilities add up to zero or "
+                "infinity, so it cannot be pruned. Mend that n-gram's back-off weight."
+            )
         probs /= totals[table.contexts]
         orders.append(_Order(table.contexts, suffixes, probs, backoffs / totals, room))
     return orders

@@ -61,7 +61,8 @@ def model_of(
         return tuple(to_device(column, sizes[n], 0) for n, column in enumerate(narrow))
 
     log_probs, log_backoffs = [t.log_probs for t in tables], [t.log_backoffs for t in tables[:-1]]
-    return BackoffModel(tuple(indexes), placed(log_probs), placed(log_backoffs), alphabet)
+    weights = placed(log_probs), placed(log_backoffs)
+    return BackoffModel(tuple(indexes), *weights, alphabet, _is_lopsided(tables))
 
 
 def index_of(table: Table, lower: Sequence[Index], alphabet: Alphabet) -> Index:
@@ -143,6 +144,19 @@ def _fill_offsets(offsets: Rows, segments: Callable[[slice], np.ndarray], rows: 
     longest = int(offsets.max())
     np.cumsum(offsets, out=offsets)
     return longest
+
+
+def _is_lopsided(tables: Sequence[Table]) -> bool:
+    """Whether drawing by rejection could overflow its sums, or take thousands of attempts."""
+    gain, log_backoffs = 0.0, np.array([-np.inf], np.float32)
+    for table in tables:
+        stored = np.zeros(len(log_backoffs), np.float32)
+        for part in threads.slices(len(table.tokens)):
+            np.add.at(stored, table.contexts[part], np.exp(table.log_probs[part], dtype="f4"))
+        if stored.max(initial=0) > 1.5 or ((stored < 0.01) & (log_backoffs < -5)).any():
+            return True
+        gain, log_backoffs = gain + float(log_backoffs.max(initial=0)), table.log_backoffs
+    return bool(gain > 10)
 
 
 _find = jax.jit(Index.find)

@@ -11,7 +11,7 @@ from jaxlm.storage import model_file, tokenizers
 from jaxlm.storage.arpa import reading, writing
 from jaxlm.storage.arpa.vocabulary import Tokens
 from jaxlm.storage.atomic import PathLike
-from jaxlm.storage.names import is_arpa_name
+from jaxlm.storage.names import is_arpa_name, warn_if_kenlm_name
 from jaxlm.text.decoding import check_encoding, preview
 from jaxlm.text.formats import KENLM_SIGNATURE, is_model_file
 from jaxlm.text.sources import open_source
@@ -58,6 +58,7 @@ def save(path: PathLike, model: Model, tokenizer: Tokenizer, notes: Mapping[str,
         writing.write(path, model, tokenizer)
     else:
         model_file.save(path, model, tokenizer, notes)
+        warn_if_kenlm_name(path)
 
 
 def _check_arpa(name: str, head: bytes, encoding: str | None) -> None:

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Int
 
 from jaxlm.errors import InputError
 from jaxlm.limits import check_tokens
-from jaxlm.text.documents import Document, Records
+from jaxlm.text.documents import Document
 from jaxlm.text.streams import PAD
 from jaxlm.text.units import Piece
 
@@ -31,35 +31,26 @@ class Rules(NamedTuple):
     keep_blank: bool
     raw: bool = False
     stray: str = "<s> and </s> may only wrap a whole line, as a pair"
+    remedy: str = "Remove it, or put each sentence on a line of its own"
+
+
+class _Kept(NamedTuple):
+    """One document's share of `Coded`."""
+
+    codes: list[np.ndarray]
+    size: int
+    sentences: Int[np.ndarray, " rows"]
 
 
 def assemble(documents: Sequence[Document], pieces: list[list[Piece]], rules: Rules) -> Coded:
     check_tokens(sum(len(piece.codes) for some in pieces for piece in some))
-    parts, sizes, sentences = [], [], []
-    for document, some in zip(documents, pieces, strict=True):
-        codes, _, *by_line = map(list, zip(*some, strict=True))
-        line_tokens, line_bytes, strays = map(np.concatenate, by_line)
-        kept = (line_tokens > 0) | rules.raw
-        if document.records:
-            firsts = _first_lines(document.data, document.records, rules.raw)
-            kept = _kept_of_records(document.name, document.records, firsts, kept, strays, rules)
-            sentences.append(np.add.reduceat(kept, firsts, dtype=np.int64))
-            tokens = np.add.reduceat(kept * (line_tokens + 1), firsts)
-            stream = np.concatenate(codes, dtype=np.int32)[np.repeat(kept, line_tokens + 1)]
-            codes = [np.insert(stream, np.cumsum(tokens[tokens > 0])[:-1], PAD)]
-        else:
-            if strays.any():
-                raise InputError(
-                    f"{document.name}, line {document.first_line + strays.argmax()}: "
-                    f"{rules.stray}. Remove it, or put each sentence on a line of its own."
-                )
-            kept |= rules.keep_blank
-            sentences.append(np.ones(np.count_nonzero(kept), np.int64))
-            codes = codes if kept.all() else [_without_blank_lines(piece) for piece in some]
-        parts.append(codes)
-        sizes.append(int(line_bytes.sum(where=kept)))
+    kept = [
+        (_of_records if document.records else _of_lines)(document, some, rules)
+        for document, some in zip(documents, pieces, strict=True)
+    ]
     grouped = any(document.records for document in documents)
-    return Coded(join(parts), sizes, np.concatenate(sentences) if grouped else None)
+    sentences = np.concatenate([each.sentences for each in kept]) if grouped else None
+    return Coded(join([each.codes for each in kept]), [each.size for each in kept], sentences)
 
 
 def join(documents: list[list[np.ndarray]]) -> Int[np.ndarray, " tokens"]:
@@ -67,30 +58,44 @@ def join(documents: list[list[np.ndarray]]) -> Int[np.ndarray, " tokens"]:
     return np.concatenate(parts[:-1] or [np.zeros(0, np.int32)], dtype=np.int32, casting="unsafe")
 
 
+def _of_lines(document: Document, pieces: list[Piece], rules: Rules) -> _Kept:
+    line_tokens, line_bytes, strays = _by_line(pieces)
+    if strays.any():
+        raise InputError(
+            f"{document.name}, line {document.first_line + strays.argmax()}: "
+            f"{rules.stray}. {rules.remedy}."
+        )
+    kept = (line_tokens > 0) | rules.raw | rules.keep_blank
+    whole = kept.all()
+    codes = [piece.codes if whole else _without_blank_lines(piece) for piece in pieces]
+    return _Kept(codes, int(line_bytes.sum(where=kept)), np.ones(np.count_nonzero(kept), np.int64))
+
+
+def _of_records(document: Document, pieces: list[Piece], rules: Rules) -> _Kept:
+    records = document.records
+    assert records
+    line_tokens, line_bytes, strays = _by_line(pieces)
+    firsts = document.first_lines(rules.raw)
+    bad = np.logical_or.reduceat(strays, firsts)
+    for n in np.flatnonzero(bad):
+        records.rejects.add(f"{document.name}, {records.noun} {records.places[n]}", rules.stray)
+    kept = (line_tokens > 0) | rules.raw
+    kept[firsts] |= rules.keep_blank & ~np.logical_or.reduceat(kept, firsts)
+    kept &= ~np.repeat(bad, np.diff(firsts, append=len(kept)))
+
+    tokens = np.add.reduceat(kept * (line_tokens + 1), firsts)
+    codes = np.concatenate([piece.codes for piece in pieces], dtype=np.int32)
+    codes = codes[np.repeat(kept, line_tokens + 1)]
+    codes = np.insert(codes, np.cumsum(tokens[tokens > 0])[:-1], PAD)
+    sentences = np.add.reduceat(kept, firsts, dtype=np.int64)
+    return _Kept([codes], int(line_bytes.sum(where=kept)), sentences)
+
+
+def _by_line(pieces: list[Piece]) -> list[np.ndarray]:
+    columns = ((piece.line_tokens, piece.line_bytes, piece.strays) for piece in pieces)
+    return [np.concatenate(column) for column in zip(*columns, strict=True)]
+
+
 def _without_blank_lines(piece: Piece) -> np.ndarray:
     ends = np.cumsum(piece.line_tokens + 1) - 1
     return np.delete(piece.codes, ends[piece.line_tokens == 0])
-
-
-def _first_lines(data: bytes, records: Records, raw: bool) -> Int[np.ndarray, " records"]:
-    codes = np.frombuffer(data, np.uint8)
-    ends = codes == ord("\n")
-    if not raw and b"\r" in data:
-        ends[:-1] |= (codes[:-1] == ord("\r")) & ~ends[1:]
-    return np.searchsorted(np.flatnonzero(ends), np.append(0, records.ends)[:-1])
-
-
-def _kept_of_records(
-    name: str,
-    records: Records,
-    firsts: Int[np.ndarray, " records"],
-    filled: Bool[np.ndarray, " lines"],
-    strays: Bool[np.ndarray, " lines"],
-    rules: Rules,
-) -> Bool[np.ndarray, " lines"]:
-    bad = np.logical_or.reduceat(strays, firsts)
-    for record in np.flatnonzero(bad):
-        records.rejects.add(f"{name}, {records.noun} {records.places[record]}", rules.stray)
-    kept = filled.copy()
-    kept[firsts] |= rules.keep_blank & ~np.logical_or.reduceat(filled, firsts)
-    return kept & ~np.repeat(bad, np.diff(firsts, append=len(kept)))

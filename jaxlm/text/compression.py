@@ -2,16 +2,19 @@
 
 import bz2
 import gzip
+import io
 import lzma
 import os
 import re
 import zlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 # What a damaged or cut stream raises.
 ERRORS = OSError, EOFError, zlib.error, lzma.LZMAError, ValueError
+_READ_BYTES = 1 << 16
 
 
 class Codec(NamedTuple):
@@ -23,10 +26,53 @@ class Codec(NamedTuple):
     pack: Callable[[Any], bytes]
 
 
+class _Streams(io.RawIOBase):
+    """Streams one after another, with any NULs between. The standard library's readers would take
+    a damaged later stream for the end of the file.
+    """
+
+    def __init__(self, decompressor: Callable[[], Any], file: Any) -> None:
+        self._new, self._file, self._stream = decompressor, file, decompressor()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            packed = b""
+            if self._stream.eof:
+                packed = self._stream.unused_data
+                while not (packed := packed.lstrip(b"\0")):
+                    if not (packed := self._file.read(_READ_BYTES)):
+                        return 0
+                self._stream = self._new()
+            elif self._stream.needs_input and not (packed := self._file.read(_READ_BYTES)):
+                raise EOFError
+            if data := self._stream.decompress(packed, len(buffer)):
+                buffer[: len(data)] = data
+                return len(data)
+
+
+def _streams(decompressor: Callable[[], Any], file: Any) -> io.BufferedReader:
+    return io.BufferedReader(_Streams(decompressor, file))
+
+
 _CODECS = (
     Codec("gzip", (".gz",), rb"\x1f\x8b\x08", gzip.open, lambda x: gzip.compress(x, 4, mtime=0)),
-    Codec("bzip2", (".bz2",), rb"BZh[1-9](1AY&SY|\x17rE8P)", bz2.open, bz2.compress),
-    Codec("xz", (".xz",), rb"\xfd7zXZ\0", lzma.open, lambda x: lzma.compress(x, preset=2)),
+    Codec(
+        "bzip2",
+        (".bz2",),
+        rb"BZh[1-9](1AY&SY|\x17rE8P)",
+        partial(_streams, bz2.BZ2Decompressor),
+        bz2.compress,
+    ),
+    Codec(
+        "xz",
+        (".xz",),
+        rb"\xfd7zXZ\0",
+        partial(_streams, lzma.LZMADecompressor),
+        lambda x: lzma.compress(x, preset=2),
+    ),
     Codec(
         "zstd",
         (".zst", ".zstd"),

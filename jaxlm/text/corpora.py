@@ -1,7 +1,6 @@
 """Whole texts to train on, evaluate or score, with the checks that each deserves."""
 
 import warnings
-from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -94,10 +93,10 @@ def warn_if_unknown(unknown: int, tokens: int, name: str) -> None:
 
 def _check_filled(found: Sequence[Document], sizes: list[int]) -> None:
     report_skipped(found)
-    totals: Counter[str] = Counter()
-    for document, size in zip(found, sizes, strict=True):
-        totals[document.origin] += size
-    if empty := [name for name, size in totals.items() if not size] or ["the list"] * (not found):
-        raise InputError(
-            f"There are no tokens in {empty[0]}: it is empty or blank. Give one sentence a line."
-        )
+    filled = {document.origin for document, size in zip(found, sizes, strict=True) if size}
+    for name in [document.origin for document in found] or ["the list"]:
+        if name not in filled:
+            raise InputError(
+                f"There are no tokens in {name}: it is empty or blank, or all its records were "
+                "skipped. Give one sentence a line."
+            )

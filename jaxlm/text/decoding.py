@@ -114,7 +114,11 @@ def check_looks_like_text(name: str, data: bytes) -> None:
 
 def _unmarked(data: bytes, encoding: str | None) -> tuple[bytes, str | None]:
     mark = next(filter(data.startswith, _MARKS), None)
-    return (data[len(mark) :], _MARKS[mark]) if mark else (data, encoding)
+    if mark:
+        return data[len(mark) :], _MARKS[mark]
+    if encoding and (name := codecs.lookup(encoding).name) in ("utf-16", "utf-32"):
+        return data, f"{name}-le"  # piece by piece, these two insist on a mark
+    return data, encoding
 
 
 def _as_utf8(source: Source, encoding: str | None, size: int) -> Iterator[bytes]:

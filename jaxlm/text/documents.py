@@ -59,6 +59,15 @@ class Document(NamedTuple):
     def origin(self) -> str:
         return self.folder or self.name
 
+    def first_lines(self, raw: bool = False) -> Int[np.ndarray, " records"]:
+        """The line on which each record starts. If lines are `raw`, only LF ends one."""
+        assert self.records
+        codes = np.frombuffer(self.data, np.uint8)
+        ends = codes == ord("\n")
+        if not raw and b"\r" in self.data:
+            ends[:-1] |= (codes[:-1] == ord("\r")) & ~ends[1:]
+        return np.searchsorted(np.flatnonzero(ends), np.append(0, self.records.ends)[:-1])
+
 
 def report_skipped(documents: Iterable[Document]) -> None:
     for document in documents:

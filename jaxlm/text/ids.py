@@ -1,6 +1,7 @@
 """Tokens that are nothing but their numbers."""
 
 from collections.abc import Sequence
+from dataclasses import astuple
 from functools import cached_property
 
 import numpy as np
@@ -9,7 +10,6 @@ import pyarrow.compute as pc
 from jaxtyping import Int
 
 from jaxlm import memory
-from jaxlm.errors import InputError
 from jaxlm.text import coding
 from jaxlm.text.assembly import Coded, Rules, assemble
 from jaxlm.text.documents import Document
@@ -40,16 +40,17 @@ class IdTokenizer(Tokenizer):
 
     def _encode_text(self, found: Sequence[Document], keep_blank: bool) -> Coded:
         types, pieces = coding.discover(found, "word", self._normalizer)
-        coded, alphabet = assemble(found, pieces, Rules(keep_blank)), self.alphabet
-        ids = parse_ids(types)
-        ids[(ids >= alphabet.size) | (ids == alphabet.boundary)] = -1
-        ids[LINE_END] = alphabet.boundary
-        if (bad := (ids < 0) & (coding.histogram(coded.stream, len(types)) > 0)).any():
-            raise InputError(
-                f"The model's tokens are the ids below {alphabet.size}, of which "
-                f"{alphabet.boundary} is the end of a line, and {found[0].origin} holds "
-                f"{types[bad.argmax()].as_py()!r:.40}. Give a .npy file, or numbers between blanks."
-            )
+        ids, (size, boundary, _) = parse_ids(types), astuple(self.alphabet)
+        bad = (ids < 0) | (ids >= size) | (ids == boundary)
+        ids[LINE_END], bad[LINE_END] = boundary, False
+        for piece in (piece for some in pieces for piece in some):
+            ends = np.cumsum(piece.line_tokens + 1)
+            piece.strays[np.searchsorted(ends, np.flatnonzero(bad[piece.codes]), "right")] = True
+        cause = f"the model's tokens are the ids below {size}, of which {boundary} ends a line"
+        rules = Rules(
+            keep_blank, stray=cause, remedy="Give a .npy file, or such ids between blanks"
+        )
+        coded = assemble(found, pieces, rules)
         coding.renumber(coded.stream, ids)
         return coded
 

@@ -38,6 +38,8 @@ def load_tokenizer(
     path, settings = _locate(name)
     with open_source(str(path)) as opened:
         file = opened.whole().removeprefix(codecs.BOM_UTF8)
+    if not file:
+        raise InputError(f"{name} is empty. {_REMEDY}")
     kind = "huggingface" if re.match(rb'\s*\{\s*"', file) else "sentencepiece"
     try:
         return from_file(
@@ -65,9 +67,7 @@ def from_file(kind: str, file: bytes, normalizer: Normalizer, end: int | str | N
         distinct[name if name and name not in distinct else f"<id:{n}>"] = None
     alphabet = Alphabet(len(names), boundary, None if unknown == boundary else unknown)
     tokens = pa.array(list(distinct), pa.large_string())
-    tokenizer = SubwordTokenizer(kind, file, tokens, alphabet, normalizer)
-    vars(tokenizer)["_engine"] = engine
-    return tokenizer
+    return SubwordTokenizer(kind, file, tokens, alphabet, normalizer, engine)
 
 
 def _locate(name: str) -> tuple[Path, Path | None]:

@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import os
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,7 @@ from jaxlm.errors import InputError, check_choice
 from jaxlm.text import decoding, formats, tables
 from jaxlm.text.documents import Document, Records, Rejects
 from jaxlm.text.sources import Source, files_of, open_source
-from jaxlm.text.tables import Row, Table
+from jaxlm.text.tables import File, Row
 
 # What a part holds. Rows count for more than their text, because each is a Python object.
 _PART_BYTES = 1 << 22
@@ -61,14 +62,14 @@ def read_text(
     """
     rejects = Rejects(skip_bad)
     found: list[Document] = []
-    for table, folder in _open(paths, encoding, field, format, rejects):
-        if table.format in formats.TABLES:
+    for file, folder in _open(paths, encoding, field, format, rejects):
+        if file.format in formats.TABLES:
             some = []
-            for part in _record_parts(table, keep_rows=False):
+            for part in _record_parts(file, keep_rows=False):
                 some.append(part.document)
-                table.source.require(2 * _PART_BYTES * (len(some) > 1))
+                file.source.require(2 * _PART_BYTES * (len(some) > 1))
         else:
-            some = [_whole(table)]
+            some = [_whole(file)]
         found += [document._replace(folder=folder) for document in some]
     rejects.report()
     return Text(tuple(found))
@@ -83,12 +84,12 @@ def read_parts(
     raw: bool,
 ) -> Iterator[Part]:
     """`read_text` in constant memory. Plain text is left undecoded if it is wanted `raw`."""
-    for table, _ in _open([path], encoding, field, format, rejects):
-        source = table.source
-        if table.format in formats.TABLES:
-            yield from _record_parts(table, keep_rows=True)
-        elif table.format == formats.IDS:
-            yield Part(_whole(table))
+    for file, _ in _open([path], encoding, field, format, rejects):
+        source = file.source
+        if file.format in formats.TABLES:
+            yield from _record_parts(file, keep_rows=True)
+        elif file.format == formats.IDS:
+            yield Part(_whole(file))
         else:
             if encoding is None and not raw:
                 decoding.check_looks_like_text(source.name, source.head)
@@ -124,22 +125,34 @@ def _open(
     field: str | None,
     format: str | None,
     rejects: Rejects,
-) -> Iterator[tuple[Table, str | None]]:
-    """Each file in turn with its format, and the folder that was named for it."""
+) -> Iterator[tuple[File, str | None]]:
+    """Each file in turn with its format, and the folder that was named for it. With a field, a
+    folder's plain text is taken for its README or licence.
+    """
     decoding.check_encoding(encoding)
     if format is not None:
         check_choice("The format", format, formats.FORMATS)
     for named in (os.fspath(path) for path in paths):
-        for path in files_of(named):
+        inside, passed = files_of(named), []
+        for path in inside:
+            folder = None if path == named else named
             with open_source(path) as source:
-                found = format or formats.detect(source, encoding, field is not None)
-                yield (
-                    Table(source, found, field, encoding, rejects),
-                    None if path == named else named,
-                )
+                guess = field is not None and folder is None
+                found = format or formats.detect(source, encoding, field, guess)
+                if field is not None and found == "text" and folder and not format:
+                    passed.append(path)
+                    continue
+                if field is not None and found == "text" and source.head:
+                    warnings.warn(f"{source.name} is plain text, so has no --field.", stacklevel=3)
+                yield File(source, found, field, encoding, rejects), folder
+        if passed == inside:
+            raise InputError(f"Found no table in {named}; leave out --field, or name the --format.")
+        if passed:
+            message = f"Passed over what is not a table in {named}: {', '.join(passed):.200}."
+            warnings.warn(message, stacklevel=3)
 
 
-def _whole(file: Table) -> Document:
+def _whole(file: File) -> Document:
     if file.format == formats.IDS:
         return Document(file.source.name, b"", None, ids=_load_ids(file.source))
     return Document(file.source.name, file.source.whole(), file.encoding)
@@ -155,7 +168,7 @@ def _load_ids(source: Source) -> np.ndarray:
         ) from None
 
 
-def _record_parts(table: Table, keep_rows: bool) -> Iterator[Part]:
+def _record_parts(table: File, keep_rows: bool) -> Iterator[Part]:
     """At least one, though it be empty."""
 
     def part(records: list[tuple[Row, bytes]]) -> Part:
@@ -172,7 +185,7 @@ def _record_parts(table: Table, keep_rows: bool) -> Iterator[Part]:
             yield part(waiting)
             waiting, size = [], 0
         waiting.append((row, text))
-        size += len(row.line or text) + _ROW_BYTES
+        size += row.size + _ROW_BYTES
     yield part(waiting)
 
 

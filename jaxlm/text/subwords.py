@@ -23,10 +23,18 @@ class SubwordTokenizer(Tokenizer):
     """It holds the engine's own file, and starts the engine only once there is text to cut."""
 
     def __init__(
-        self, kind: str, file: bytes, tokens: pa.Array, alphabet: Alphabet, normalizer: Normalizer
+        self,
+        kind: str,
+        file: bytes,
+        tokens: pa.Array,
+        alphabet: Alphabet,
+        normalizer: Normalizer,
+        engine: Engine | None = None,
     ) -> None:
         self._unit, self._tokens, self._normalizer = "subword", tokens, normalizer
         self._kind, self._file, self._alphabet = kind, file, alphabet
+        if engine:
+            self._engine = engine
 
     @property
     def alphabet(self) -> Alphabet:
@@ -69,6 +77,13 @@ class SubwordTokenizer(Tokenizer):
         return [self._engine.decode(stream[span].tolist()) for span in spans]
 
     def _complete(self, prompt: str, rows: np.ndarray) -> list[str]:
-        """Only the engine knows whether a blank goes between two subwords."""
-        start = np.tile(self.encode_prompt(prompt), (len(rows), 1))
-        return self.decode(np.concatenate([start, rows], axis=1))
+        """Only the engine knows whether a blank goes between two subwords. What it would lose of
+        the prompt, such as case or an unknown character, is put back.
+        """
+        ids = self.encode_prompt(prompt)
+        spelt = self._engine.decode(ids.tolist())
+        whole = self.decode(np.concatenate([np.tile(ids, (len(rows), 1)), rows], axis=1))
+        if prompt.strip(BLANKS) == spelt.strip(BLANKS):
+            return whole
+        start = prompt.strip(BLANKS)
+        return [start + text[len(spelt) :] if text.startswith(spelt) else text for text in whole]

@@ -1,14 +1,16 @@
 """JSON Lines, CSV, TSV and Parquet as records, each with the text of one field."""
 
-import csv
 import json
+import re
 from collections.abc import Iterable, Iterator
+from itertools import count
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from jaxlm.errors import InputError
-from jaxlm.text.decoding import blocks, check_looks_like_text
+from jaxlm.text import delimited
+from jaxlm.text.decoding import blocks, check_looks_like_text, preview
 from jaxlm.text.documents import Rejects
 from jaxlm.text.formats import TABLES
 from jaxlm.text.sources import Source
@@ -18,14 +20,19 @@ _NOT_UTF8 = "not valid UTF-8 (--encoding names another encoding)"
 
 
 class Row(NamedTuple):
-    """A record's line or row number, and its fields. From JSON Lines, the line as it was too."""
+    """A record's line or row number, its fields, and about how many bytes those take. From JSON
+    Lines, the line as it was too.
+    """
 
     place: int
     fields: dict[str, Any]
+    size: int
     line: str | None = None
 
 
-class Table(NamedTuple):
+class File(NamedTuple):
+    """An open file, and how to read it."""
+
     source: Source
     format: str
     field: str | None
@@ -40,7 +47,7 @@ class Table(NamedTuple):
         self.rejects.add(f"{self.source.name}, {self.noun} {place}", cause)
 
 
-def records(table: Table, all_fields: bool) -> Iterator[tuple[Row, bytes]]:
+def records(table: File, all_fields: bool) -> Iterator[tuple[Row, bytes]]:
     """The sound records in order, each with its text."""
     if table.format == "parquet":
         rows = _parquet(table, all_fields)
@@ -71,7 +78,7 @@ def _pick(fields: Any, name: str) -> Any:
     return fields.get(name, ...) if name in fields or not dot else _pick(fields.get(outer), inner)
 
 
-def _lines(table: Table) -> Iterator[str]:
+def _lines(table: File) -> Iterator[str]:
     """Bytes that are not UTF-8 become surrogates, so that only their record is bad."""
     if table.encoding is None:
         check_looks_like_text(table.source.name, table.source.head)
@@ -83,11 +90,11 @@ def _is_utf8(text: str) -> bool:
     return text.isascii() or text.encode(errors="ignore") == text.encode(errors="surrogateescape")
 
 
-def _json(table: Table) -> Iterator[Row]:
+def _json(table: File) -> Iterator[Row]:
     for place, line in enumerate(_lines(table), 1):
-        if not (line := line.strip(" \t")):
+        if not (line := line.strip(" \t\ufeff")):  # joined files keep their marks
             continue
-        if place == 1 and (line == "{" or line == "[" or line.startswith("[{")):
+        if place == 1 and (line in ("{", "[") or re.match(r"\[\s*\{", line)):
             raise InputError(
                 f"{table.source.name} is one JSON value, not JSON Lines. Put one object on each "
                 "line, as `jq -c '.[]'` does with an array."
@@ -102,54 +109,32 @@ def _json(table: Table) -> Iterator[Row]:
         elif not _is_utf8(line):
             table.reject(place, _NOT_UTF8)
         else:
-            yield Row(place, fields, line)
+            yield Row(place, fields, len(line), line)
 
 
-def _delimited(table: Table) -> Iterator[Row]:
+def _delimited(table: File) -> Iterator[Row]:
     """The first row names the columns, unless the field is a column's number."""
-    names: list[str] = []
-    for place, cells in _cells(table):
+    name, names = table.source.name, list[str]()
+    if table.format == "tsv":
+        rows = delimited.tsv_rows(name, _lines(table), table.reject)
+    else:
+        head = preview(table.source.head, table.encoding)
+        rows = delimited.csv_rows(name, _lines(table), head, table.reject)
+    for place, cells in rows:
         if not names:
+            least = max((n for n, cell in enumerate(cells, 1) if cell.strip()), default=0)
             numbers = [str(n + 1) for n in range(len(cells))]
             names = numbers if table.field in numbers else _distinct(cells)
             if table.field not in names:
                 raise _no_field(table, names)
             if names is not numbers:
                 continue
-        if len(cells) != len(names):
+        if len(cells) < least or "".join(cells[len(names) :]).strip():
             table.reject(place, f"{len(cells)} columns, where the first row has {len(names)}")
         elif not all(map(_is_utf8, cells)):
             table.reject(place, _NOT_UTF8)
         else:
-            yield Row(place, dict(zip(names, cells, strict=True)))
-
-
-def _cells(table: Table) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not blank, with the line on which it starts. TSV has no quoting."""
-    if table.format == "tsv":
-        lines = enumerate(_lines(table), 1)
-        yield from ((place, line.split("\t")) for place, line in lines if line.strip(" "))
-        return
-    header = table.source.head.lstrip().partition(b"\n")[0].partition(b"\r")[0]
-    delimiter = ";" if header.count(b";") > header.count(b",") else ","
-    csv.field_size_limit(2**31 - 1)  # Python has only this one limit, of 128 kB
-    reader = csv.reader((line + "\n" for line in _lines(table)), delimiter=delimiter, strict=True)
-    while True:
-        place = reader.line_num + 1
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            if reader.line_num > place:  # skipping would lose the rows that it swallowed
-                raise InputError(
-                    f"{table.source.name}, line {place}: a quotation mark opens a field that "
-                    "does not end. Close it, and double those inside."
-                ) from None
-            table.reject(place, f"not CSV ({error})")
-            continue
-        if cells is None:
-            return
-        if len(cells) > 1 or "".join(cells).strip():
-            yield place, cells
+            yield Row(place, dict(zip(names, cells, strict=False)), sum(map(len, cells)))
 
 
 def _distinct(header: list[str]) -> list[str]:
@@ -159,7 +144,7 @@ def _distinct(header: list[str]) -> list[str]:
     return list(names)
 
 
-def _parquet(table: Table, all_fields: bool) -> Iterator[Row]:
+def _parquet(table: File, all_fields: bool) -> Iterator[Row]:
     import pyarrow.parquet as pq
 
     source, field = table.source, table.field or ""
@@ -170,9 +155,15 @@ def _parquet(table: Table, all_fields: bool) -> Iterator[Row]:
             column = field if field in names else field.partition(".")[0]
             if column not in names:
                 raise _no_field(table, names)
-            batches = file.iter_batches(1024, columns=None if all_fields else [column])
-            rows = (fields for batch in batches for fields in batch.to_pylist())
-            yield from (Row(place, fields) for place, fields in enumerate(rows, 1))
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            size = max((g.total_byte_size // max(g.num_rows, 1) for g in groups), default=0)
+            batch_size = min(_BLOCK_BYTES // (size + 1) + 1, 1024)
+            places = count(1)
+            for batch in file.iter_batches(batch_size, columns=None if all_fields else [column]):
+                size = batch.nbytes // max(len(batch), 1)
+                if all_fields:
+                    batch = batch.cast(pa.schema(map(_without_times, batch.schema)))
+                yield from (Row(next(places), fields, size) for fields in batch.to_pylist())
     except InputError:
         raise
     except (pa.ArrowException, OSError, ValueError) as error:
@@ -182,7 +173,21 @@ def _parquet(table: Table, all_fields: bool) -> Iterator[Row]:
         ) from None
 
 
-def _no_field(table: Table, names: Iterable[str]) -> InputError:
+def _without_times(field: pa.Field) -> pa.Field:
+    """Dates and times as strings, since Python's own have no nanoseconds, and end in 9999."""
+    kind = field.type
+    if pa.types.is_temporal(kind):
+        return field.with_type(pa.string())
+    if pa.types.is_struct(kind):
+        return field.with_type(pa.struct([_without_times(inner) for inner in kind]))
+    if pa.types.is_map(kind):
+        return field.with_type(pa.map_(*map(_without_times, (kind.key_field, kind.item_field))))
+    if hasattr(kind, "value_field"):
+        return field.with_type(pa.large_list(_without_times(kind.value_field)))
+    return field
+
+
+def _no_field(table: File, names: Iterable[str]) -> InputError:
     name, kind = table.source.name, TABLES[table.format]
     cause = f"has no field {table.field!r}" if table.field else f"is {kind}, not plain text"
     number = ", or a column's number if there is no header" if "SV" in kind else ""

@@ -41,7 +41,7 @@ NGRAM, MLP = "train ngram text --out model", "train mlp text --out model"
         (f"{NGRAM} --bpe 5", "characters alone take"),
         (f"{NGRAM} --bpe 50 --unit char", "--unit does not go with --bpe"),
         (f"{NGRAM} --boundary 3", "are for ids"),
-        (f"{NGRAM} --unit id --vocab-size 9", "holds 'the'"),
+        (f"{NGRAM} --unit id --vocab-size 9", "line 1: .* ids below 9"),
         ("convert model model", "would overwrite"),
         ("convert model text", "text exists and is not a model"),
         ("convert model new --save-tokenizer file", "no subword tokenizer"),

@@ -134,3 +134,28 @@ def test_the_same_file_as_lmplz(prune):
     ours, theirs = (arpa_reference.parse(Path(f"{x}.arpa").read_text())[0] for x in "jk")
     assert ours.keys() == theirs.keys()
     np.testing.assert_allclose([ours[gram] for gram in theirs], [*theirs.values()], atol=1e-5)
+
+
+@pytest.mark.parametrize("command", ["eval", "score"])
+def test_an_array_needs_an_arpa_files_numbering(command):
+    np.save("ids.npy", np.int32([3, 2, 7]))
+    record("train ngram ids.npy --boundary 7 --order 2 --out m.arpa")
+    done = run(command, "m.arpa", "ids.npy")
+    assert (done.status, "does not say how its tokens are numbered" in done.err) == (1, True)
+    assert "Taking the id 7 as </s>" in run(command, "m.arpa", "ids.npy", "--unit", "id").err
+
+
+def test_names_that_promise_another_format():
+    for name in "m.arpa.txt", "m.arpa.bin", "m.jaxlm.gz":
+        done = run("convert", "model", name)
+        assert (done.status, "as its name asks" in done.err) == (1, True)
+        assert not Path(name).exists()
+    done = run("convert", "model", "m.klm")
+    assert (done.status, "KenLM cannot read" in done.err) == (0, True)
+
+
+def test_pruning_a_file_in_another_encoding():
+    record("convert model m.arpa")
+    Path("m.arpa").write_text(Path("m.arpa").read_text().replace("the", "thé"), "latin-1")
+    record("prune m.arpa --encoding latin-1 --size 20 --out small.arpa")
+    assert "thé" in Path("small.arpa").read_text("utf-8")

@@ -49,3 +49,8 @@ def test_a_closed_pipe_is_quiet(command):
     with subprocess.Popen([*COMMAND, *command.split(), "--device", "cpu"], **PIPES) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == ("", 141)
+
+
+def test_a_closed_standard_output():
+    done = subprocess.run(["sh", "-c", '"$@" >&-', "-", *COMMAND, "info", "model"], **PIPES)
+    assert (done.returncode, "Standard output is closed" in done.stderr) == (1, True)

@@ -65,7 +65,6 @@ def test_bad_records():
     assert (refused.status, "standard input, line 2: not JSON" in refused.err) == (1, True)
     assert skipped.rows == run(*SCORE, stdin="\n".join(LINES[::2])).rows
     assert "Skipped 2 bad records" in skipped.err
-    assert run(*SCORE, "--skip-bad", stdin='{"body": "a"}').status == 1
 
 
 def test_no_field_is_overwritten():
@@ -122,3 +121,16 @@ def test_fragments(bos, eos):
     assert jaxlm.TextModel.load(path).score(lines, bos=bos, eos=eos).log_prob == pytest.approx(
         expected
     )
+
+
+def test_parquets_times_and_letters_come_back_whole():
+    nanoseconds = pa.array([1], pa.timestamp("ns"))
+    lists = pa.ListArray.from_arrays([0, 1], nanoseconds)
+    pq.write_table(pa.table({"text": ["thé"], "at": nanoseconds, "all": lists}), "t.parquet")
+    done, time = run(*SCORE, "t.parquet"), "1970-01-01 00:00:00.000000001"
+    assert (done.rows[0]["at"], done.rows[0]["all"], "thé" in done.out) == (time, [time], True)
+
+
+def test_nothing_but_bad_records():
+    done = run(*SCORE, "--skip-bad", stdin='{"body": "a"}')
+    assert (done.status, "all its records are bad" in done.err) == (1, True)

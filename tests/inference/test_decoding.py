@@ -61,6 +61,15 @@ def test_shapes_that_do_not_fit():
         jaxlm.score_next(build("mle"), BUFFERS, np.array([1, 2]))
 
 
+def test_lists_are_arrays_and_floats_are_not_ids():
+    model = build("kneser-ney")
+    found = jaxlm.score_next(model, [[3, 2]], [1], candidates=[2])
+    assert found[0, 0] == pytest.approx(jaxlm.next_log_probs(model, [3])[2])
+    for bad in [[3.5]], [[3], [3, 2]]:
+        with pytest.raises(jaxlm.InputError, match="not an array of integers"):
+            jaxlm.score_next(model, bad)
+
+
 def test_the_beam_search_example(capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "docs/beam_search.py"), run_name="__main__")
     alone, fused = (

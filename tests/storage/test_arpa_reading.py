@@ -177,3 +177,43 @@ def test_sorting_keys_too_long_for_one_word():
     places, *keys = listing._sorted(2, contexts, tokens, 2**31 - 1)
     expected = np.lexsort([tables.scrambled(tokens), contexts])
     np.testing.assert_array_equal([places, *keys], [expected, contexts[places], tokens[places]])
+
+
+def test_words_that_are_not_utf8_are_written_back(load, tmp_path):
+    with pytest.warns(UserWarning, match="not UTF-8"):
+        model = load(TEA.replace("tea", "thé").encode("latin-1"))
+    assert model.score([r"th\xe9 is hot"]).oov.tolist() == [1]
+    model.save(tmp_path / "m")
+    jaxlm.TextModel.load(tmp_path / "m").save(tmp_path / "out.arpa")
+    assert b"\tth\xe9\t" in (tmp_path / "out.arpa").read_bytes()
+
+
+def unigrams(*words, unknown=-9):
+    grams = {("<s>",): (0, 0), ("</s>",): (-1, 0), ("<unk>",): (unknown, 0)}
+    return arpa_reference.write(grams | {(word,): (-0.5, 0) for word in words}, 1)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("spelt", ["é", r"\xe9", r"\xE9"])
+def test_a_byte_as_other_tools_spell_it(load, spelt):
+    model = load(unigrams(spelt).encode("latin-1"), unit="byte")
+    assert model.score(b"\xe9").log_prob[0] == pytest.approx(-1.5 * math.log(10))
+
+
+def test_tokens_that_the_file_lacks_can_outweigh_it(load):
+    with pytest.warns(UserWarning, match="lacks 254 of the tokens.* adds 2.5 "):
+        load(unigrams("a", unknown=-2), unit="byte")
+
+
+def test_two_spellings_of_the_unknown_word(load):
+    with pytest.warns(UserWarning, match="<UNK> is read as a word"):
+        model = load(unigrams("<UNK>"))
+    assert model.score(["<UNK>", "x"]).log_prob / math.log(10) == pytest.approx([-1.5, -10])
+
+
+def test_a_tokenizers_own_unknown_beside_the_files(load):
+    tokenizer = jaxlm.id_tokenizer(jaxlm.Alphabet(4, unknown=1))
+    scores = load(unigrams("1", "2"), tokenizer=tokenizer).score(["1", "3"])
+    assert scores.log_prob / math.log(10) == pytest.approx([-1.5, -10])
+    with pytest.raises(jaxlm.InputError, match=r"'0' is the tokenizer's boundary.*--boundary"):
+        load(unigrams("0", "2"), tokenizer=tokenizer)

@@ -116,3 +116,10 @@ def test_kenlm_reads_escaped_bytes(tmp_path):
     (model := trained(AWKWARD, 3, unit="byte")).save(tmp_path / "m.arpa")
     theirs = kenlm.Model(str(tmp_path / "m.arpa")).score(r"a \x20 \xC3 \xA9 \x0B \ x")
     assert model.score("a é\v\\x").log_prob[0] == pytest.approx(theirs * math.log(10), abs=1e-4)
+
+
+def test_a_probability_of_zero_is_written(tmp_path):
+    grams = {("<s>",): (0, 0), ("</s>",): (-1, 0), ("a",): (-math.inf, 0)}
+    (tmp_path / "m.arpa").write_text(arpa_reference.write(grams, 1))
+    jaxlm.TextModel.load(tmp_path / "m.arpa").save(tmp_path / "m.arpa")
+    assert "-inf\ta" in (tmp_path / "m.arpa").read_text()

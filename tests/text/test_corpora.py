@@ -212,3 +212,59 @@ def test_lower_case_and_normal_forms(unit):
     assert tokenizer.encode_prompt("CAFE\u0301").tolist() == tokenizer.encode("café")[:-1].tolist()
     listed = jaxlm.tokenize("É", vocabulary=["É", "é"], **options)[0]
     assert listed.tokens(range(listed.alphabet.size)) == ["</s>", "<unk>", "é"]
+
+
+@pytest.mark.parametrize("codec", PACKERS)
+def test_a_damaged_later_stream_is_not_the_end(codec):
+    first, second = PACKERS[codec](b"a\n"), PACKERS[codec](b"b\n")
+    Path("corpus").write_bytes(first + b"?" + second[1:])
+    with pytest.raises(jaxlm.InputError, match="damaged"):
+        words("corpus")
+
+
+def test_padding_between_xz_streams():
+    Path("corpus").write_bytes(lzma.compress(b"a\n") + bytes(8) + lzma.compress(b"b\n") + bytes(4))
+    assert words("corpus") == "a </s> b </s>"
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32"])
+def test_a_named_encoding_without_its_mark(encoding):
+    Path("t.csv").write_bytes("text\né\n".encode(f"{encoding}-le"))
+    assert words("t.csv", field="text", encoding=encoding) == "é </s>"
+
+
+def test_a_field_passes_over_a_folders_plain_text():
+    os.mkdir("corpus")
+    Path("corpus/README.md").write_text("About this corpus, in brief\n")
+    with pytest.raises(jaxlm.InputError, match="no table in corpus"):
+        words("corpus", field="text")
+    Path("corpus/part").write_bytes(table("jsonl"))
+    with pytest.warns(UserWarning, match="Passed over .*README.md"):
+        assert words("corpus", field="text").replace("| |", "|") == WORDS
+
+
+def test_plain_text_has_no_field():
+    Path("valid.txt").write_text("a b\n")
+    with pytest.warns(UserWarning, match="valid.txt is plain text"):
+        assert words("valid.txt", field="text") == "a b </s>"
+
+
+def test_joined_json_lines_keep_their_marks():
+    Path("t.jsonl").write_bytes('{"text": "a"}\n'.encode("utf-8-sig") * 2)
+    assert words("t.jsonl", field="text") == "a </s> | a </s>"
+
+
+def test_a_split_keeps_each_record_together():
+    texts = [f"{n} a\n\n{n} b\r{n} c" for n in range(20)]
+    Path("t.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    parts = jaxlm.split_text(jaxlm.read_text("t.jsonl", field="text"), valid=0.2, test=0.3)
+    numbers = [{line.split()[0] for line in part.lines()} for part in parts]
+    assert [*map(len, numbers)] == [10, 4, 6]
+    assert [len(part.lines()) for part in parts] == [30, 12, 18]
+
+
+def test_text_that_is_not_ids_names_its_line():
+    tokenizer = jaxlm.id_tokenizer(jaxlm.Alphabet(5))
+    for bad in "5", "0", "x":
+        with pytest.raises(jaxlm.InputError, match=r"line 3: .* ids below 5"):
+            tokenizer.encode(f"1 2\n\n3 {bad}\n")

@@ -139,7 +139,8 @@ def test_an_arpa_file_of_pieces_scores_as_it_does_by_word(tmp_path):
     words, stream = jaxlm.tokenize(pieces(LINES[:2]))
     by_word = jaxlm.TextModel(ngram.estimate(ngram.count(stream, words.alphabet, 3)), words)
     by_word.save(tmp_path / "m.arpa")
-    found = jaxlm.TextModel.load(tmp_path / "m.arpa", tokenizer=tokenizer).score(LINES)
+    with pytest.warns(UserWarning, match="Each scores as <unk>"):
+        found = jaxlm.TextModel.load(tmp_path / "m.arpa", tokenizer=tokenizer).score(LINES)
     np.testing.assert_allclose(found.log_prob, by_word.score(pieces(LINES)).log_prob, 1e-6)
 
 
@@ -168,3 +169,14 @@ def test_by_name(name, alphabet):
     assert tokenizer.alphabet == alphabet
     file = Path(hf_hub_download(name, "tokenizer.json")).read_bytes()
     assert tokenizer.encode(LINES).tolist() == joined(own_ids(file, LINES), alphabet.boundary)
+
+
+def test_a_sample_keeps_what_the_tokenizer_would_lose_of_its_prompt(tmp_path):
+    model = trained(load(tmp_path, word_pieces()))
+    assert model.sample(prompt="héron a do", top_k=1, max_length=1) == ["héron a dog"]
+
+
+def test_an_empty_tokenizer_file(tmp_path):
+    (tmp_path / "m").touch()
+    with pytest.raises(jaxlm.InputError, match="is empty"):
+        jaxlm.load_tokenizer(tmp_path / "m")

@@ -1,6 +1,7 @@
 """An ARPA file to a model. Blocks of lines are parsed on all cores."""
 
 import math
+import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ from jaxlm.text.tokenizer import Tokenizer
 
 # The log10 probability of an `<unk>` that the file lacks, as in KenLM.
 MISSING_UNKNOWN = -100
+_NOTABLE_EXCESS = 0.01
 
 
 class _Words(NamedTuple):
@@ -63,7 +65,7 @@ def read(source: Source, tokens: Tokens, encoding: str | None) -> tuple[BackoffM
             yield listing
 
     try:
-        model = from_listings(_unigrams(unigrams, numbering), listings(), alphabet)
+        model = from_listings(_unigrams(name, unigrams, numbering), listings(), alphabet)
     except RepeatError as repeat:
         order, *rows = repeat.args
         columns, reachable = found[order - 2]
@@ -110,7 +112,7 @@ def _look_up(name: str, columns: Columns, missed: _Missed, words: _Words) -> Non
     columns.ids[missed.places, missed.rows] = words.rare_ids.take(found)
 
 
-def _unigrams(columns: Columns, numbering: Numbering) -> Table:
+def _unigrams(name: str, columns: Columns, numbering: Numbering) -> Table:
     """An id that the file lacks is scored as its unknown word. The boundary takes the probability
     of `</s>` and the back-off weight of `<s>`.
     """
@@ -121,6 +123,13 @@ def _unigrams(columns: Columns, numbering: Numbering) -> Table:
     weights[0] = MISSING_UNKNOWN * math.log(10)
     if numbering.unknown >= 0:
         weights[:] = given[:, numbering.unknown, None]
+    lacking = size - np.count_nonzero(ids >= 0)
+    if (excess := lacking * math.exp(weights[0, 0])) > _NOTABLE_EXCESS:
+        warnings.warn(
+            f"{name} lacks {lacking:,} of the tokens. Each scores as <unk>, as in KenLM, which "
+            f"adds {excess:.2g} to the unigrams' total; sampling and pruning will overrate them.",
+            stacklevel=2,
+        )
     weights[:, ids[ids >= 0]] = given[:, ids >= 0]
     weights[1, alphabet.boundary] = given[1, ids == OPENING].sum()
     return Table(np.zeros(size, np.int32), np.arange(size, dtype=np.int32), *weights)

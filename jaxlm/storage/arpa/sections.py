@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import chain, groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -65,9 +65,10 @@ def sections(source: Source, encoding: str | None) -> Iterator[Section]:
         line, entries = enter(f"\\{order}-grams:")
         yield Section(order, line, declared, entries)
     # Reading to the very end also has a compressed file's checksum verified.
-    after = next(_filled_lines(enter("\\end\\")[1]), None) or next(parts)[0][::-1]
-    if after[1]:
-        raise bad_line(name, after[0], "there is text after \\end\\", "Remove it")
+    _, rest = enter("\\end\\")
+    marks = ((mark.line, mark.text) for mark, _ in parts if mark.text)
+    for line, _ in chain(_filled_lines(rest), marks):
+        raise bad_line(name, line, "there is text after \\end\\", "Remove it")
 
 
 def _counts(name: str, line: int, header: Iterator[Block]) -> list[int]:

@@ -20,7 +20,7 @@ from jaxlm.text.tokenizer import Tokenizer
 from jaxlm.text.units import UNITS
 from jaxlm.text.vocabulary import RESERVED
 
-# In the place of an id: `<s>`, and an `<unk>` for which the tokenizer has no id.
+# In the place of an id: `<s>`, and an `<unk>` that is left without an id.
 OPENING, UNUSED = -2, -3
 
 
@@ -47,12 +47,17 @@ class Numbering(NamedTuple):
 
 
 def number(name: str, words: pa.Array, lines: np.ndarray, tokens: Tokens) -> Numbering:
-    words = _as_text(name, words, lines)
+    words = _as_text(name, words, lines, tokens)
     _check_distinct(name, words, lines)
     markers = START, END, UNKNOWN, UPPER_UNKNOWN
     start, end, unknown, upper = (pc.index(words, marker).as_py() for marker in markers)
     if end < 0:
         raise bad_line(name, lines[0] if len(lines) else 1, "no </s> among the unigrams", "Add it")
+    if min(unknown, upper) >= 0:
+        warnings.warn(
+            f"{name}, line {lines[upper]}: <UNK> is read as a word; KenLM takes it for <unk>.",
+            stacklevel=2,
+        )
     unknown = upper if unknown < 0 else unknown
     plain = np.ones(len(words), bool)
     plain[[n for n in (start, end, unknown) if n >= 0]] = False
@@ -67,8 +72,13 @@ def number(name: str, words: pa.Array, lines: np.ndarray, tokens: Tokens) -> Num
         )
     alphabet, ids = tokenizer.alphabet, np.full(len(words), OPENING, np.int32)
     ids[plain], ids[end] = found, alphabet.boundary
-    if unknown >= 0:
-        ids[unknown] = UNUSED if alphabet.unknown is None else alphabet.unknown
+    if (found == alphabet.boundary).any():
+        row = np.flatnonzero(plain)[np.argmax(found == alphabet.boundary)]
+        cause = f"{words[row].as_py()!r:.60} is the tokenizer's boundary, for which </s> stands"
+        raise bad_line(name, lines[row], cause, "Name another id with --boundary")
+    if unknown >= 0:  # `lmplz` adds it even to text that has the tokenizer's own
+        taken = (found == alphabet.unknown).any()
+        ids[unknown] = UNUSED if alphabet.unknown is None or taken else alphabet.unknown
     if tokenizer.unit != "word":  # where two spellings may be one token
         _check_distinct(name, pa.array(ids), lines)
     return Numbering(tokenizer, ids, int(unknown))
@@ -93,24 +103,27 @@ def _match(words: pa.Array, tokens: Tokens) -> tuple[Tokenizer, np.ndarray]:
     if tokenizer.unit == "id":
         ids = parse_ids(words)
         return tokenizer, np.where(ids < tokenizer.alphabet.size, ids, -1)
+    if tokenizer.unit == "byte":
+        words = pa.array(map(spelling.as_byte, words.to_pylist()), words.type)
     # Other tools write a token as the tokenizer names it.
     ids, bare = positions(words, spelling.spell(tokenizer)), positions(words, tokenizer._tokens)
     return tokenizer, np.where(ids < 0, bare, ids)
 
 
-def _as_text(name: str, words: pa.Array, lines: np.ndarray) -> pa.Array:
+def _as_text(name: str, words: pa.Array, lines: np.ndarray, tokens: Tokens) -> pa.Array:
     """Models of the web often hold a few words that are not UTF-8. No text can match those."""
     try:
         words.validate(full=True)
     except pa.ArrowInvalid:
         raw = words.view(pa.large_binary()).to_pylist()
-        names = [word.decode(errors="backslashreplace") for word in raw]
-        odd = [line for line, a, b in zip(lines, raw, names, strict=True) if a != b.encode()]
-        warnings.warn(
-            f"{name}, line {odd[0]}: not UTF-8. {len(odd):,} such words will match no text. If the "
-            "file has another encoding, name it: jaxlm convert IN OUT --encoding NAME.",
-            stacklevel=2,
-        )
+        names = [spelling.name_of(word) for word in raw]
+        odd = [line for line, word in zip(lines, names, strict=True) if " " in word]
+        if (tokens.tokenizer or tokens).unit != "byte":
+            warnings.warn(
+                f"{name}, line {odd[0]}: not UTF-8. {len(odd):,} such words will match no text. If "
+                "the file has another encoding, name it: jaxlm convert IN OUT --encoding NAME.",
+                stacklevel=2,
+            )
         return pa.array(names, pa.large_string())
     return words
 

@@ -35,7 +35,7 @@ def write(path: PathLike, model: Model, tokenizer: Tokenizer) -> None:
     size = _PEAK_BYTES * max(n * rows for n, rows in enumerate(np.ravel(model.sizes).tolist(), 1))
     memory.require(size // 2, f"writing {path}", "Free some memory, or prune the model.")
     tables = tables_of(model)
-    if not all(np.isfinite(weights).all() for table in tables for weights in table[2:]):
+    if not all(np.isfinite(table.log_backoffs).all() for table in tables):
         raise InputError(NO_ZEROS_IN_ARPA)
     names = spelling.spell(tokenizer)
     if pc.index(names, spelling.UPPER_UNKNOWN).as_py() >= 0:
