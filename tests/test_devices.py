@@ -1,3 +1,4 @@
+import gzip
 import subprocess
 import sys
 from pathlib import Path
@@ -28,7 +29,8 @@ with jax.default_device(second):
 @pytest.mark.parametrize(
     "work",
     [
-        lambda model: jaxlm.read_text(__file__),
+        lambda model: jaxlm.read_text("plain.txt"),
+        lambda model: jaxlm.read_text("packed.txt.gz"),
         lambda model: jaxlm.tokenize("word " * 20),
         lambda model: jaxlm.TextModel.load(Path(__file__).parent / "stored/mlp-v1.jaxlm"),
         lambda model: ngram.count(STREAM, ALPHABET, 3),
@@ -37,8 +39,13 @@ with jax.default_device(second):
         lambda model: jaxlm.sample(model, jax.random.key(0)),
     ],
 )
-def test_work_that_cannot_fit_is_refused_first(work, monkeypatch):
+def test_work_that_cannot_fit_is_refused_first(work, monkeypatch, tmp_path):
     model = build("mlp")
+    # More than the first 64 kB, which are always read to tell the format.
+    text = b"one more line\n" * 10_000
+    monkeypatch.chdir(tmp_path)
+    Path("plain.txt").write_bytes(text)
+    Path("packed.txt.gz").write_bytes(gzip.compress(text))
     monkeypatch.setattr(memory, "_free_on_host", lambda: 100)
     monkeypatch.setattr(devices, "current", lambda: devices.find("cpu"))
     with pytest.raises(jaxlm.InputError, match=r"Out of memory: .* needs about"):

@@ -57,7 +57,9 @@ def test_names(data, order, perplexity):
 def test_penn_treebank(data, order, perplexity):
     model, counts = train(data / "ptb/train.txt", order)
     result = model.evaluate(data / "ptb/test.txt")
-    assert (result.tokens, result.oov, result.num_bytes) == (82_430, 4_794, 449_945)
+    assert (result.tokens, result.oov) == (82_430, 4_794)
+    # The file's size, less the blank at either end of each line.
+    assert result.num_bytes == 449_945 - 2 * 3_761
     assert result.perplexity == pytest.approx(perplexity, abs=0.002)
     assert counts.sizes.tolist() == [10_000, 264_990, 586_558, 717_733, 737_952][:order]
     if order == 5:
