@@ -75,9 +75,8 @@ class _Assembly:
         if len(added := np.flatnonzero(np.isnan(log_probs))):
             log_probs = log_probs.copy()
             log_probs[added] = lower.log_backoffs[contexts[added]] + lower.log_probs[shorter[added]]
-        places, contexts, tokens = _sorted(len(listing.ids), contexts, tokens, len(lower.tokens))
-        columns = log_probs, listing.log_backoffs, shorter
-        *weights, shorter = (_taken(column, places) for column in columns)
+        places, contexts = _sorted(len(listing.ids), contexts, tokens, len(lower.tokens))
+        tokens, *weights, shorter = _taken(places, tokens, log_probs, listing.log_backoffs, shorter)
         self.tables.append(Table(contexts, tokens, *weights))
         self.suffixes.append(shorter)
         indexes.append(index_of(self.tables[-1], indexes, self.alphabet))
@@ -107,8 +106,8 @@ def _add_parts(listings: list[Listing], indexes: Sequence[Index], ids: np.ndarra
     return len(ids) - 2
 
 
-def _sorted(order: int, contexts: Rows, tokens: Rows, num_contexts: int) -> tuple[Rows, Rows, Rows]:
-    """Where each row comes from, and the keys in the order of an index.
+def _sorted(order: int, contexts: Rows, tokens: Rows, num_contexts: int) -> tuple[Rows, Rows]:
+    """Where each row of an index comes from, and its context.
 
     A lone integer sorts ten times as fast as `argsort`, so a row's place takes over the last bits
     of its key. The few rows that tie without those bits are sorted again.
@@ -138,11 +137,21 @@ def _sorted(order: int, contexts: Rows, tokens: Rows, num_contexts: int) -> tupl
     places[ties] = places[ties[again]]
     if len(repeats := np.flatnonzero(np.diff(whole[again]) == 0)):
         raise RepeatError(order, *places[ties[repeats[0] : repeats[0] + 2]])
-    return places, ranked, _taken(tokens, places)
+    return places, ranked
 
 
-def _taken(column: np.ndarray, places: Rows) -> np.ndarray:
-    result = np.empty(len(places), column.dtype)
-    parts = threads.slices(len(places))
-    threads.each(lambda part: column.take(places[part], out=result[part], mode="clip"), parts)
-    return result
+def _taken(places: Rows, *columns: np.ndarray) -> list[np.ndarray]:
+    """Columns of 32 bits are put side by side, so that a row costs one miss of the cache."""
+    rows = np.empty((len(places), len(columns)), np.int32)
+    results = [np.empty(len(places), column.dtype) for column in columns]
+
+    def join(part: slice) -> None:
+        np.stack([column[part].view(np.int32) for column in columns], axis=1, out=rows[part])
+
+    def split(part: slice) -> None:
+        for result, bits in zip(results, rows.take(places[part], 0, mode="clip").T, strict=True):
+            result[part] = bits.view(result.dtype)
+
+    for step in join, split:
+        threads.each(step, threads.slices(len(places)))
+    return results

@@ -34,17 +34,20 @@ class Lexicon:
 
     def find(self, keys: Keys) -> Int[np.ndarray, " words"]:
         """Each word's place among the types, or -1."""
-        codes = self._codes.take(self._slots(keys))
-        differences = self._keys.take(codes, axis=0) ^ keys
-        return np.where(differences[:, 0] | differences[:, 1], np.int32(-1), codes)
+        codes = self._codes.take(self._slots(keys), mode="clip")
+        halves_differ = self._keys.take(codes, axis=0, mode="clip") != keys
+        codes |= -(halves_differ.view(np.uint16)[:, 0] != 0).view(np.int8)
+        return codes
 
     def missed(self) -> Int[np.ndarray, " _types"]:
         """The types that it may not find."""
         return np.flatnonzero((self.find(self._keys) < 0) | is_word(self._keys, "\n"))
 
     def _slots(self, keys: Keys) -> Int[np.ndarray, " words"]:
-        hashes = keys[:, 0] * _MULTIPLIERS[0] + keys[:, 1] * _MULTIPLIERS[1]
-        return (hashes >> (64 - self._bits)).view(np.int64)
+        hashes = keys[:, 0] * _MULTIPLIERS[0]
+        hashes += keys[:, 1] * _MULTIPLIERS[1]
+        hashes >>= 64 - self._bits
+        return hashes.view(np.int64)
 
 
 def keys_of(

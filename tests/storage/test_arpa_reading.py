@@ -170,13 +170,20 @@ def test_the_host_indexes_as_the_device_does():
         assert jax.tree.all(jax.tree.map(np.array_equal, ours, theirs))
 
 
+@pytest.mark.parametrize("indent", ["", " ", "\t", " \t "])
+def test_only_a_backslash_that_begins_a_line_is_a_mark(indent, load, blocks):
+    text = TEA.replace("\n\\", f"\n{indent}\\").replace("tea", "  \\end\\")
+    scores = load(text).score([sentence.replace("tea", "\\end\\") for sentence in SENTENCES])
+    np.testing.assert_allclose(scores.log_prob, arpa_reference.score(TEA, SENTENCES), atol=1e-4)
+
+
 def test_sorting_keys_too_long_for_one_word():
     rng = np.random.default_rng(0)
     contexts = rng.choice(np.int32([0, 5, 2**31 - 2]), 100_000)
     tokens = rng.permutation(2**20)[:100_000].astype(np.int32)
-    places, *keys = listing._sorted(2, contexts, tokens, 2**31 - 1)
+    places, ranked = listing._sorted(2, contexts, tokens, 2**31 - 1)
     expected = np.lexsort([tables.scrambled(tokens), contexts])
-    np.testing.assert_array_equal([places, *keys], [expected, contexts[places], tokens[places]])
+    np.testing.assert_array_equal([places, ranked], [expected, contexts[expected]])
 
 
 def test_words_that_are_not_utf8_are_written_back(load, tmp_path):

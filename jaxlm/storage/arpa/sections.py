@@ -13,7 +13,7 @@ from jaxlm.text.decoding import Block, blocks
 from jaxlm.text.sources import Source
 
 # With smaller blocks, the threads lose more in passing the GIL than they gain from the cache.
-_BLOCK_BYTES = 1 << 21
+_BLOCK_BYTES = 1 << 22
 _MARK = re.compile(rb"[ \t]*(\\.*)\n")
 _COUNT = re.compile(rb"\s*ngram\s+(\d{1,9})\s*=\s*(\d{1,30})\s*")
 
@@ -91,16 +91,28 @@ def _filled_lines(some: Iterator[Block]) -> Iterator[tuple[int, bytes]]:
 
 def _marked(source: Source, encoding: str | None) -> Iterator[tuple[_Mark, Block]]:
     """Blocks under the last line that began with a backslash. An empty mark ends the file."""
-    mark, last = _Mark(b"preamble", 0), 1
-    for data, first in blocks(source, encoding, _BLOCK_BYTES):
-        codes = np.frombuffer(data, np.uint8)
-        starts = np.append(0, np.flatnonzero(codes[:-1] == ord("\n")) + 1)
-        initials = codes.take(starts)
-        start, line, last = 0, first, first + len(starts) - 1
-        suspects = (initials == ord("\\")) | (initials == ord(" ")) | (initials == ord("\t"))
-        for n in np.flatnonzero(suspects).tolist():
-            if found := _MARK.match(data, starts[n]):
-                yield mark, Block(data[start : found.start()], line)
-                mark, start, line = _Mark(found[1].strip(), first + n), found.end(), first + n + 1
-        yield mark, Block(data[start:], line)
+    mark, rest = _Mark(b"preamble", 0), Block(b"", 1)
+    for data, line in blocks(source, encoding, _BLOCK_BYTES):
+        start = 0
+        for found in _marks(data):
+            before = data[start : found.start()]
+            yield mark, Block(before, line)
+            mark = _Mark(found[1].strip(), line + before.count(b"\n"))
+            start, line = found.end(), mark.line + 1
+        yield mark, (rest := Block(data[start:], line))
+    last = max(rest.first_line + rest.data.count(b"\n") - 1, 1)
     yield _Mark(b"", last), Block(b"", last)
+
+
+def _marks(data: bytes) -> Iterator[re.Match[bytes]]:
+    """The two bytes before a backslash rule out nearly all that are part of a word."""
+    codes = np.frombuffer(data, np.uint8)
+    places = np.flatnonzero(codes == ord("\\"))
+    # What is before the block's start wraps around to its final line end.
+    last, earlier = (codes.take(places - n, mode="wrap") for n in (1, 2))
+    suspects, stop = (last == ord("\n")) | (np.maximum(last, earlier) <= ord(" ")), 0
+    for place in places[suspects].tolist():
+        if place >= stop:
+            start, stop = data.rfind(b"\n", 0, place) + 1, data.find(b"\n", place)
+            if found := _MARK.match(data, start):
+                yield found
