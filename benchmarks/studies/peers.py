@@ -4,12 +4,11 @@ Text to a saved model is timed as whole processes, jaxlm's from an empty compila
 is warm. `lmplz` to its intermediate files also reads and writes, while jaxlm starts from ids on the
 device and ends there. Scoring ids goes from the host to the host on a CPU, but stays on an
 accelerator, where a second row adds the transfers. KenLM cannot sample, so real tokens drawn stand
-against its queries. ARPA is read by whole processes, from `lmplz`'s file. It is written from a
-finished model, against `lmplz`'s last step alone; only jaxlm waits for the disk to hold it.
+against its queries.
 """
 
 from benchmarks.bench import Bench
-from benchmarks.peers import against_kenlm, against_nltk, against_pytorch, arpa_files
+from benchmarks.peers import against_kenlm, against_nltk, against_pytorch
 
 HEADLINE = True
 
@@ -19,7 +18,6 @@ def run(bench: Bench) -> None:
     # PyTorch goes next, because JAX never gives back the GPU memory that counting takes.
     for name, part in (
         ("building beside KenLM", against_kenlm.build),
-        ("ARPA files beside KenLM", arpa_files.run),
         ("training beside PyTorch", against_pytorch.run),
         ("running beside KenLM", against_kenlm.run),
         ("running beside NLTK", against_nltk.run),

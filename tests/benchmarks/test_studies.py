@@ -15,11 +15,12 @@ from benchmarks.report import page
 
 ROOT = Path(__file__).parent.parent.parent
 WORKS = {
+    "arpa": 2,
     "batching": 12,
     "counting": 2,
     "devices": 5,
     "limits": 9,
-    "peers": 11,
+    "peers": 9,
     "sweeps": 2,
     "tricks": 3,
 }
@@ -46,7 +47,8 @@ def test_a_built_in_study(study, tmp_path):
     assert done.stdout.strip() == page.markdown({"run": run})
     measured = [m for m in run.results if m.status == results.OK and m.device == "cpu"]
     assert len({m.work for m in measured}) == WORKS[study]
-    assert all(m.study == "peers" and m.reason for m in run.results if m.status != results.OK)
+    absent = [m for m in run.results if m.status != results.OK]
+    assert all(m.study in ("arpa", "peers") and m.reason for m in absent)
     if study == "peers":
         systems = {m.system for m in measured}
         assert "NLTK" in systems

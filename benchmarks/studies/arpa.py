@@ -1,4 +1,9 @@
-"""Read and write the corpus's model as ARPA, beside KenLM. Every result then scores a probe."""
+"""The corpus's model written and read as ARPA, beside KenLM. This is the host's work on any device.
+
+It is written from a finished model, against `lmplz`'s last step alone, and only jaxlm waits for
+the disk to hold it. It is read from `lmplz`'s file by whole processes, jaxlm's from an empty
+compilation cache. All the files must then give a probe the same score.
+"""
 
 import json
 from functools import cache
@@ -11,13 +16,17 @@ from benchmarks.bench import Bench
 from benchmarks.peers.against_kenlm import command, kenlm_on, probe_of
 from benchmarks.variants import Timed, Variant
 
+HEADLINE = True
+BESIDE_CPU = True
+
 
 def run(bench: Bench) -> None:
-    """After `against_kenlm.build`, which leaves the model. The work is the host's on any device."""
     if bench.device != "cpu":
         return
     kenlm = kenlm_on(bench, "arpa", bench.corpus)
-    probe, saved = probe_of(kenlm, bench.corpus), kenlm.text.with_name("corpus.jaxlm")
+    probe, saved = probe_of(kenlm, bench.corpus), kenlm.text.with_suffix(".jaxlm")
+    if not saved.exists():
+        command(bench, "train", "ngram", kenlm.text, "--order", kenlm.order, "--out", saved)
     read, written = saved.with_stem("converted"), saved.with_name("written.arpa")
     loaded = cache(lambda: jaxlm.TextModel.load(saved))
     model: Any = loaded().model
