@@ -27,7 +27,8 @@ def rows(runs: Mapping[str, Run]) -> list[Row]:
         measured = {m.key: m for m in run.results if m.status == OK}
         for m in run.results:
             baseline = measured.get((m.study, m.work, m.size, m.baseline or "", m.device))
-            found.append(Row(f"{name}, {m.device}" if len(runs) > 1 else m.device, m, baseline))
+            place = m.device if len(runs) == 1 or name == m.device else f"{name}, {m.device}"
+            found.append(Row(place, m, baseline))
     return found
 
 
