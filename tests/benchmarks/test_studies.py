@@ -109,7 +109,7 @@ def test_a_missing_device_is_not_measured(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("run nothing --out {}/kept.json", "no study 'nothing'; choose from batching"),
+        ("run nothing --out {}/kept.json", "no study 'nothing'; choose from arpa, batching"),
         ("run {}/empty.py --out {}/kept.json", "defines no function run"),
         ("run --device fpga --out {}/kept.json", "choose cpu, gpu or tpu"),
         ("run --corpus {}/empty.py --out {}/kept.json", "no tokens"),

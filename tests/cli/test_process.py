@@ -23,13 +23,19 @@ def test_demo():
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_run_keeps_the_old_model(folder, stop):
+def test_an_interrupted_run_keeps_the_old_model(folder, stop, request):
+    # A background job ignores SIGINT, and its children would inherit that.
+    handler = signal.signal(stop, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(stop, handler))
     before = (folder / "model").read_bytes()
     arguments = ["train", "mlp", "text", "--out", "model", "--epochs", "1000000"]
     with subprocess.Popen(COMMAND + arguments, **PIPES) as process:
         assert any(line.startswith("epoch") for line in process.stderr)
         process.send_signal(stop)
-        errors = process.communicate()[1]
+        try:
+            errors = process.communicate(timeout=120)[1]
+        finally:
+            process.kill()
     assert process.returncode in (128 + stop, -stop)
     assert "Traceback" not in errors
     assert ((folder / "model").read_bytes(), len(os.listdir())) == (before, 2)
