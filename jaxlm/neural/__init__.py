@@ -1,6 +1,8 @@
-"""Neural models: make one with `feed_forward`, then `train` it."""
+"""Neural models: make one with `feed_forward` or `log_linear`, then `train` it."""
 
+from jaxlm.neural.embeddings import neighbours
 from jaxlm.neural.feedforward import FeedForward, feed_forward
+from jaxlm.neural.loglinear import LogLinear, log_linear
 from jaxlm.neural.recipe import Recipe
 from jaxlm.neural.steps import loss, step
 from jaxlm.neural.training import Progress, Run, train, train_pure
@@ -9,12 +11,15 @@ from jaxlm.neural.windows import Examples, examples
 __all__ = [
     "Examples",
     "FeedForward",
+    "LogLinear",
     "Progress",
     "Recipe",
     "Run",
     "examples",
     "feed_forward",
+    "log_linear",
     "loss",
+    "neighbours",
     "step",
     "train",
     "train_pure",

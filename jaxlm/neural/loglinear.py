@@ -1,0 +1,63 @@
+"""The log-linear model: softmax(b + Σ_j W_j[x_(t-j)])."""
+
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxlm import devices
+from jaxlm.errors import check_integer
+from jaxlm.model import Ids, last_tokens
+from jaxlm.neural.feedforward import target_log_probs
+from jaxlm.neural.windows import examples, forget_earlier
+from jaxlm.text.streams import Alphabet
+
+MAX_CONTEXT = 64
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class LogLinear:
+    """`weights[j, x]` is added to the logits when place `j` of the window holds the token `x`.
+    The last place is the nearest. `log_linear` makes one.
+    """
+
+    weights: Array = field(repr=False)
+    bias: Array = field(repr=False)
+    alphabet: Alphabet = field(metadata={"static": True})
+
+    @property
+    def context_size(self) -> int:
+        return self.weights.shape[-3]
+
+    def logits(
+        self, contexts: Int[Array, "*n size"], key: PRNGKeyArray | None = None
+    ) -> Float[Array, "*n vocabulary"]:
+        """Unnormalised scores after windows made by `examples`. There is no dropout to key."""
+        # Gathers that are added fuse into one loop; one gather and a sum would hold every row.
+        rows = (self.weights[j, contexts[..., j]] for j in range(self.context_size))
+        return sum(rows, start=self.bias)
+
+    @jax.jit
+    def log_probs(self, stream: Ids) -> Float[Array, " tokens"]:
+        """The log-probability of each token of a stream, and 0 for padding."""
+        contexts, targets = examples(self, stream)
+        return target_log_probs(self.logits(contexts), targets)
+
+    @jax.jit
+    def next_log_probs(self, context: Ids) -> Float[Array, " vocabulary"]:
+        """The distribution of the token after `context`."""
+        window = forget_earlier(last_tokens(context, self.context_size), self.alphabet.boundary)
+        return jax.nn.log_softmax(self.logits(window))
+
+
+def log_linear(alphabet: Alphabet, *, context: int = 3) -> LogLinear:
+    """An untrained model, which is uniform. Its loss is convex, so it needs no random start."""
+    check_integer("The context", context, 1, MAX_CONTEXT)
+    context, size = int(context), alphabet.size
+    count = (context * size + 1) * size
+    remedy = "Use a smaller vocabulary or context."
+    devices.require_memory(4 * count, f"a model of {count:,} parameters", remedy)
+    weights, bias = jnp.zeros((context, size, size), jnp.float32), jnp.zeros(size, jnp.float32)
+    return LogLinear(weights, bias, alphabet)

@@ -1,0 +1,27 @@
+"""A log-linear model as named arrays."""
+
+import jax
+import numpy as np
+
+from jaxlm.neural.loglinear import LogLinear
+from jaxlm.storage.container import Arrays, Header
+from jaxlm.text.streams import Alphabet
+
+SETTINGS = ("context",)
+
+
+def encode(model: LogLinear) -> tuple[Header, Arrays]:
+    arrays = {"weights": model.weights, "bias": model.bias}
+    return {"context": model.context_size}, jax.device_get(arrays)
+
+
+def decode(settings: Header, arrays: Arrays, alphabet: Alphabet) -> LogLinear:
+    size = alphabet.size
+    shapes = {"weights": (settings["context"], size, size), "bias": (size,)}
+    if {name: np.shape(array) for name, array in arrays.items()} != shapes:
+        raise ValueError("the parameters are not the model's")
+    return LogLinear(**jax.device_put(arrays), alphabet=alphabet)
+
+
+def summarize(model: LogLinear) -> Header:
+    return {"parameters": model.weights.size + model.bias.size, "context": model.context_size}
