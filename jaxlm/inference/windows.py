@@ -1,0 +1,78 @@
+"""Ask a model about every position of a stream, for work that needs more than `log_probs`."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from jaxlm import devices, threads
+from jaxlm.model import Ids, Model, scoring_width, signature
+from jaxlm.text.streams import PAD
+
+# `query(model, contexts, tokens, *arguments)` is pure, and gives a row for each position.
+Query = Callable[..., Array]
+
+
+def distribution_width(model: Model) -> int:
+    """About how many numbers one call of `next_log_probs` holds."""
+    return max(model.alphabet.size, scoring_width(model)) + model.context_size
+
+
+def map_positions(query: Query, model: Model, stream: Ids) -> Array:
+    """The rows of a query, as a pure function. A long stream goes in a loop, to bound memory."""
+    size, length = model.context_size, np.size(stream)
+    steps = max(-(-length // _most(distribution_width(model))), 1)
+    block = -(-length // steps)
+    ids = jnp.asarray(stream, jnp.int32)
+    ids = jnp.pad(ids, (size, steps * block - length), constant_values=PAD)
+    if steps == 1:
+        return _ask(query, model, ids)
+
+    def step(start: Array) -> Array:
+        return _ask(query, model, jax.lax.dynamic_slice_in_dim(ids, start, size + block))
+
+    return jnp.concatenate(jax.lax.map(step, block * jnp.arange(steps)))[:length]
+
+
+def each_block(
+    query: Query, width: int, model: Model, stream: Int[np.ndarray, " tokens"], *arguments: Any
+) -> Iterator[tuple[Int[np.ndarray, " _block"], np.ndarray]]:
+    """The tokens of a checked stream and their rows, a block at a time, on the host. The query
+    holds about `width` numbers for each position.
+    """
+    size, block, model = model.context_size, _most(width), jax.device_put(model)
+    while block // 16 >= max(len(stream), 32):
+        block //= 16
+    shape = jax.ShapeDtypeStruct((size + block,), np.int32)
+    # Compiled here, because JAX's settings, the default device among them, belong to one thread.
+    ask = _ask_any.lower(signature(model), query, model, shape, *arguments).compile()
+
+    def rows(start: int) -> tuple[np.ndarray, np.ndarray]:
+        tokens, ids = stream[start : start + block], np.full(size + block, PAD, np.int32)
+        ids[max(size - start, 0) : size + len(tokens)] = stream[
+            max(start - size, 0) : start + block
+        ]
+        return tokens, np.asarray(ask(model, ids, *arguments))[: len(tokens)]
+
+    starts = range(0, len(stream), block)
+    # Several blocks at once keep a CPU's cores busy, and would only fill an accelerator's memory.
+    return (threads.streamed if devices.current().platform == "cpu" else map)(rows, starts)
+
+
+def _most(width: int) -> int:
+    return max(devices.working_set() // width, 1)
+
+
+def _ask(query: Query, model: Model, ids: Int[Array, " ids"], *arguments: Any) -> Array:
+    """`ids` start with the context of the first position."""
+    size = model.context_size
+    contexts = ids[jnp.arange(len(ids) - size)[:, None] + jnp.arange(size)]
+    return query(model, contexts, ids[size:], *arguments)
+
+
+@jax.jit(static_argnums=(0, 1))
+def _ask_any(_signature: int, query: Query, model: Model, ids: Array, *arguments: Any) -> Array:
+    return _ask(query, model, ids, *arguments)

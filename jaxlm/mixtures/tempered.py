@@ -1,0 +1,80 @@
+"""Temperature scaling, which makes a model more or less sure of itself."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxlm.errors import InputError, check_interval
+from jaxlm.inference.windows import distribution_width, map_positions
+from jaxlm.model import Ids, Model, is_traced
+from jaxlm.text.streams import PAD, Alphabet
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclass(frozen=True, eq=False, init=False)
+class Tempered:
+    """`P(w|h)^(1/T)`, renormalised (Guo et al. 2017). `fit_temperature` chooses `T`.
+
+    The ranking of the tokens stays, and so do zeros. Every token costs a whole distribution.
+    """
+
+    model: Model
+    temperature: Float[Array, ""]
+
+    def __init__(self, model: Model, temperature: jax.typing.ArrayLike) -> None:
+        if not isinstance(model, Model):
+            name = type(model).__name__
+            raise InputError(f"A {name} is not a model; of a TextModel, pass `.model`.")
+        if np.ndim(temperature):
+            raise InputError("The temperature is not one number; sweep several with jax.vmap.")
+        if not is_traced(temperature):
+            check_interval("The temperature", np.float32(temperature).item(), 0, math.inf, "()")
+        vars(self).update(model=model, temperature=jnp.asarray(temperature, jnp.float32))
+
+    @property
+    def alphabet(self) -> Alphabet:
+        return self.model.alphabet
+
+    @property
+    def context_size(self) -> int:
+        return self.model.context_size
+
+    @property
+    def scoring_width(self) -> int:
+        return distribution_width(self.model)
+
+    @jax.jit
+    def log_probs(self, stream: Ids) -> Float[Array, " tokens"]:
+        """The log-probability of each token of a stream, and 0 for padding."""
+        return map_positions(_log_probs, self, stream)
+
+    @jax.jit
+    def next_log_probs(self, context: Ids) -> Float[Array, " vocabulary"]:
+        """The distribution of the token after `context`."""
+        log_probs = self.model.next_log_probs(context)
+        # Dividing minus infinity would put NaN into the temperature's gradient.
+        impossible = jnp.isneginf(log_probs)
+        scaled = jnp.where(impossible, 0, log_probs) / self.temperature
+        return jax.nn.log_softmax(jnp.where(impossible, -jnp.inf, scaled))
+
+    def tree_flatten(self) -> tuple[tuple[Any, Any], None]:
+        return (self.model, self.temperature), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: Any) -> "Tempered":
+        """Unchecked, because the leaves may be gradients, shapes or axes."""
+        tempered = cls.__new__(cls)
+        vars(tempered).update(zip(("model", "temperature"), children, strict=True))
+        return tempered
+
+
+def _log_probs(
+    model: Model, contexts: Int[Array, "tokens context"], tokens: Int[Array, " tokens"]
+) -> Float[Array, " tokens"]:
+    distributions = jax.vmap(model.next_log_probs)(contexts)
+    return jnp.where(tokens == PAD, 0, distributions[jnp.arange(len(tokens)), tokens])
