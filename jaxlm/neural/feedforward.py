@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -12,6 +13,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from jaxlm import devices
 from jaxlm.errors import check_choice, check_integer, check_interval
 from jaxlm.model import Ids, last_tokens
+from jaxlm.neural.dropout import ByteDropout
 from jaxlm.neural.windows import examples, forget_earlier
 from jaxlm.text.streams import PAD, Alphabet
 
@@ -43,9 +45,13 @@ class Network(nn.Module):
     dtype: str
 
     @nn.compact
-    def __call__(self, windows: Int[Array, "*n size"], training: bool = False) -> Array:
+    def __call__(
+        self, windows: Int[Array, "*n size"], training: bool = False, factored: bool = False
+    ) -> Any:
+        """If `factored`, stop before the last product: give its input, weights and bias."""
         init = _INITIALIZERS[self.initializer]
-        dropout = nn.Dropout(self.dropout, deterministic=not training)
+        dropout = (ByteDropout if factored else nn.Dropout)(self.dropout)
+        dropout = partial(dropout, deterministic=not training)
 
         def dense(features: int, name: str) -> nn.Dense:
             return nn.Dense(features, dtype=self.dtype, kernel_init=init, name=name)
@@ -60,10 +66,14 @@ class Network(nn.Module):
         )
         for n, features in enumerate(self.hidden):
             x = dropout(_ACTIVATIONS[self.activation](dense(features, f"hidden_{n}")(x)))
-        if not self.tied:
-            return dense(self.vocabulary, "output")(x).astype(jnp.float32)
-        bias = self.param("bias", nn.initializers.zeros, self.vocabulary, jnp.float32)
-        return dense(self.embedding, "projection")(x) @ table.T.astype(self.dtype) + bias
+        if self.tied:
+            bias = self.param("bias", nn.initializers.zeros, self.vocabulary, jnp.float32)
+            x = dense(self.embedding, "projection")(x)
+            return (x, table, bias) if factored else x @ table.T.astype(self.dtype) + bias
+        if factored:
+            output = self.get_variable("params", "output")
+            return x, output["kernel"].T, output["bias"]
+        return dense(self.vocabulary, "output")(x).astype(jnp.float32)
 
 
 @jax.tree_util.register_dataclass
@@ -91,6 +101,11 @@ class FeedForward:
         rngs = None if key is None else {"dropout": key}
         logits: Any = self._network.apply({"params": self.params}, contexts, bool(rngs), rngs=rngs)
         return logits
+
+    def _factors(self, contexts: Int[Array, "*n size"], key: PRNGKeyArray) -> Any:
+        """`x`, `weights` and `bias`, where the logits under dropout are `x @ weights.T + bias`."""
+        variables, rngs = {"params": self.params}, {"dropout": key}
+        return self._network.apply(variables, contexts, training=True, factored=True, rngs=rngs)
 
     @jax.jit
     def log_probs(self, stream: Ids) -> Float[Array, " tokens"]:

@@ -1,5 +1,6 @@
 """The pure pieces of training: the loss, one step, and many steps in one scan."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
@@ -27,8 +28,14 @@ M = TypeVar("M", bound=Trainable)
 
 def loss(model: Trainable, batch: Examples, key: PRNGKeyArray | None = None) -> Float[Array, ""]:
     """The mean cross-entropy of the real targets, in nats. A key turns dropout on."""
-    log_probs = target_log_probs(model.logits(batch.contexts, key), batch.targets)
-    return -log_probs.sum() / jnp.maximum(jnp.count_nonzero(batch.targets != PAD), 1)
+    return cross_entropy(model.logits(batch.contexts, key), batch.targets)
+
+
+def cross_entropy(
+    logits: Float[Array, "*n vocabulary"], targets: Int[Array, "*n"]
+) -> Float[Array, ""]:
+    log_probs = target_log_probs(logits, targets)
+    return -log_probs.sum() / jnp.maximum(jnp.count_nonzero(targets != PAD), 1)
 
 
 def step(
@@ -42,6 +49,18 @@ def step(
 
     The first state is `optimizer.init(model)`.
     """
+    return descend(loss, model, state, batch, key, optimizer)
+
+
+def descend(
+    loss: Callable[..., Array],
+    model: M,
+    state: Any,
+    batch: Examples,
+    key: PRNGKeyArray | None,
+    optimizer: optax.GradientTransformation,
+) -> tuple[M, Any, Float[Array, ""]]:
+    """`step`, down any function that is called as `loss` is."""
 
     def objective(model: M) -> Array:
         return loss(model, batch, key)
@@ -59,7 +78,7 @@ def scan_steps(
     stream: Ids,
     positions: Int[Array, "steps batch"],
     keys: Array,
-    optimizer: optax.GradientTransformation,
+    step: Callable[[M, Any, Examples, Array], tuple[M, Any, Array]],
 ) -> tuple[M, Any, Float[Array, " steps"]]:
     """One step for each row of positions in the stream."""
     # One gather for all the steps is faster than a small one in each, where it fits.
@@ -68,7 +87,7 @@ def scan_steps(
 
     def body(carry: tuple[M, Any], inputs: tuple[Any, Array]) -> tuple[tuple[M, Any], Array]:
         batch, key = inputs
-        model, state, value = step(*carry, batch if early else gather(batch), key, optimizer)
+        model, state, value = step(*carry, batch if early else gather(batch), key)
         return (model, state), value
 
     inputs = gather(positions) if early else positions, keys

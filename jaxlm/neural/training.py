@@ -10,16 +10,13 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxlm import devices
 from jaxlm.errors import InputError, check_integer
 from jaxlm.limits import check_tokens
-from jaxlm.model import Ids, is_traced, scoring_width
-from jaxlm.neural.recipe import Recipe, check_recipe, make_optimizer
+from jaxlm.model import Ids, is_traced
+from jaxlm.neural.recipe import Recipe, checked, make_optimizer
 from jaxlm.neural.steps import M, in_batches, scan_steps, stream_loss
+from jaxlm.neural.updates import choose_step, plan
 from jaxlm.transfers import checked_corpus
-
-# However small, a step takes tens of microseconds.
-_STEPS_PER_CALL = 1 << 15
 
 
 @jax.tree_util.register_dataclass
@@ -56,9 +53,7 @@ def train_pure(
 
     It cannot raise: ids go unchecked, and a divergence ends the run and sets `diverged_at`.
     """
-    recipe = recipe or Recipe()
-    check_recipe(recipe)
-    return _train(model, stream, key, recipe, valid)
+    return _train(model, stream, key, checked(recipe or Recipe()), valid)
 
 
 def train(
@@ -78,15 +73,15 @@ def train(
     recipe = recipe or Recipe()
     if is_traced((model, stream, key, recipe, valid)):
         raise InputError("train watches from the host; under jit or vmap, call train_pure.")
-    check_recipe(recipe)
+    recipe = checked(recipe)
     check_tokens(np.size(stream))
     stream = jnp.asarray(checked_corpus(stream, model.alphabet))
     valid = None if valid is None else jnp.asarray(checked_corpus(valid, model.alphabet))
     steps = _steps_per_epoch(stream, recipe)
     check_integer("The number of steps", steps * recipe.epochs, 1)
-    per_call = _plan(model, len(stream), recipe)
+    per_call = plan(model, len(stream), recipe)
 
-    run, state = _start(model, stream, recipe)
+    run, state, model = _start(model, stream, recipe)
     while _continues(run, recipe):
         epoch, losses = int(run.epochs), np.zeros(steps, np.float32)
         positions, keys = _shuffle(stream, key, run.epochs, recipe)
@@ -118,18 +113,17 @@ def _train(model: M, stream: Array, key: Array, recipe: Recipe, valid: Array | N
         model, state, losses = _advance(model, state, stream, positions, keys, recipe, 0, len(keys))
         return _record(run, model, losses, valid, recipe), state, model
 
-    run, state = _start(model, stream, recipe)
-    return jax.lax.while_loop(
-        lambda carry: _continues(carry[0], recipe), epoch, (run, state, model)
-    )[0]
+    start = _start(model, stream, recipe)
+    return jax.lax.while_loop(lambda carry: _continues(carry[0], recipe), epoch, start)[0]
 
 
 @jax.jit
-def _start(model: M, stream: Array, recipe: Recipe) -> tuple[Run[M], Any]:
+def _start(model: M, stream: Array, recipe: Recipe) -> tuple[Run[M], Any, M]:
+    """An empty run, the optimiser's state and the model: copies, for later calls to write over."""
     history = jnp.full((recipe.epochs, _steps_per_epoch(stream, recipe)), jnp.nan, jnp.float32)
     zero = jnp.int32(0)
     run = Run(model, history, history[:, 0], zero, zero, zero)
-    return run, make_optimizer(recipe, history.size).init(model)
+    return jax.tree.map(jnp.copy, (run, make_optimizer(recipe, history.size).init(model), model))
 
 
 @jax.jit
@@ -140,7 +134,7 @@ def _shuffle(stream: Array, key: Array, epoch: Array, recipe: Recipe) -> tuple[A
     return positions, jax.random.split(dropout_key, len(positions))
 
 
-@jax.jit(static_argnums=7)
+@jax.jit(static_argnums=7, donate_argnums=(0, 1))
 def _advance(
     model: M,
     state: Any,
@@ -152,12 +146,12 @@ def _advance(
     size: int,
 ) -> tuple[M, Any, Array]:
     """Take `size` of an epoch's steps."""
-    optimizer = make_optimizer(recipe, recipe.epochs * len(positions))
+    step = choose_step(model, stream, recipe, recipe.epochs * len(positions))
     positions, keys = (jax.lax.dynamic_slice_in_dim(x, first, size) for x in (positions, keys))
-    return scan_steps(model, state, stream, positions, keys, optimizer)
+    return scan_steps(model, state, stream, positions, keys, step)
 
 
-@jax.jit
+@jax.jit(donate_argnums=0)
 def _record(run: Run[M], model: M, losses: Array, valid: Array | None, recipe: Recipe) -> Run[M]:
     """Close an epoch: validate, and keep the model if it is sound and the best so far."""
     sound = jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(model)]))
@@ -188,20 +182,6 @@ def _continues(run: Run[M], recipe: Recipe) -> Array:
 
 def _steps_per_epoch(stream: Array, recipe: Recipe) -> int:
     return -(-len(stream) // recipe.batch_size)
-
-
-def _plan(model: M, tokens: int, recipe: Recipe) -> int:
-    """Refuse a run that cannot fit in memory, and say how many steps one call should take."""
-    parameters, batch = optax.tree.size(model), min(recipe.batch_size, tokens)
-    activations = batch * scoring_width(model)
-    history = recipe.epochs * tokens // batch
-    devices.require_memory(
-        4 * (8 * parameters + 3 * activations + 4 * tokens + 2 * history),
-        f"training {parameters:,} parameters on batches of {batch:,}",
-        "Use a smaller batch, vocabulary or model.",
-    )
-    # Between calls the host reports progress, sees a divergence, and hears Ctrl-C.
-    return min(max(devices.work_per_call() // (parameters * batch), 1), _STEPS_PER_CALL)
 
 
 def _divergence(step: int, steps_per_epoch: int) -> InputError:

@@ -13,12 +13,20 @@ from jaxlm.neural.recipe import make_optimizer
 from tests.models import ALPHABET, HELD_OUT, STREAM, build
 
 KEY = jax.random.key(0)
+# Compilation is the cost of these tests, so they share its shapes and vary only its leaves.
 RECIPE = neural.Recipe(epochs=6, batch_size=8, learning_rate=0.03)
 STEPS = 4  # in an epoch of RECIPE
 
 
-def network(key=KEY):
-    return neural.feed_forward(key, ALPHABET, context=3, embedding=4, hidden=8, dropout=0)
+def network(key=KEY, dropout=0.1):
+    return neural.feed_forward(key, ALPHABET, context=3, embedding=4, hidden=8, dropout=dropout)
+
+
+# Gives NaN at the step that the model's first output bias names, and otherwise does nothing.
+POISON = optax.GradientTransformation(
+    lambda model: model.params["output"]["bias"][0],
+    lambda grads, left, _: (optax.tree.scale(jnp.where(left == 1, jnp.nan, 0), grads), left - 1),
+)
 
 
 def assert_same(first, second):
@@ -44,44 +52,46 @@ def test_learns_and_is_seeded(name):
 
 def test_each_epoch_sees_each_token_once_in_a_new_order():
     frozen = neural.Recipe(epochs=2, batch_size=1, optimizer=optax.set_to_zero())
-    first, second = neural.train(network(), STREAM, KEY, frozen).train_loss
+    model = network(dropout=0)
+    first, second = np.asarray(neural.train(model, STREAM, KEY, frozen).train_loss)
     for losses in first, second:
-        np.testing.assert_allclose(
-            np.sort(losses), np.sort(-network().log_probs(STREAM)), atol=1e-5
-        )
+        np.testing.assert_allclose(np.sort(-losses), np.sort(model.log_probs(STREAM)), atol=1e-5)
     assert not np.allclose(first, second)
 
 
 def test_the_public_step_is_the_trainers():
-    model, optimizer = network(), optax.sgd(0.1)
+    model, optimizer = network(dropout=0), optax.sgd(0.1)
     run = neural.train(model, STREAM, KEY, neural.Recipe(epochs=3, optimizer=optimizer))
     state, batch = optimizer.init(model), neural.examples(model, STREAM)
-    for expected in run.train_loss[:, 0]:
-        model, state, loss = neural.step(model, state, batch, None, optimizer)
+    step = jax.jit(neural.step, static_argnames="optimizer")
+    for expected in np.ravel(run.train_loss):
+        model, state, loss = step(model, state, batch, None, optimizer)
         np.testing.assert_allclose(loss, expected, rtol=1e-5)
     assert_same(model, run.model)
 
 
 def test_an_optimizer_that_needs_the_loss():
-    run = neural.train(network(), STREAM, KEY, neural.Recipe(epochs=5, optimizer=optax.lbfgs()))
-    assert (np.diff(run.train_loss[:, 0]) < 0).all()
+    """It gets the whole gradient of a log-linear model, too."""
+    recipe = neural.Recipe(epochs=5, optimizer=optax.lbfgs())
+    run = neural.train(neural.log_linear(ALPHABET, context=1), STREAM, KEY, recipe)
+    assert (np.diff(np.ravel(run.train_loss)) < 0).all()
 
 
 def test_the_default_optimizer_warms_up_and_decays():
     recipe = neural.Recipe(learning_rate=0.5, weight_decay=0.1, warmup=0.1, clip_norm=1.0)
     optimizer, params = make_optimizer(recipe, 20), {"b": jnp.ones(1), "w": jnp.ones((1, 1))}
-    state, updates = optimizer.init(params), []
+    state, updates, advance = optimizer.init(params), [], jax.jit(optimizer.update)
     for n in range(20):  # clipping makes these gradients equal, so Adam's step is the rate
-        update, state = optimizer.update(jax.tree.map(lambda p, n=n: p + n, params), state, params)
+        update, state = advance(jax.tree.map(lambda p, n=n: p + n, params), state, params)
         updates.append([-update["b"].item(), -update["w"].item()])
     rates = np.array([0, 0.25, *(0.25 + 0.25 * np.cos(np.pi * np.arange(18) / 18))])
     np.testing.assert_allclose(updates, np.stack([rates, 1.1 * rates], axis=1), atol=1e-4)
 
 
 def test_stops_early_with_the_best_model():
-    recipe = replace(RECIPE, epochs=60, patience=2)
+    recipe = replace(RECIPE, learning_rate=0.7, patience=2)
     run = neural.train(network(), STREAM, KEY, recipe, HELD_OUT)
-    assert run.epochs == run.best_epoch + 2 < 60
+    assert run.epochs == run.best_epoch + 2 < 6
     assert np.nanargmin(run.valid_loss) + 1 == run.best_epoch
     assert np.isnan(run.valid_loss[run.epochs :]).all()
     best = -jaxlm.evaluate(run.model, HELD_OUT).log_likelihood_per_token
@@ -105,11 +115,11 @@ def test_an_epoch_in_many_calls_is_the_same(monkeypatch):
 @pytest.mark.parametrize(("poisoned", "named"), [(6, 7), (8, 8), (24, 24)])
 def test_names_the_step_that_diverges(poisoned, named):
     """A broken update shows in the next loss, or in the check that ends its epoch."""
-    optimizer = optax.sgd(lambda done: jnp.where(done + 1 == poisoned, jnp.nan, 0.1))
-    recipe = replace(RECIPE, optimizer=optimizer)
+    model, recipe = network(), replace(RECIPE, optimizer=POISON)
+    model.params["output"]["bias"] += poisoned
     with pytest.raises(jaxlm.InputError, match=f"finite at step {named} "):
-        neural.train(network(), STREAM, KEY, recipe)
-    run = neural.train_pure(network(), STREAM, KEY, recipe)
+        neural.train(model, STREAM, KEY, recipe)
+    run = neural.train_pure(model, STREAM, KEY, recipe)
     assert run.diverged_at == named
     chex.assert_tree_all_finite(run.model)
 
@@ -119,10 +129,13 @@ def test_vmap_trains_many_seeds_and_rates():
         recipe = replace(RECIPE, learning_rate=rate, patience=1)
         return trainer(network(key), STREAM, key, recipe, HELD_OUT)
 
-    keys, rates = jax.random.split(KEY, 2), jnp.array([0.003, 0.1])
-    runs = jax.vmap(lambda key, rate: train(neural.train_pure, key, rate))(keys, rates)
+    keys, rates = jax.random.split(KEY, 2), [0.003, 0.3]
+    runs = jax.vmap(lambda key, rate: train(neural.train_pure, key, rate))(keys, jnp.array(rates))
     assert runs.epochs[0] != runs.epochs[1]
     for n in range(2):
-        assert_same(jax.tree.map(lambda x, n=n: x[n], runs), train(neural.train, keys[n], rates[n]))
+        assert_same(
+            jax.tree.map(lambda x, n=n: np.asarray(x)[n], runs),
+            train(neural.train, keys[n], rates[n]),
+        )
     with pytest.raises(jaxlm.InputError, match="call train_pure"):
         jax.vmap(lambda key: train(neural.train, key, 0.1))(keys)

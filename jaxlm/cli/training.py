@@ -1,0 +1,135 @@
+"""What `jaxlm train mlp` and `jaxlm train loglinear` share: their options, and the run."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any, ClassVar
+
+from typer import Option
+
+import jaxlm
+from jaxlm.cli import models, options
+from jaxlm.cli.corpus import input_paths, read_training_data
+from jaxlm.cli.output import note, print_record, progress_bar
+from jaxlm.cli.runtime import start_jax
+from jaxlm.errors import InputError, check_choice, check_integer
+from jaxlm.limits import MAX_SEED
+from jaxlm.storage.atomic import check_writable
+from jaxlm.storage.names import is_arpa_name
+
+Valid = Annotated[
+    str | None, Option(metavar="FILE", help="Held-out text that picks the best epoch.")
+]
+Context = Annotated[int, Option(metavar="N", help="Tokens of context.")]
+Optimizer = Annotated[str, Option(metavar="adam|sgd", help="What makes a step of a gradient.")]
+Epochs = Annotated[int, Option(metavar="N", help="Passes over the corpus.")]
+BatchSize = Annotated[int, Option(metavar="N", help="Tokens a step.")]
+
+
+def by_optimizer(meaning: str, defaults: dict[str, float]) -> Any:
+    shown = ", ".join(f"{value:g} for {name}" for name, value in defaults.items())
+    return Option(metavar="X", help=f"{meaning}  [default: {shown}]")
+
+
+@dataclass(frozen=True)
+class Training:
+    """The options of a run, with the defaults of a feed-forward model."""
+
+    RATES: ClassVar = {"adam": 0.01, "sgd": 0.5}
+    DECAYS: ClassVar = {"adam": 0.1, "sgd": 0.0}
+
+    optimizer: Optimizer = "adam"
+    epochs: Epochs = 10
+    batch_size: BatchSize = 512
+    learning_rate: Annotated[float | None, by_optimizer("The peak rate.", RATES)] = None
+    warmup: Annotated[float, Option(metavar="X", help="The share of steps before the peak.")] = 0.05
+    weight_decay: Annotated[float | None, by_optimizer("Decoupled, on matrices.", DECAYS)] = None
+    clip_norm: Annotated[float | None, Option(metavar="X", help="The largest gradient.")] = None
+    patience: Annotated[
+        int, Option(metavar="N", help="Stop after N epochs that do not improve on --valid.")
+    ] = 3
+    seed: options.Seed = 0
+    plot: Annotated[str | None, Option(metavar="PNG", help="Draw the loss history.")] = None
+
+    def settings(self) -> dict[str, Any]:
+        """The arguments of a `Recipe`."""
+        check_choice("--optimizer", self.optimizer, self.RATES)
+        settings = {name: x for name, x in vars(self).items() if name not in ("seed", "plot")}
+        for name, defaults in ("learning_rate", self.RATES), ("weight_decay", self.DECAYS):
+            if settings[name] is None:
+                settings[name] = defaults[self.optimizer]
+        return settings
+
+
+def train_and_save(
+    make: Callable[[Any, "jaxlm.Alphabet"], Any],
+    corpus: list[str],
+    out: str,
+    valid: str | None,
+    tokens: options.Tokens,
+    vocabulary: options.Vocabulary,
+    reading: options.Reading,
+    training: Training,
+    device: str,
+    as_json: bool,
+    **more_settings: Any,
+) -> None:
+    """Train the model that `make(key, alphabet)` gives."""
+    check_integer("--seed", training.seed, 0, MAX_SEED)
+    settings = training.settings() | more_settings
+    inputs = input_paths(corpus, valid, vocabulary.vocab)
+    models.check_output(out, inputs)
+    if is_arpa_name(out):
+        raise InputError("ARPA holds only n-gram models; use a name such as model.jaxlm.")
+    if training.plot is not None:
+        check_writable(training.plot, [*inputs, out])
+    device = start_jax(device)
+    import jax
+
+    from jaxlm import neural
+    from jaxlm.neural.recipe import checked
+    from jaxlm.neural.updates import plan
+
+    recipe = neural.Recipe(**settings)
+    checked(recipe)
+    with progress_bar() as show:
+        show("reading", 0, 1)
+        data = read_training_data(corpus, valid, reading, tokens, vocabulary)
+        init_key, train_key = jax.random.split(jax.random.key(training.seed))
+        start = partial(make, init_key, data.tokenizer.alphabet)
+        plan(jax.eval_shape(start), len(data.stream), recipe, made=False)
+        show("compiling", 0, 1)
+        report = _reporter(show, training.epochs)
+        run = neural.train(start(), data.stream, train_key, recipe, data.valid, report=report)
+    notes = {"training_tokens": data.tokens, **settings, "seed": training.seed}
+    notes |= {"epochs_run": int(run.epochs), "best_epoch": int(run.best_epoch)}
+    if data.valid is not None:
+        notes["valid_perplexity"] = _exp(float(run.valid_loss[run.best_epoch - 1]))
+    text_model = jaxlm.TextModel(run.model, data.tokenizer, notes)
+    models.save(text_model, out, tokens)
+    if training.plot is not None:
+        from jaxlm.cli.plots import plot_history
+
+        plot_history(run, training.plot)
+    print_record(models.describe(text_model, out) | {"device": device}, as_json)
+
+
+def _reporter(
+    show: Callable[[str, int, int], None], epochs: int
+) -> Callable[["jaxlm.neural.Progress"], None]:
+    """Move the bar after every call, and leave one line for each epoch."""
+
+    def report(progress: "jaxlm.neural.Progress") -> None:
+        line = f"epoch {progress.epoch}/{epochs}  loss {progress.loss:.4f}"
+        show(line, progress.step, progress.steps)
+        if progress.valid_loss is not None:
+            line += f"  validation perplexity {_exp(progress.valid_loss):.6g}"
+        if progress.step * epochs == progress.steps * progress.epoch:
+            note(line)
+
+    return report
+
+
+def _exp(loss: float) -> float:
+    return math.exp(loss) if loss < 700 else math.inf
