@@ -1,7 +1,7 @@
 """Scores for the lines of a text, or for its records."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -21,14 +21,36 @@ class Scored(NamedTuple):
     kept: Bool[np.ndarray, " given"]
     # How many tokens are unknown, and how many there are besides boundaries.
     unknown: tuple[int, int]
+    # What a later part of the same file needs of this one.
+    context: Int[np.ndarray, " _context"]
 
 
 def score_documents(
-    model: Model, tokenizer: Tokenizer, documents: Sequence[Document], eos: bool
+    model: Model,
+    tokenizer: Tokenizer,
+    documents: Sequence[Document],
+    eos: bool,
+    context: Any = (),
 ) -> Scored:
-    """A record is the sum of its sentences. Without `eos`, their ends become padding."""
+    """`context` holds the ids that went before, which a model with a cache can see."""
     stream, _, sentences = tokenizer._encode(documents, keep_blank=True)
-    log_probs = score_tokens(model, stream)
+    whole = following(context, stream)
+    log_probs = score_tokens(model, whole)[len(context) :]
+    return sum_documents(model, whole, log_probs, sentences, eos)
+
+
+def following(context: Any, stream: np.ndarray) -> Int[np.ndarray, " tokens"]:
+    return np.concatenate([context, stream]) if len(context) else stream
+
+
+def sum_documents(
+    model: Model, whole: np.ndarray, log_probs: np.ndarray, sentences: np.ndarray | None, eos: bool
+) -> Scored:
+    """The rows of the ids at the end of `whole` that have `log_probs`. A record is the sum of its
+    sentences. Without `eos`, their ends become padding.
+    """
+    stream = whole[len(whole) - len(log_probs) :]
+    context = whole[max(len(whole) - model.context_size, 0) :]
     rows = sum_sentences(log_probs, stream, model.alphabet)
     unknown = int(rows.oov.sum()), int(rows.tokens.sum()) - len(rows.tokens)
     if not eos:
@@ -38,7 +60,7 @@ def score_documents(
         totals = np.add.reduceat(log_probs, starts, dtype=np.float64)
         rows = SentenceScores(totals, rows.tokens - ends[stops - 1], rows.oov)
     if sentences is None:
-        return Scored(stream, log_probs, rows, np.ones(len(rows.tokens), bool), unknown)
+        return Scored(stream, log_probs, rows, np.ones(len(rows.tokens), bool), unknown, context)
     firsts = (np.cumsum(sentences) - sentences)[sentences > 0]
     rows = SentenceScores(*(np.add.reduceat(column, firsts) for column in vars(rows).values()))
-    return Scored(stream, log_probs, rows, sentences > 0, unknown)
+    return Scored(stream, log_probs, rows, sentences > 0, unknown, context)

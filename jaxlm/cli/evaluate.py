@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument
 
 import jaxlm
-from jaxlm.cli import models, options
+from jaxlm.cli import models, options, spelling
 from jaxlm.cli.corpus import input_paths
 from jaxlm.cli.output import print_record
 from jaxlm.cli.runtime import start_jax
@@ -25,17 +25,19 @@ def evaluate(
     model: options.ModelPath,
     files: Annotated[list[str], Argument(metavar="FILE...", help="As for training; - is stdin.")],
     *,
+    unknown_words: spelling.Spelling,
     reading: options.Reading,
     tokens: options.Tokens,
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
     """Measure a model's perplexity on text."""
+    unknown_words.check()
     text = jaxlm.read_text(*input_paths(files), **vars(reading))
     device = start_jax(device)
     from jaxlm.text.reading import documents
 
     text_model = models.load(model, tokens)
     models.check_numbering(model, tokens, text_model.tokenizer, documents(text))
-    result = text_model.evaluate(text)
+    result = (unknown_words.open(text_model, model) or text_model).evaluate(text)
     print_record({name: getattr(result, name) for name in _MEASURES} | {"device": device}, as_json)

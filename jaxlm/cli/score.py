@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 import jaxlm
-from jaxlm.cli import models, options
+from jaxlm.cli import models, options, spelling
 from jaxlm.cli.output import note, to_json, visible
 from jaxlm.cli.runtime import start_jax
 from jaxlm.errors import InputError
@@ -45,6 +45,7 @@ def score(
         str, Option(metavar="TEXT", help="Goes before the names of the fields added to records.")
     ] = "",
     *,
+    unknown_words: spelling.Spelling,
     reading: options.Reading,
     tokens: options.Tokens,
     device: options.Device = "auto",
@@ -54,6 +55,7 @@ def score(
     if not 0 <= min_perplexity <= max_perplexity:
         raise InputError("The bounds let nothing pass; give 0 <= --min-perplexity <= the maximum.")
     bounded = (min_perplexity, max_perplexity) != (0, math.inf)
+    unknown_words.check()
     device = start_jax(device)
     from jaxlm.applications.scoring import score_documents
     from jaxlm.text.corpora import warn_if_unknown
@@ -64,10 +66,18 @@ def score(
     tokenizer, name = text_model.tokenizer, "standard input" if file == "-" else file
     raw, totals = tokenizer.unit == "byte", _Totals()
     scorer = text_model.model if bos else text_model._without_start
+    opened = unknown_words.open(text_model, model)
+    context: Any = ()
     parts = read_parts(file, reading.encoding, reading.field, reading.format, rejects, raw)
     for document, records in parts:
         models.check_numbering(model, tokens, tokenizer, [document])
-        scored = score_documents(scorer, tokenizer, [document], eos)
+        if document.first_line == 1:  # a new file, or records, each of which stands alone
+            context = ()
+        if opened:
+            scored = opened._score_documents(scorer, [document], eos, context)
+        else:
+            scored = score_documents(scorer, tokenizer, [document], eos, context)
+        context = scored.context
         rows: Any = _rows(scored, tokenizer, per_token)
         perplexities = scored.rows.perplexity
         passed = ~((perplexities < min_perplexity) | (perplexities > max_perplexity))
@@ -90,7 +100,8 @@ def score(
     rejects.report()
     if not totals.scored:
         raise InputError(f"There is nothing to score in {name}: {cause}. Give some text.")
-    warn_if_unknown(totals.unknown, totals.tokens, name)
+    if not opened:
+        warn_if_unknown(totals.unknown, totals.tokens, name)
     kept = f" Kept {totals.kept:,} of {totals.scored:,}." * bounded
     columns = f" Columns: {', '.join(_COLUMNS + ('text',) * bounded)}." * totals.tabulated
     note(f"Scored on {device}.{kept}{columns}")

@@ -90,7 +90,8 @@ def fit_temperature(model: Model, stream: Any) -> float:
     beta, low, high = 1.0, 0.0, math.inf
     for _ in range(_MAX_PASSES):
         blocks = each_block(_moments, distribution_width(model), model, stream, np.float32(beta))
-        possible, target, mean, variance = sum(rows.sum(0, np.float64) for _, rows in blocks)
+        sums = (rows.sum(0, np.float64) for _, rows in blocks)
+        possible, target, mean, variance = sum(sums, np.zeros(4))
         if not possible:
             raise InputError("The model gives every token probability zero; use a smoothed one.")
         slope = mean - target

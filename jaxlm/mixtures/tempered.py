@@ -33,7 +33,8 @@ class Tempered:
         if np.ndim(temperature):
             raise InputError("The temperature is not one number; sweep several with jax.vmap.")
         if not is_traced(temperature):
-            check_interval("The temperature", np.float32(temperature).item(), 0, math.inf, "()")
+            stored = np.asarray(temperature, np.float32).item()
+            check_interval("The temperature", stored, 0, math.inf, "()")
         vars(self).update(model=model, temperature=jnp.asarray(temperature, jnp.float32))
 
     @property

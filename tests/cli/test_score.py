@@ -6,13 +6,16 @@ import json
 import sys
 from pathlib import Path
 
+import jax.numpy as jnp
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import jaxlm
+from jaxlm import mixtures
 from jaxlm.text import reading, sources, tables
 from tests.cli.running import run
+from tests.models import ALPHABET, TEXT, TOKENIZER, build
 from tests.storage import arpa_reference
 
 LINES = [
@@ -90,6 +93,23 @@ def test_plain_text_in_parts():
     Path("bad").write_bytes(b"the cat\n" * 9 + b"caf\xe9\n")
     assert "bad, line 10: not valid UTF-8" in run("score", "model", "bad").err
     assert "line 10: <s>" in run("score", "model", stdin="the cat\n" * 9 + "<s>").err
+
+
+@pytest.mark.parametrize("flag", ["--eos", "--no-eos", "--spelling=auto"])
+def test_a_cache_sees_across_parts_but_not_across_files(flag):
+    cache = mixtures.cache(ALPHABET, 12)
+    mixture = mixtures.Mixture((build("unigram"), cache), jnp.array([0.5, 0.5]))
+    scorer = text_model = jaxlm.TextModel(mixture, TOKENIZER)
+    text_model.save("cached")
+    Path("folder").mkdir()
+    for name in "ab":
+        Path("folder", name).write_text(TEXT * 2)
+    if flag == "--spelling=auto":
+        scorer = jaxlm.OpenVocabulary(text_model)
+    expected = scorer.score(TEXT * 2, eos=flag != "--no-eos").log_prob.tolist()
+    assert expected[0] != pytest.approx(expected[6])
+    rows = run("score", "cached", "folder", "--json", flag).rows
+    assert [row["log_prob"] for row in rows] == pytest.approx(expected * 2)
 
 
 def test_records_are_printed_before_later_ones_are_read(monkeypatch):

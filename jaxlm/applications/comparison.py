@@ -1,0 +1,168 @@
+"""Several models on one text, and the reasons why their figures may not compare."""
+
+import math
+from collections.abc import Iterator, Mapping
+from itertools import combinations
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow.compute as pc
+
+from jaxlm.applications.open_vocabulary import OpenVocabulary
+from jaxlm.applications.text_model import TextModel
+from jaxlm.errors import InputError
+from jaxlm.inference.evaluation import Evaluation
+from jaxlm.text import units
+from jaxlm.text.common import CommonText, common_text
+from jaxlm.text.lexicon import is_word
+from jaxlm.text.reading import Text, documents
+from jaxlm.text.tokenizer import Tokenizer
+
+Contender = TextModel | OpenVocabulary
+
+# How much of the text a subword tokenizer must give back to count as losing nothing.
+_SAMPLE_LINES = 1000
+
+
+class Entry(NamedTuple):
+    name: str
+    tokenizer: Tokenizer
+    spelt: bool
+    result: Evaluation
+    # The unknown tokens that stand for some text which the model did not have to predict.
+    hidden: int
+
+
+class Caveat(NamedTuple):
+    """Any caveat spoils `perplexity`. One that is `per_byte` spoils the other measures too."""
+
+    cause: str
+    per_byte: bool
+    message: str
+
+
+def compare(models: Mapping[str, Contender], text: Text) -> dict[str, Any]:
+    """As JSON: a row for each model, by bytes and words that are the same for all."""
+    tokenizers = {name: _tokenizer(model) for name, model in models.items()}
+    if any(document.ids is not None for document in documents(text)):
+        first, *others = tokenizers.values()
+        if any(t.alphabet != first.alphabet or t._tokens != first._tokens for t in others):
+            raise InputError(f"{text} holds ids, which these models number differently; give text.")
+        common = CommonText(text, b"", 0)
+    else:
+        common = common_text(text, [tokenizer.unit for tokenizer in tokenizers.values()])
+    entries = [_entry(name, model, common) for name, model in models.items()]
+    caveats = [*_of_tokens(entries), *_of_text(entries, common.data)] if len(entries) > 1 else []
+    return {
+        "bytes": len(common.data) or None,
+        "words": common.words or None,
+        "models": [_row(entry, common) for entry in entries],
+        "comparable": not caveats,
+        "comparable_per_byte": not any(caveat.per_byte for caveat in caveats),
+        "caveats": [{"cause": caveat.cause, "message": caveat.message} for caveat in caveats],
+    }
+
+
+def _tokenizer(model: Contender) -> Tokenizer:
+    return (model.words if isinstance(model, OpenVocabulary) else model).tokenizer
+
+
+def _entry(name: str, model: Contender, common: CommonText) -> Entry:
+    tokenizer, spelt = _tokenizer(model), isinstance(model, OpenVocabulary)
+    result = model.evaluate(common.text)
+    hidden = 0 if spelt else result.oov
+    if hidden and tokenizer.unit == "word" and common.data:  # a literal <unk> hides nothing
+        chunks = units.chunks(tokenizer._normalizer.apply(common.data))
+        hidden -= sum(int(is_word(units.fields(c)[0].keys(), "<unk>").sum()) for c in chunks)
+    return Entry(name, tokenizer, spelt, result, hidden)
+
+
+def _row(entry: Entry, common: CommonText) -> dict[str, Any]:
+    result, loss = entry.result, -entry.result.log_likelihood
+    with np.errstate(over="ignore"):
+        per_word = float(np.exp(loss / common.words)) if common.words else None
+    return {
+        "model": entry.name,
+        "unit": entry.tokenizer.unit,
+        "vocabulary": entry.tokenizer.alphabet.size,
+        "open_vocabulary": entry.spelt,
+        "tokens": result.tokens,
+        "oov": result.oov,
+        "log_likelihood": result.log_likelihood,
+        "perplexity": result.perplexity,
+        "perplexity_per_word": per_word,
+        "bits_per_byte": loss / math.log(2) / len(common.data) if common.data else None,
+    }
+
+
+def _of_tokens(entries: list[Entry]) -> Iterator[Caveat]:
+    if len(kinds := dict.fromkeys(f"{entry.tokenizer.unit}s" for entry in entries)) > 1:
+        yield Caveat(
+            "units",
+            False,
+            f"The models predict different units ({', '.join(kinds)}), so their perplexities are "
+            "not comparable. Use bits_per_byte or perplexity_per_word.",
+        )
+    unlike = [(a, b) for a, b in combinations(entries, 2) if not _same_tokens(a, b)]
+    if pairs := [(a, b) for a, b in unlike if a.tokenizer.unit == b.tokenizer.unit]:
+        a, b = pairs[0]
+        yield Caveat(
+            "vocabularies",
+            False,
+            f"{a.name} and {b.name} have different vocabularies, so their perplexities are not "
+            f"comparable. Train one with --tokenizer {b.name}"
+            f"{', or pass --spelling auto' * (a.tokenizer.unit == 'word')}.",
+        )
+    # Models that hide the same tokens have the same task.
+    if unlike and (hiding := [entry for entry in entries if entry.hidden]):
+        remedies = (
+            "pass --spelling auto, which makes a word model spell them"
+            if entry.tokenizer.unit == "word"
+            else "use a model of bytes, which knows every character"
+            for entry in hiding
+        )
+        yield Caveat(
+            "unknown_tokens",
+            True,
+            f"Unknown tokens ({', '.join(f'{e.hidden:,} in {e.name}' for e in hiding)}) are scored "
+            "as <unk> whatever they spell, which flatters the model that knows less, so no column "
+            f"is comparable. To mend that, {'; and '.join(dict.fromkeys(remedies))}.",
+        )
+
+
+def _same_tokens(a: Entry, b: Entry) -> bool:
+    """Whether two models predict the same tokens, in whatever numbering."""
+    one, other = a.tokenizer, b.tokenizer
+    if a.spelt or b.spelt:
+        return a.spelt == b.spelt
+    alike = (one.unit, one.alphabet.size) == (other.unit, other.alphabet.size)
+    return alike and pc.all(pc.is_in(one._tokens, other._tokens)).as_py()
+
+
+def _of_text(entries: list[Entry], data: bytes) -> Iterator[Caveat]:
+    """Whether some model is shown a simpler text than another."""
+    given = _seen(None, data)
+    seen = {entry.name: _seen(entry.tokenizer, data) for entry in entries}
+    if len(set(seen.values())) > 1:
+        names = ", ".join(name for name, digest in seen.items() if digest != given)
+        yield Caveat(
+            "normalization",
+            True,
+            f"The text is lower-cased or normalised for {names}, which makes it easier, so no "
+            "column is comparable. Train all models with the same --lowercase and --normalize, or "
+            "give text that is already in that form.",
+        )
+
+
+def _seen(tokenizer: Tokenizer | None, data: bytes) -> tuple[int, int]:
+    """Digests of the text that a model predicts. A subword tokenizer may have rules of its own,
+    which show in what it gives back of the first lines, blanks and unknown tokens aside.
+    """
+    whole = tokenizer._normalizer.apply(data) if tokenizer else data
+    lines = whole.split(b"\n", _SAMPLE_LINES)[:_SAMPLE_LINES]
+    if tokenizer and tokenizer.unit == "subword" and data:
+        texts = [line.decode() for line in lines]
+        stream = tokenizer.encode(texts, keep_blank=True)
+        if tokenizer.alphabet.unknown not in stream:
+            lines = [line.encode() for line in tokenizer.decode(stream)]
+    return hash(whole), hash(b"".join(b"".join(lines).split()))

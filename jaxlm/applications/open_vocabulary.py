@@ -1,0 +1,139 @@
+"""A word model that spells the words it does not know."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxlm.applications.scoring import Scored, following, sum_documents
+from jaxlm.applications.spelling import check_speller, spell, train_speller
+from jaxlm.applications.text_model import TextModel
+from jaxlm.errors import InputError, check_interval
+from jaxlm.inference.decoding import score_next
+from jaxlm.inference.evaluation import Evaluation
+from jaxlm.inference.scoring import SentenceScores, score_tokens
+from jaxlm.inference.windows import distribution_width, each_block
+from jaxlm.model import Model, scoring_width
+from jaxlm.text import coding
+from jaxlm.text.assembly import Coded, Rules, assemble
+from jaxlm.text.corpora import _check_filled
+from jaxlm.text.documents import Document, report_skipped
+from jaxlm.text.reading import TextLike, documents
+from jaxlm.text.streams import PAD
+from jaxlm.text.units import LINE_END
+from jaxlm.text.vocabulary import RESERVED, UNKNOWN, look_up
+
+
+@dataclass(frozen=True, eq=False)
+class OpenVocabulary:
+    """`P(w|h) = P_words(w|h) [w is known] + P_words(<unk>|h) P_spelling(w)`, for every word.
+
+    With `unknown_share`, that number takes the place of `P_words(<unk>|h)`, and the known words
+    and the sentence's end are rescaled to share the rest. `spelling` is a model of characters or
+    bytes, by default an n-gram of the vocabulary. A literal `<unk>` stands for any unknown word.
+    """
+
+    words: TextModel
+    spelling: TextModel | None = None
+    _: KW_ONLY
+    unknown_share: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.words, TextModel) or not isinstance(self.spelling, TextModel | None):
+            raise InputError("The models need their tokenizers; give each as a TextModel.")
+        if (unit := self.words.tokenizer.unit) != "word":
+            raise InputError(f"The first model is one of {unit}s; give a model of words.")
+        if self.spelling is not None:
+            check_speller(self.spelling.tokenizer, self.words.tokenizer)
+        if self.unknown_share is not None:
+            check_interval("The unknown share", self.unknown_share, 0, 1, "()")
+
+    def evaluate(self, text: TextLike) -> Evaluation:
+        """Pooled measures over the lines that are not blank. `oov` counts the unknown words."""
+        found = documents(text)
+        (stream, sizes, _), spelt = self._encode(found, keep_blank=False)
+        _check_filled(found, sizes)
+        scores, unknown = self._log_probs(self.words.model, stream, spelt), stream == UNKNOWN
+        return Evaluation(
+            log_likelihood=float(scores.sum()),
+            tokens=int(np.count_nonzero(stream != PAD)),
+            oov=int(np.count_nonzero(unknown)),
+            log_likelihood_excluding_oov=float(scores[~unknown].sum()),
+            num_bytes=sum(sizes),
+        )
+
+    def score(self, text: TextLike, *, bos: bool = True, eos: bool = True) -> SentenceScores:
+        """One score for each line, or each record, as in `TextModel.score`."""
+        found, model = documents(text), self.words.model if bos else self.words._without_start
+        scored = self._score_documents(model, found, eos)
+        report_skipped(found)
+        return scored.rows
+
+    def _score_documents(
+        self, model: Model, found: Sequence[Document], eos: bool, context: Any = ()
+    ) -> Scored:
+        (stream, _, sentences), spelt = self._encode(found, keep_blank=True)
+        whole = following(context, stream)
+        return sum_documents(model, whole, self._log_probs(model, whole, spelt), sentences, eos)
+
+    def _encode(self, found: Sequence[Document], keep_blank: bool) -> tuple[Coded, np.ndarray]:
+        """Also each token's `log P_spelling`, for which every distinct word is spelt once."""
+        tokenizer = self.words.tokenizer
+        types, pieces = coding.discover(found, "word", tokenizer._normalizer)
+        coded = assemble(found, pieces, Rules(keep_blank))
+        spellings = spell(self._speller, types)
+        spellings[LINE_END] = -np.inf
+        if (literal := types.index(RESERVED[UNKNOWN]).as_py()) >= 0:
+            spellings[literal] = self._any_unknown
+        spelt = spellings[coded.stream]
+        coding.renumber(coded.stream, look_up(types, tokenizer._tokens))
+        return coded, spelt
+
+    def _log_probs(
+        self, model: Model, whole: Int[np.ndarray, " ids"], spelt: Float[np.ndarray, " tokens"]
+    ) -> Float[np.ndarray, " tokens"]:
+        """Of the ids at the end of `whole` that were `spelt`."""
+        new = slice(len(whole) - len(spelt), None)
+        known = np.where(whole == UNKNOWN, -np.inf, score_tokens(model, whole))[new]
+        unknown = _unknown_log_probs(model, whole)[new]
+        if (share := self.unknown_share) is not None:
+            rest = -np.expm1(unknown)
+            shared = rest > 0  # or else no known word can follow, and there is nothing to rescale
+            known = known + np.log((1 - share) / np.where(shared, rest, 1))
+            unknown = np.where(shared, math.log(share), 0)
+        if np.isneginf(unknown[whole[new] == UNKNOWN]).any():
+            message = "The word model leaves nothing for unknown words; set an --unknown-share."
+            warnings.warn(message, stacklevel=3)
+        return np.where(whole[new] == PAD, 0, np.logaddexp(known, unknown + spelt))
+
+    @cached_property
+    def _speller(self) -> TextModel:
+        return self.spelling or train_speller(self.words.tokenizer)
+
+    @cached_property
+    def _any_unknown(self) -> float:
+        """The log-probability of the spellings outside the vocabulary."""
+        known = np.exp(spell(self._speller, self.words.tokenizer._tokens[len(RESERVED) :])).sum()
+        return math.log1p(-known) if known < 1 else -math.inf
+
+
+def _unknown_log_probs(model: Model, stream: np.ndarray) -> Float[np.ndarray, " tokens"]:
+    """`log P(<unk>|h)` at each position: scored alone, or if it is less work, with all tokens."""
+    alone, among_all = (model.context_size + 1) * scoring_width(model), distribution_width(model)
+    query = _unknown_alone if alone < among_all else _unknown_among_all
+    blocks = each_block(query, min(alone, among_all), model, stream)
+    return np.concatenate([np.zeros(0), *(rows for _, rows in blocks)])
+
+
+def _unknown_alone(model: Model, contexts: Array, _: Array) -> Array:
+    return score_next(model, contexts, model.context_size, candidates=[UNKNOWN])[:, 0]
+
+
+def _unknown_among_all(model: Model, contexts: Array, _: Array) -> Array:
+    return jax.vmap(model.next_log_probs)(contexts)[:, UNKNOWN]
