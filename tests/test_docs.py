@@ -42,5 +42,6 @@ def test_examples(page, tmp_path, monkeypatch):
 
 def test_every_public_name_is_documented():
     manual = "".join(page.read_text() for page in PAGES)
-    for name in (*jaxlm.__all__, *jaxlm.ngram.__all__, *jaxlm.neural.__all__):
+    packages = jaxlm, jaxlm.ngram, jaxlm.neural, jaxlm.mixtures
+    for name in (name for package in packages for name in package.__all__):
         assert re.search(rf"[`.]{name}\b", manual), name

@@ -13,6 +13,7 @@ LAYERS = [
     {"model", "devices", "transfers"},
     {"inference"},
     {"ngram", "neural"},
+    {"mixtures"},
     {"storage"},
     {"applications"},
     {"cli", "__main__", "__init__"},
@@ -43,7 +44,7 @@ def test_imports_point_down():
         ("import jaxlm.cli; jaxlm.cli.run(['--help'])", "jax"),
         ("import jaxlm.cli; jaxlm.cli.run(['train', 'mlp', '--help'])", "jax"),
         ("import jaxlm; jaxlm.tokenize('a b')", "jax"),
-        ("import jaxlm; jaxlm.TextModel, jaxlm.ngram", "flax"),
+        ("import jaxlm; jaxlm.TextModel, jaxlm.ngram, jaxlm.mixtures", "flax"),
     ],
 )
 def test_heavy_imports_wait(code, absent):

@@ -99,14 +99,14 @@ def save(text_model: "jaxlm.TextModel", out: str, tokens: Tokens, source: str = 
 
 
 def describe(text_model: "jaxlm.TextModel", path: str) -> dict[str, Any]:
-    from jaxlm.storage import model_file, tokenizers
+    from jaxlm.storage import kinds, tokenizers
 
     record = {
         "file": path,
         "file_bytes": os.path.getsize(path),
         **tokenizers.summarize(text_model.tokenizer),
         "vocabulary": text_model.model.alphabet.size,
-        **model_file.summarize(text_model.model),
+        **kinds.summarize(text_model.model),
     }
     return record | {name: value for name, value in text_model.notes.items() if name not in record}
 

@@ -29,7 +29,7 @@ def profile(
     check_integer("--seed", seed, 0, MAX_SEED)
     device = start_jax(device)
     from jaxlm.inference import profiling
-    from jaxlm.storage.model_file import summarize
+    from jaxlm.storage.kinds import summarize
 
     loaded = models.load(model, tokens).model
     summary = summarize(loaded)

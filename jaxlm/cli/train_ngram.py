@@ -1,24 +1,21 @@
 """`jaxlm train ngram`."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from typing import Annotated, Any
 
 from typer import Option
 
-import jaxlm
 from jaxlm.cli import models, options
 from jaxlm.cli.corpus import TrainingData, input_paths, read_training_data
 from jaxlm.cli.output import note, print_record, progress_bar
 from jaxlm.cli.runtime import start_jax
-from jaxlm.errors import InputError, check_choice, check_integer
+from jaxlm.cli.smoothing import Parameter, Smoothing
+from jaxlm.cli.smoothing import smoother as named_smoother
+from jaxlm.errors import InputError, check_integer
 from jaxlm.limits import MAX_ORDER
 from jaxlm.storage.names import NO_ZEROS_IN_ARPA, is_arpa_name
 
-_SMOOTHING_HELP = (
-    "mle, add-k, interpolated, dirichlet, witten-bell, absolute, kneser-ney or modified-kneser-ney."
-)
-_PARAMETER_HELP = "The smoother's k, weight, alpha or discount: one number, or one for each order."
 _PRUNE_HELP = "Drop n-grams seen at most N times, by order from 1; the last N repeats."
 
 
@@ -26,8 +23,8 @@ def train_ngram(
     corpus: options.Corpus,
     out: options.NgramOut,
     order: Annotated[int, Option(metavar="N", help=f"From 1 to {MAX_ORDER}.")] = 5,
-    smoothing: Annotated[str, Option(metavar="NAME", help=_SMOOTHING_HELP)] = "modified-kneser-ney",
-    parameter: Annotated[str | None, Option(metavar="X[,X...]", help=_PARAMETER_HELP)] = None,
+    smoothing: Smoothing = "modified-kneser-ney",
+    parameter: Parameter = None,
     valid: Annotated[
         str | None, Option(metavar="FILE", help="Held-out text to fit the smoother's parameter on.")
     ] = None,
@@ -53,7 +50,7 @@ def train_ngram(
         started = pool.submit(
             lambda: (
                 start_jax(device),
-                _smoother(smoothing, parameter, order),
+                named_smoother(smoothing, parameter, order),
                 _thresholds(prune, order),
             )
         )
@@ -91,27 +88,6 @@ def train_ngram(
         text_model = jaxlm.TextModel(model, data.tokenizer, notes)
         models.save(text_model, out, tokens)
     print_record(models.describe(text_model, out) | {"device": device_name}, as_json)
-
-
-def _smoother(name: str, parameter: str | None, order: int) -> "jaxlm.ngram.Smoother":
-    from jaxlm.ngram.estimation import per_order
-    from jaxlm.ngram.fitting import is_fittable
-    from jaxlm.ngram.smoothers import SMOOTHERS
-
-    check_choice("--smoothing", name, SMOOTHERS)
-    smoother = SMOOTHERS[name]()
-    if parameter is None:
-        return smoother
-    if not is_fittable(smoother):
-        raise InputError(f"{name} takes no --parameter; leave it out, or change --smoothing.")
-    try:
-        values = [float(value) for value in parameter.split(",")]
-    except ValueError:
-        values = []
-    if len(values) not in (1, order):
-        raise InputError(f"--parameter is {parameter!r}; give one number, or {order} with commas.")
-    setting = {fields(smoother)[0].name: values * (order // len(values))}
-    return per_order(SMOOTHERS[name](**setting), order)
 
 
 def _thresholds(prune: str | None, order: int) -> list[int] | None:

@@ -43,6 +43,9 @@ def score_tokens(
     memory is bounded and a few compilations serve every stream.
     """
     stream = as_stream(stream, model.alphabet)
+    if hasattr(model, "_scored_by"):  # a model made of models that need different blocks
+        mixed = model._scored_by(lambda part: score_tokens(part, stream, block_size=block_size))
+        return np.where(stream == PAD, np.float32(0), mixed)
     overlap = model.context_size
     if block_size is None:
         block_size = _block_size(model, len(stream))

@@ -91,7 +91,7 @@ def log_masses(
         lent += total_of_dropped - lent_by_dropped
     seen = h.total > 0
     total = jnp.where(seen, total, 1)
-    return _log(jnp.where(seen, lent, 1) / total), total
+    return safe_log(jnp.where(seen, lent, 1) / total), total
 
 
 def interpolate(smoother: Smoother, counts: Array, total: Array, log_lower: Array) -> Array:
@@ -100,7 +100,7 @@ def interpolate(smoother: Smoother, counts: Array, total: Array, log_lower: Arra
     # Unlike logaddexp, this keeps the gradient of a share of 0. Where the share is 0, `lower` may
     # be too small for float32, so it is scaled to 1.
     shift = jax.lax.stop_gradient(jnp.where((share > 0) | jnp.isinf(log_lower), 0, log_lower))
-    return shift + _log(share * jnp.exp(jnp.minimum(-shift, 80)) + jnp.exp(log_lower - shift))
+    return shift + safe_log(share * jnp.exp(jnp.minimum(-shift, 80)) + jnp.exp(log_lower - shift))
 
 
 @jax.jit(static_argnames="vocabulary")
@@ -128,6 +128,6 @@ def _sums(counts: Array, contexts: Array, size: int) -> Context:
     return Context(*(jax.ops.segment_sum(x.astype(jnp.int32), contexts, size) for x in terms))
 
 
-def _log(x: Array) -> Array:
+def safe_log(x: Array) -> Array:
     """A logarithm whose gradient at 0 is 0, not NaN."""
     return jnp.where(x > 0, jnp.log(jnp.where(x > 0, x, 1)), -jnp.inf)

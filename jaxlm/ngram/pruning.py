@@ -5,7 +5,6 @@ import numbers
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +13,9 @@ from jaxlm.errors import InputError, check_integer, check_interval
 from jaxlm.ngram.counting import Counts
 from jaxlm.ngram.estimation import smooth
 from jaxlm.ngram.model import BackoffModel
+from jaxlm.ngram.normalizing import Order, exact_orders
 from jaxlm.ngram.smoothers import Smoother
-from jaxlm.ngram.tables import Rows, Table, model_of, restricted, suffix_rows, tables_of
+from jaxlm.ngram.tables import Table, model_of, restricted, tables_of
 from jaxlm.transfers import to_host
 
 # Of the host's memory, for each n-gram.
@@ -80,7 +80,7 @@ def prune_by_entropy(
     memory.require(_PEAK_BYTES * rows, f"pruning {rows:,} n-grams", "Prune by count first.")
 
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
-        orders = _normalized(model, tables)
+        orders = exact_orders(model, tables)
         costs = _costs(orders, model.alphabet.boundary)
         if threshold is not None:
             kept = [cost >= math.log1p(threshold) for cost in costs]
@@ -89,44 +89,7 @@ def prune_by_entropy(
         return model_of(restricted(_reweighted(tables, orders, kept), kept), model.alphabet)
 
 
-class _Order(NamedTuple):
-    """One order in float64, since `room` is a small difference of large sums."""
-
-    contexts: Rows
-    suffixes: Rows
-    probs: np.ndarray
-    # By context: its back-off weight, and what the order below gives the tokens that it lacks.
-    backoffs: np.ndarray
-    room: np.ndarray
-
-
-def _normalized(model: BackoffModel, tables: list[Table]) -> list[_Order]:
-    """Each context's distribution divided by its total, which keeps the back-off form."""
-    zeros, totals = (
-        tables[0].contexts,
-        np.exp(tables[0].log_probs, dtype=np.float64).sum(keepdims=True),
-    )
-    probs = np.exp(tables[0].log_probs, dtype=np.float64) / totals
-    orders = [_Order(zeros, zeros, probs, np.zeros(1), np.zeros(1))]
-    for (below, table), index in zip(pairwise(tables), (None, *model._indexes), strict=False):
-        lower, size = orders[-1], len(below.tokens)
-        suffixes = suffix_rows(index, lower.suffixes, table.contexts, table.tokens)
-        probs = np.exp(table.log_probs, dtype=np.float64)
-        room = np.maximum(1 - np.bincount(table.contexts, lower.probs[suffixes], size), 0)
-        room[room < 1e-12] = 0  # rounding, in a context that has every token
-        backoffs = np.exp(below.log_backoffs, dtype=np.float64) * totals[lower.suffixes]
-        totals = np.bincount(table.contexts, probs, size) + backoffs * room
-        if not ((totals > 0) & (totals < np.inf)).all():
-            raise InputError(
-                f"After some {len(orders)}-gram the model's probabilities add up to zero or "
-                "infinity, so it cannot be pruned. Mend that n-gram's back-off weight."
-            )
-        probs /= totals[table.contexts]
-        orders.append(_Order(table.contexts, suffixes, probs, backoffs / totals, room))
-    return orders
-
-
-def _costs(orders: list[_Order], boundary: int) -> list[np.ndarray]:
+def _costs(orders: list[Order], boundary: int) -> list[np.ndarray]:
     """The relative entropy of dropping each n-gram, or any that needs it if that is more."""
     # A context's probability is the product of its tokens'. A sentence starts as often as it ends.
     costs, history = [np.full(len(orders[0].probs), np.inf)], orders[0].probs
@@ -155,7 +118,7 @@ def _dearest(costs: list[np.ndarray], size: int) -> list[np.ndarray]:
     return np.split(kept, np.cumsum([len(cost) for cost in costs[:-1]])) if costs[1:] else [kept]
 
 
-def _reweighted(tables: list[Table], orders: list[_Order], kept: list[np.ndarray]) -> list[Table]:
+def _reweighted(tables: list[Table], orders: list[Order], kept: list[np.ndarray]) -> list[Table]:
     """With the back-off weights that give the lacking tokens all that the kept ones leave."""
     result = [t._replace(log_probs=np.log(o.probs)) for t, o in zip(tables, orders, strict=True)]
     for n, (lower, order) in enumerate(pairwise(orders)):

@@ -1,0 +1,20 @@
+"""Models made of models: `mix` any, with a cache, skip-grams and classes to add to the mixture."""
+
+from jaxlm.mixtures.classes import ClassModel, class_model
+from jaxlm.mixtures.clustering import induce_classes
+from jaxlm.mixtures.interpolation import Mixture
+from jaxlm.mixtures.mixing import mix
+from jaxlm.mixtures.recency import Cache, cache
+from jaxlm.mixtures.skipgram import SkipGram, skip_gram
+
+__all__ = [
+    "Cache",
+    "ClassModel",
+    "Mixture",
+    "SkipGram",
+    "cache",
+    "class_model",
+    "induce_classes",
+    "mix",
+    "skip_gram",
+]

@@ -1,0 +1,106 @@
+"""N-grams whose context has gaps (Goodman 2001, "A bit of progress in language modeling").
+
+Each position is written out as its chosen context and its token, and an ordinary n-gram model
+reads that. Context tokens have ids of their own, after the alphabet's, so that the n-grams which
+end in one can be left uncounted.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxlm import devices
+from jaxlm.errors import InputError, check_integer
+from jaxlm.limits import MAX_ORDER, check_tokens
+from jaxlm.mixtures.lags import ages, lagged
+from jaxlm.model import Ids, last_tokens
+from jaxlm.ngram.counting import Counts, count
+from jaxlm.ngram.estimation import smooth
+from jaxlm.ngram.model import BackoffModel
+from jaxlm.ngram.smoothers import Smoother
+from jaxlm.text.streams import PAD, Alphabet, as_corpus
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class SkipGram:
+    """A back-off model of the tokens at some `distances` back. `skip_gram` makes one."""
+
+    _grams: BackoffModel = field(repr=False)
+    distances: tuple[int, ...] = field(metadata={"static": True})
+    alphabet: Alphabet = field(metadata={"static": True})
+
+    @property
+    def context_size(self) -> int:
+        return max(self.distances)
+
+    @property
+    def scoring_width(self) -> int:
+        return self._grams.order * self._grams.scoring_width
+
+    @jax.jit
+    def log_probs(self, stream: Ids) -> Float[Array, " tokens"]:
+        """The log-probability of each token of a stream, and 0 for padding."""
+        grams = _written_out(stream, self.distances, self.alphabet)
+        return self._grams.log_probs(grams.ravel()).reshape(grams.shape)[:, -1]
+
+    @jax.jit
+    def next_log_probs(self, context: Ids) -> Float[Array, " vocabulary"]:
+        """The distribution of the token after `context`."""
+        stream = jnp.pad(last_tokens(context, self.context_size), (0, 1))
+        chosen = _written_out(stream, self.distances, self.alphabet)[-1, :-1]
+        return self._grams.next_log_probs(chosen)[: self.alphabet.size]
+
+
+def skip_gram(
+    stream: Any, alphabet: Alphabet, distances: Sequence[int], smoother: Smoother | None = None
+) -> SkipGram:
+    """Count and smooth, by default with modified Kneser-Ney. Backing off drops the farthest token.
+
+    `(1, 3)` reads the last token and the third last. Before a sentence, each reads the boundary.
+    """
+    distances = checked_distances(distances)
+    stream, order = as_corpus(stream, alphabet), len(distances) + 1
+    check_tokens(size := len(stream) * (order + 1))
+    devices.require_memory(8 * size, "counting skip-grams", "Use fewer distances, or less text.")
+    grams = jnp.pad(
+        _written_out(stream, distances, alphabet), [(0, 0), (0, 1)], constant_values=PAD
+    )
+    counts = _of_targets(count(grams.ravel(), doubled(alphabet), order), alphabet.size)
+    return SkipGram(smooth(counts, smoother, alphabet.size, [None] * order), distances, alphabet)
+
+
+def checked_distances(distances: Sequence[int]) -> tuple[int, ...]:
+    for distance in distances:
+        check_integer("A distance", distance, 1, MAX_ORDER - 1)
+    if not 0 < len(distances) == len(set(distances)):
+        raise InputError(f"The distances are {list(distances)}; give different ones, as in 1,3.")
+    return tuple(sorted(map(int, distances)))
+
+
+def doubled(alphabet: Alphabet) -> Alphabet:
+    return replace(alphabet, size=2 * alphabet.size)
+
+
+@jax.jit(static_argnums=(1, 2))
+def _written_out(
+    stream: Ids, distances: tuple[int, ...], alphabet: Alphabet
+) -> Int[Array, "tokens order"]:
+    stream, boundary = jnp.asarray(stream, jnp.int32), alphabet.boundary
+    age = ages((stream == boundary) | (stream == PAD))
+    chosen = [jnp.where(d <= age, lagged(stream, d, boundary), boundary) for d in distances]
+    return jnp.stack([*(ids + alphabet.size for ids in reversed(chosen)), stream], axis=1)
+
+
+@jax.jit(static_argnums=1)
+def _of_targets(counts: Counts, size: int) -> Counts:
+    lasts = jnp.arange(2 * size), *(index.tokens for index in counts._indexes)
+    levels = (
+        level._replace(counts=level.counts * real, predecessors=level.predecessors * real)
+        for level, real in zip(counts._levels, (last < size for last in lasts), strict=True)
+    )
+    return replace(counts, _levels=tuple(levels))
