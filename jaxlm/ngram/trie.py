@@ -77,23 +77,15 @@ def trie_of(model: BackoffModel) -> Trie:
     contexts, nodes = capacity(int(starts[-2])), capacity(int(starts[-1]))
     size = 4 * ((2 * words + 1) * contexts + nodes)
     devices.require_memory(size, "laying out the model", "Use a smaller or a pruned model.")
-    masks = np.zeros((contexts, words), np.uint32)
+    masks: Any = np.zeros((contexts, words), np.uint32)
     for start, table in zip(starts, tables[1:], strict=False):
         word, bit = np.divmod(table.tokens, _BITS)
         np.add.at(masks.ravel(), (start + table.contexts) * words + word, 1 << bit.astype("u4"))
     counts = np.bitwise_count(masks)
-
-    def column(parts: list[np.ndarray], size: int) -> np.ndarray:
-        joined = np.concatenate([[0], *parts], dtype=np.float32)
-        return np.pad(joined, (0, size - len(joined)))
-
-    arrays: list[Any] = [
-        masks,
-        np.cumsum(counts, dtype=np.int32).reshape(counts.shape) - counts + int(starts[1]),
-        column([table.log_backoffs for table in tables[:-1]], contexts),
-        column([table.log_probs for table in tables], nodes),
-    ]
-    return Trie(*arrays, context_size=model.context_size, alphabet=model.alphabet)
+    firsts = np.cumsum(counts, dtype=np.int32).reshape(counts.shape) - counts + int(starts[1])
+    log_backoffs = _column([table.log_backoffs for table in tables[:-1]], contexts)
+    log_probs = _column([table.log_probs for table in tables], nodes)
+    return Trie(masks, firsts, log_backoffs, log_probs, model.context_size, model.alphabet)
 
 
 def sorted_tables(model: BackoffModel) -> Iterator[Table]:
@@ -111,3 +103,8 @@ def _child(mask: Array, first: Array, bit: Array) -> Array:
     bit = bit.astype(jnp.uint32)
     before = lax.population_count(mask & ((jnp.uint32(1) << bit) - 1)).astype(jnp.int32)
     return jnp.where((mask >> bit) & 1, first + before, _ABSENT)
+
+
+def _column(orders: list[np.ndarray], size: int) -> Any:
+    joined = np.concatenate([[0], *orders], dtype=np.float32)
+    return np.pad(joined, (0, size - len(joined)))
