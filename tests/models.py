@@ -5,9 +5,10 @@ from functools import cache
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxlm
-from jaxlm import neural, ngram
+from jaxlm import mixtures, neural, ngram
 from jaxlm.ngram.smoothers import SMOOTHERS
 
 TEXT = "the cat sat\nthe dog sat down\na cat ran\nthe cat ran down the hill\na dog sat\nsat\n"
@@ -25,7 +26,21 @@ NETWORKS = {
     },
     "mlp-bfloat16": {"dtype": "bfloat16"},
 }
-NAMES = [*SMOOTHERS, "unigram", "padded-counts", *NETWORKS]
+CLASSES = np.arange(ALPHABET.size) % 3
+OTHERS = {
+    "unigram": lambda: ngram.estimate(ngram.count(STREAM, ALPHABET, 1)),
+    "padded-counts": lambda: ngram.estimate(ngram.count_padded(STREAM, ALPHABET, 3)),
+    "loglinear": lambda: jax.tree.map(
+        lambda x: jax.random.normal(jax.random.key(1), x.shape),
+        neural.log_linear(ALPHABET, context=2),
+    ),
+    "skipgram": lambda: mixtures.skip_gram(STREAM, ALPHABET, (1, 3)),
+    "classes": lambda: mixtures.class_model(STREAM, ALPHABET, CLASSES, 2),
+    "cache": lambda: mixtures.cache(ALPHABET, 6, decay=0.8, bigram_weight=0.3),
+    "mixture": lambda: mixtures.mix([build("mle"), build("loglinear")], weights=[0.3, 0.7]),
+    "tempered": lambda: mixtures.Tempered(build("loglinear"), jnp.float32(1.5)),
+}
+NAMES = [*SMOOTHERS, *NETWORKS, *OTHERS]
 
 
 @cache
@@ -33,10 +48,8 @@ def build(name):
     if name in NETWORKS:
         settings = {"context": 3, "embedding": 4, "hidden": 8} | NETWORKS[name]
         return neural.feed_forward(jax.random.key(1), ALPHABET, **settings)
-    if name == "unigram":
-        return ngram.estimate(ngram.count(STREAM, ALPHABET, 1))
-    if name == "padded-counts":
-        return ngram.estimate(ngram.count_padded(STREAM, ALPHABET, 3))
+    if name in OTHERS:
+        return OTHERS[name]()
     return ngram.estimate(ngram.count(STREAM, ALPHABET, 3), SMOOTHERS[name]())
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm import PAD
+from jaxlm import PAD, mixtures
 from tests.models import ALPHABET, HELD_OUT, NAMES, TOKENIZER, build
 
 
@@ -51,7 +51,7 @@ def test_no_prediction_sees_the_future(model):
 
 
 def test_context_stops_at_a_boundary_and_at_padding(model, close):
-    for separator in (ALPHABET.boundary, PAD):
+    for separator in [PAD] if isinstance(model, mixtures.Cache) else [PAD, ALPHABET.boundary]:
         joined = np.concatenate([HELD_OUT[:2], [separator], HELD_OUT], dtype=np.int32)
         close(model.log_probs(joined)[3:], model.log_probs(HELD_OUT))
 
@@ -59,7 +59,10 @@ def test_context_stops_at_a_boundary_and_at_padding(model, close):
 def test_padding_changes_no_score(model, close):
     (batch,) = jaxlm.batches(HELD_OUT, ALPHABET, 6, length=12)
     scores = np.asarray(jax.vmap(model.log_probs)(batch.ids))
-    close(scores[batch.mask], model.log_probs(HELD_OUT))
+    if isinstance(model, mixtures.Cache):  # a row is a document
+        close(scores.ravel(), model.log_probs(batch.ids.ravel()))
+    else:
+        close(scores[batch.mask], model.log_probs(HELD_OUT))
     assert (scores[~batch.mask] == 0).all()
 
 

@@ -12,14 +12,24 @@ from typing import Annotated, NoReturn
 import typer
 
 from jaxlm.cli import (
+    calibrate,
+    classify,
+    compare,
+    compress,
+    correct,
     demo,
     evaluate,
     generate,
     info,
+    look,
+    mix,
     profile,
+    rank,
     rewrite,
     score,
     split,
+    train_counts,
+    train_loglinear,
     train_mlp,
     train_ngram,
 )
@@ -36,23 +46,40 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 train = typer.Typer(help="Train a model on text.", no_args_is_help=True, rich_markup_mode=None)
-train.command("ngram")(with_groups(train_ngram.train_ngram))
-train.command("mlp")(with_groups(train_mlp.train_mlp))
 app.add_typer(train, name="train")
+_TRAINERS: dict[str, Callable[..., None]] = {
+    "ngram": train_ngram.train_ngram,
+    "skipgram": train_counts.train_skipgram,
+    "classes": train_counts.train_classes,
+    "loglinear": train_loglinear.train_loglinear,
+    "mlp": train_mlp.train_mlp,
+    "classifier": classify.train_classifier,
+}
 _COMMANDS: dict[str, Callable[..., None]] = {
     "demo": demo.demo,
     "eval": evaluate.evaluate,
     "score": score.score,
     "sample": generate.sample,
     "next": generate.next_tokens,
+    "mix": mix.mix,
+    "compare": compare.compare,
+    "calibrate": calibrate.calibrate,
+    "plot": look.plot,
+    "neighbours": look.neighbours,
+    "rank": rank.rank,
+    "classify": classify.classify,
+    "correct": correct.correct,
+    "compress": compress.compress,
+    "decompress": compress.decompress,
     "convert": rewrite.convert,
     "prune": rewrite.prune,
     "split": split.split,
     "info": info.info,
     "profile": profile.profile,
 }
-for name, command in _COMMANDS.items():
-    app.command(name)(with_groups(command))
+for group, commands in (train, _TRAINERS), (app, _COMMANDS):
+    for name, command in commands.items():
+        group.command(name)(with_groups(command))
 # What a shell reports for a program that SIGPIPE ended.
 _CLOSED_PIPE = 141
 

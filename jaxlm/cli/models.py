@@ -77,11 +77,13 @@ def refuse(given: dict[str, Any], reason: str, *excluded: str) -> None:
             raise InputError(f"{flag} does not go with {reason}; leave it out.")
 
 
-def check_output(out: str, inputs: list[str]) -> None:
+def check_output(out: str, inputs: list[str], *, arpa: bool = True) -> None:
     """Before the work: `--out *.txt`, with the model's name forgotten, must not cost a corpus."""
     from jaxlm.text.sources import files_of
 
     check_writable(out, [path for named in inputs for path in files_of(named)])
+    if is_arpa_name(out) and not arpa:
+        raise InputError("ARPA holds only n-gram models; use a name such as model.jaxlm.")
     if is_arpa_name(out) or out.endswith(".jaxlm") or not os.path.exists(out):
         return
     if os.path.getsize(out) and not _is_model(out):

@@ -33,7 +33,9 @@ def print_record(record: Mapping[str, Any], as_json: bool) -> None:
         return
     width = max(map(len, record))
     for name, value in record.items():
-        print(f"{name:<{width}}  {_format(value)}")
+        listed = isinstance(value, list) and any(isinstance(item, dict) for item in value)
+        lines = map(_format, value if listed else [value])
+        print(f"{name:<{width}}  " + f"\n{'':<{width}}  ".join(lines))
 
 
 @contextlib.contextmanager
@@ -57,6 +59,8 @@ def _plain(value: Any) -> str:
 
 
 def _format(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"({', '.join(f'{name} {_format(item)}' for name, item in value.items())})"
     if isinstance(value, list | tuple):
         nested = any(isinstance(item, list | tuple) for item in value)
         return (", " if nested else " ").join(map(_format, value))

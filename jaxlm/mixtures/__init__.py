@@ -6,12 +6,14 @@ from jaxlm.mixtures.interpolation import Mixture
 from jaxlm.mixtures.mixing import mix
 from jaxlm.mixtures.recency import Cache, cache
 from jaxlm.mixtures.skipgram import SkipGram, skip_gram
+from jaxlm.mixtures.tempered import Tempered
 
 __all__ = [
     "Cache",
     "ClassModel",
     "Mixture",
     "SkipGram",
+    "Tempered",
     "cache",
     "class_model",
     "induce_classes",

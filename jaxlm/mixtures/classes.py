@@ -39,7 +39,7 @@ class ClassModel:
 
     def log_probs(self, stream: Ids) -> Float[Array, " tokens"]:
         """The log-probability of each token of a stream, and 0 for padding."""
-        classes, shares = _look_up(self.classes, self._log_shares, stream)
+        classes, shares = _look_up(self.classes, self._log_shares, jnp.asarray(stream))
         return self._model.log_probs(classes) + shares
 
     def next_log_probs(self, context: Ids) -> Float[Array, " vocabulary"]:

@@ -29,10 +29,10 @@ class _Fit(NamedTuple):
 
 
 def mix(
-    models: Sequence[Model],
+    models: Sequence[Any],
     valid: Any = None,
     *,
-    weights: Sequence[float] | None = None,
+    weights: Any = None,
     cache: int | None = None,
 ) -> Mixture:
     """The mixture that makes the stream `valid` most likely, or the one with the given `weights`.
@@ -67,9 +67,7 @@ def mix(
     return Mixture(tuple(parts), jnp.asarray(shares / shares.sum(), jnp.float32))
 
 
-def check_request(
-    models: int, has_valid: bool, weights: Sequence[float] | None, cache: int | None
-) -> None:
+def check_request(models: int, has_valid: bool, weights: Any, cache: int | None) -> None:
     """What can be refused before any model is opened."""
     if not models:
         raise InputError("There is no model to mix; give at least one.")

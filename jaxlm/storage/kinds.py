@@ -5,6 +5,7 @@ from dataclasses import astuple
 from types import ModuleType
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxlm.errors import InputError
@@ -29,7 +30,7 @@ NOT_ONE_MODEL = "This is a batch of models; pick one with jax.tree.map(lambda x:
 
 def encode(model: Model) -> tuple[Header, Arrays]:
     kind = kind_of(model)
-    floats = [x for x in jax.tree.leaves(model) if np.result_type(x).kind != "i"]
+    floats = [x for x in jax.tree.leaves(model) if jnp.result_type(x).kind != "i"]
     if min(map(np.ndim, floats)) > 1:
         raise InputError(NOT_ONE_MODEL)
     settings, arrays = _codec(kind).encode(model)

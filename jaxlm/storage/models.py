@@ -45,7 +45,7 @@ def load(
     model, tokenizer, notes = model_file.load(path)
     stored = tokenizers.summarize(tokenizer)
     asked = {"unit": tokens.unit or tokenizer.unit, **tokens.normalizer.settings}
-    if asked.items() - stored.items() or not _is_same(tokens.tokenizer or tokenizer, tokenizer):
+    if asked.items() - stored.items() or not is_same(tokens.tokenizer or tokenizer, tokenizer):
         raise InputError(
             f"{path} holds its own tokenizer, of {tokenizer.unit}s; say what the tokens are only "
             "for an ARPA file."
@@ -72,7 +72,7 @@ def _check_arpa(name: str, head: bytes, encoding: str | None) -> None:
         raise InputError(f"{name} is not a jaxlm model or an ARPA file, or is damaged. {_REMEDY}")
 
 
-def _is_same(one: Tokenizer, other: Tokenizer) -> bool:
+def is_same(one: Tokenizer, other: Tokenizer) -> bool:
     alike = (one.alphabet, tokenizers.summarize(one)) == (
         other.alphabet,
         tokenizers.summarize(other),
