@@ -23,6 +23,7 @@ app = typer.Typer(
 
 _STUDIES_HELP = f"Any of {', '.join(studies.built_in())}, or your own .py files. Default: all."
 _SAMPLING_HELP = "A smaller text, to sample from. Default: the corpus's first million tokens."
+_DATA_HELP = "For `quality`: a folder with ptb/, sst/ and shakespeare.txt."
 
 
 @app.command()
@@ -36,6 +37,7 @@ def run(
         Path | None, Option(metavar="FILE", help="Words, one sentence a line. Default: generated.")
     ] = None,
     sampling_corpus: Annotated[Path | None, Option(metavar="FILE", help=_SAMPLING_HELP)] = None,
+    data: Annotated[Path | None, Option(metavar="DIR", help=_DATA_HELP)] = None,
     quick: Annotated[bool, Option("--quick", help="Small sizes and few samples.")] = False,
     tiny: Annotated[bool, Option("--tiny", help="Only check that the studies run.")] = False,
     trace: Annotated[
@@ -46,12 +48,15 @@ def run(
     device = "gpu" if device in ("cuda", "rocm") else device
     if device is not None and device not in PLATFORMS:
         raise jaxlm.InputError(f"The device is {device!r}; choose cpu, gpu or tpu.")
+    if data is not None and not data.is_dir():
+        raise jaxlm.InputError(f"{data} is not a folder; give --data the one that holds ptb/.")
     chosen = studies.find(names or [])
     results.check_output(out, [corpus, sampling_corpus, *chosen.values()])
     if trace:
         trace.mkdir(parents=True, exist_ok=True)
     scale = "tiny" if tiny else "quick" if quick else "full"
-    found = runner.run(runner.Plan(chosen, device, scale, corpus, sampling_corpus, trace), out)
+    plan = runner.Plan(chosen, device, scale, corpus, sampling_corpus, trace, data)
+    found = runner.run(plan, out)
     print(page.markdown({out.stem: found}))
     failures = [m for m in found.results if m.status in (results.FAILED, results.OUT_OF_MEMORY)]
     for m in failures:

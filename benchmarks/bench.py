@@ -34,6 +34,8 @@ class Bench:
     process: int = 0
     processes: int = 1
     trace: Path | None = None
+    # The folder of public corpora.
+    data: Path | None = None
 
     @cached_property
     def corpus(self) -> Corpus:

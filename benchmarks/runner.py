@@ -32,6 +32,7 @@ class Plan:
     corpus: Path | None
     sampling_corpus: Path | None
     trace: Path | None
+    data: Path | None
 
 
 def run(plan: Plan, out: Path) -> Run:
@@ -39,7 +40,8 @@ def run(plan: Plan, out: Path) -> Run:
     headers = {name: _header(path) for name, path in plan.studies.items()}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        corpora = _prepare(plan, folder)
+        needed = not all(header.get("OWN_DATA") for header in headers.values())
+        corpora = _prepare(plan, folder) if needed else {}
         settings = {"scale": plan.scale, "seed": corpus.SEED, "date": str(date.today())}
         found = Run(_machine(plan.device), corpora, settings)
         present = found.machine["devices"]
@@ -115,7 +117,8 @@ def _work(
     print(f"{study} on {device}, process {process + 1} of {processes}", end="", file=sys.stderr)
     sys.stderr.flush()
     log.write_text("")
-    job = {"path": plan.studies[study], "log": log, "folder": folder, "trace": plan.trace}
+    job: dict[str, Any] = {"path": plan.studies[study], "log": log, "folder": folder}
+    job |= {"trace": plan.trace, "data": plan.data}
     settings = {"device": device, "scale": plan.scale, "process": process, "processes": processes}
     try:
         done = _python(device, "benchmarks.worker", json.dumps(job | settings, default=str))

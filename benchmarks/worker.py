@@ -14,7 +14,9 @@ from benchmarks.bench import Bench
 from benchmarks.results import Measurement
 
 
-def main(path: str, log: str, folder: str, trace: str | None, **settings: Any) -> None:
+def main(
+    path: str, log: str, folder: str, trace: str | None, data: str | None, **settings: Any
+) -> None:
     jax.config.update("jax_default_device", settings["device"])
     warnings.filterwarnings("ignore", "Using the discounts|.* are unknown to the model")
     if settings["processes"] > 1:  # the first compiles for the rest
@@ -28,8 +30,8 @@ def main(path: str, log: str, folder: str, trace: str | None, **settings: Any) -
                 process.first_run = process.compilation = None
             print(json.dumps(asdict(result), default=_plain), file=file)
 
-        traces = Path(trace) if trace else None
-        bench = Bench(Path(path).stem, folder=Path(folder), record=record, trace=traces, **settings)
+        settings |= {name: Path(x) for name, x in (("trace", trace), ("data", data)) if x}
+        bench = Bench(Path(path).stem, folder=Path(folder), record=record, **settings)
         with bench.part("the study"):
             runpy.run_path(path)["run"](bench)
 

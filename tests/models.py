@@ -38,7 +38,7 @@ OTHERS = {
     "classes": lambda: mixtures.class_model(STREAM, ALPHABET, CLASSES, 2),
     "cache": lambda: mixtures.cache(ALPHABET, 6, decay=0.8, bigram_weight=0.3),
     "mixture": lambda: mixtures.mix([build("mle"), build("loglinear")], weights=[0.3, 0.7]),
-    "tempered": lambda: mixtures.Tempered(build("loglinear"), jnp.float32(1.5)),
+    "tempered": lambda: mixtures.Tempered(build("mlp"), jnp.float32(1.5)),
 }
 NAMES = [*SMOOTHERS, *NETWORKS, *OTHERS]
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jaxlm
-from benchmarks.report import series, tables
+from benchmarks.report import scores, series, tables
 from benchmarks.results import OK, Measurement, Run
 
 _HARDWARE = "processor", "cores"
@@ -18,6 +18,7 @@ def differences(runs: Mapping[str, Run], *also: str) -> list[str]:
     for name, run in runs.items():
         values = {"corpus": run.corpus.get("md5")}
         values["sampling corpus"] = run.corpus.get("sampling", {}).get("md5")
+        values = values if run.corpus else {}  # its studies read none
         values |= {key: run.settings.get(key) for key in ("scale", "seed")}
         values |= {key: run.machine.get(key) for key in (*_SOFTWARE, *_OPTIONS, *also)}
         for key, value in values.items():
@@ -48,9 +49,10 @@ def _row(old: Measurement | None, new: Measurement | None, across: bool) -> dict
     m = old or new
     assert m
     cells = {"Study": m.study, **tables.identity(m), "On": "" if across else m.device}
+    shown = scores.on_test if (scored := scores.is_scored(m)) else tables.rate
     for name, side in ("Before", old), ("After", new):
-        cells[name] = "not measured" if side is None else tables.rate(side)
-    if old and new and old.status == new.status == OK and old.unit == new.unit:
+        cells[name] = "not measured" if side is None else shown(side)
+    if old and new and not scored and old.status == new.status == OK and old.unit == new.unit:
         middle, low, high = series.lead(new, old)
         verdict = "faster" if low > 1 else "slower" if high < 1 else "within the spread"
         if min(len(old.samples), len(new.samples)) < 2:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from markdown_it import MarkdownIt
 
-from benchmarks.report import comparison, series, tables
+from benchmarks.report import comparison, scores, series, tables
 from benchmarks.report.series import Row
 from benchmarks.results import Run
 
@@ -27,7 +27,7 @@ def write(runs: Mapping[str, Run], folder: Path) -> Path:
     if _has_headline(found):
         plots.headline(found, folder / "headline.png")
     for study, rows in series.grouped(found, lambda row: row.result.study).items():
-        if any(row.measured for row in rows):
+        if any(row.measured for row in rows) and not _are_scores(rows):
             plots.study(rows, folder / _plot_name(study))
     text = f"# jaxlm benchmarks\n\n{markdown(runs, str)}\n"
     (folder / "index.md").write_text(text, encoding="utf-8")
@@ -61,6 +61,9 @@ def _blocks(runs: Mapping[str, Run], link: Callable[[str], str] | None) -> Itera
     for study, rows in series.grouped(found, lambda row: row.result.study).items():
         yield f"## {study.capitalize()}"
         yield str(summaries.get(study, ""))
+        if _are_scores(rows):
+            yield scores.markdown(rows)
+            continue
         yield image(study, _plot_name(study)) if any(row.measured for row in rows) else ""
         works = series.grouped(rows, lambda row: row.result.work)
         if not any(row.result.device != "cpu" for row in rows):
@@ -80,7 +83,7 @@ def _conditions(name: str, run: Run) -> dict[str, str]:
         "Hardware": ", ".join(filter(None, hardware)),
         "Software": ", ".join(f"{key} {machine[key]}" for key in _VERSIONS if machine.get(key)),
         "XLA flags": str(machine.get("xla_flags") or ""),
-        "Corpus": f"{corpus.get('name')}, {corpus.get('tokens', 0):,} tokens",
+        "Corpus": f"{corpus.get('name')}, {corpus.get('tokens', 0):,} tokens" if corpus else "",
         "Scale": str(run.settings.get("scale", "")),
         "Commit": str(machine.get("commit") or ""),
     }
@@ -101,6 +104,10 @@ def _findings(rows: list[Row]) -> Iterator[str]:
                 costs.append(f"{tables.figure(more / less)} times the memory")
             step = f"From {small.items:,} to {large.items:,} tokens on {place}"
             yield f"- {step}: {', '.join(costs)}."
+
+
+def _are_scores(found: list[Row]) -> bool:
+    return any(scores.is_scored(row.result) for row in found)
 
 
 def _has_headline(found: list[Row]) -> bool:

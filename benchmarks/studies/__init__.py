@@ -1,7 +1,8 @@
 """A study is a file with a docstring and a function `run(bench)`. It may also set:
 
 `HEADLINE = True`, to be repeated in several processes in a full run;
-`BESIDE_CPU = True`, to be run on the CPU whichever device is asked for.
+`BESIDE_CPU = True`, to be run on the CPU whichever device is asked for;
+`OWN_DATA = True`, if it reads `bench.data` and not the run's corpus.
 """
 
 from pathlib import Path

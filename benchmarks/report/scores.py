@@ -1,0 +1,59 @@
+"""Measurements of how good a result is, beside its baseline and target."""
+
+from typing import Any
+
+from benchmarks.report import tables
+from benchmarks.report.series import Row
+from benchmarks.results import OK, Measurement
+
+
+def is_scored(m: Measurement) -> bool:
+    return isinstance(m.details.get("score"), dict)
+
+
+def markdown(found: list[Row]) -> str:
+    """A table, then the command of each row."""
+    several = len({row.place for row in found}) > 1
+    commands = dict.fromkeys(_score(row.result).get("command") for row in found)
+    listing = "".join(f"jaxlm {command}\n" for command in commands if command)
+    table = tables.table([_cells(row, several) for row in found])
+    return f"{table}\n\n```sh\n{listing}```" if listing else table
+
+
+def on_test(m: Measurement) -> str:
+    if m.status != OK:
+        return tables.rate(m)
+    return f"{_number(_score(m).get('test'))} {_score(m).get('measure', '')}"
+
+
+def _cells(row: Row, several: bool) -> dict[str, str]:
+    m, score = row.result, _score(row.result)
+    return {
+        "Data": m.work,
+        "Model": m.system,
+        "On": row.place if several else "",
+        "Validation": _number(score.get("valid")),
+        "Test": on_test(m),
+        "Published or baseline": _number(score.get("reference")),
+        "Target": _target(score),
+        "Time": f"{m.seconds:,.0f} s" if row.measured else "",
+        "Memory": tables.scaled("B", m.typical("peak_bytes")),
+    }
+
+
+def _target(score: dict[str, Any]) -> str:
+    if (target := score.get("target")) is None:
+        return ""
+    wanted = f"{target:g} or {'more' if score.get('at_least') else 'less'}"
+    if (test := score.get("test")) is None:
+        return wanted
+    met = test >= target if score.get("at_least") else test <= target
+    return f"{wanted}: {'met' if met else '**missed**'}"
+
+
+def _score(m: Measurement) -> dict[str, Any]:
+    return m.details["score"] if is_scored(m) else {}
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.{1 if value >= 10 else 3}f}"

@@ -1,0 +1,123 @@
+"""How well the models predict test text, beside published results and baselines.
+
+The Penn Treebank's published figures are those of Mikolov's thesis (2012, table 4.1). Every
+setting was chosen on validation text, where the mixtures' weights are fitted too. A time is that
+of the one command that makes the model, from an empty compilation cache.
+"""
+
+import bz2
+from collections.abc import Callable
+from functools import partial
+
+from benchmarks.bench import Bench
+from benchmarks.scores import Goal, Workshop
+
+OWN_DATA = True
+
+_NETWORKS = {
+    "tiny": "--context 2 --embedding 4 --hidden 4 --epochs 1",
+    "quick": "--tied --context 3 --embedding 32 --hidden 64 --epochs 2",
+    "cpu": "--tied --context 5 --embedding 128 --hidden 384 --dropout 0.15 --negatives 512 "
+    "--batch-size 1024 --epochs 10 --learning-rate 0.004 --weight-decay 0.2",
+    "gpu": "--tied --context 8 --embedding 384 --hidden 1536 --dropout 0.35 --batch-size 4096 "
+    "--epochs 40 --patience 40 --learning-rate 0.003 --weight-decay 0.3",
+}
+# For each recipe: the targets alone, and with the 5-gram and the cache.
+_TARGETS = {"cpu": (130, 104), "gpu": (103, 89)}
+_LOG_LINEAR = "--context 2"
+_FIVE_GRAM = 141.186
+_LAST_BYTES = 111_540
+
+
+def run(bench: Bench) -> None:
+    shop = Workshop(bench)
+    parts: dict[str, tuple[Callable[[Workshop], None], list[str]]] = {
+        "sentiment": (_sentiment, [f"sst/{name}.tsv" for name in ("train", "valid", "test")]),
+        "Shakespeare": (_compression, ["shakespeare.txt"]),
+        "Penn Treebank": (_treebank, [f"ptb/{name}.txt" for name in ("train", "valid", "test")]),
+    }
+    for work, (measure, files) in parts.items():
+        with bench.part(work):
+            if shop.fetch(work, files):
+                measure(shop)
+
+
+def _treebank(shop: Workshop) -> None:
+    bench, row = shop.bench, partial(_perplexity, shop)
+    order = bench.pick(2, 3, 5)
+    row("5-gram", "5gram", f"train ngram ptb/train.txt --order {order}", Goal(141.2))
+    row("5-gram and cache", "cached", "mix 5gram.jaxlm --cache 1000", Goal(125.7, 122))
+
+    def alone_and_mixed(name: str, file: str, command: str, alone: Goal, mixed: Goal) -> None:
+        row(name, file, command, alone)
+        row(f"{name} and 5-gram", f"{file}-5gram", f"mix {file}.jaxlm 5gram.jaxlm", mixed)
+
+    for name, kind, flags in (
+        ("skip-gram", "skipgram", bench.pick("--distances 2", "", "")),
+        ("classes", "classes", bench.pick("--classes 4 --order 2", "--classes 30", "")),
+        ("log-linear", "loglinear", bench.pick("--epochs 1", _LOG_LINEAR, _LOG_LINEAR)),
+    ):
+        command = f"train {kind} ptb/train.txt {flags}"
+        alone_and_mixed(name, kind, command, Goal(), Goal(target=_FIVE_GRAM))
+
+    own = "cpu" if bench.device == "cpu" else "gpu"
+    for recipe, (alone, mixed) in _TARGETS.items():
+        name = "feed-forward" if recipe == "cpu" else "large feed-forward"
+        flags = _NETWORKS[recipe if bench.scale == "full" else bench.scale]
+        command, everything = f"train mlp ptb/train.txt {flags}", f"{name}, 5-gram and cache"
+        mixing = "mix mlp.jaxlm 5gram.jaxlm --cache 1000"
+        if recipe == own:
+            alone_and_mixed(name, "mlp", command, Goal(140.2, alone), Goal(116.7))
+            row(everything, "best", mixing, Goal(106.6, mixed))
+        elif recipe == "gpu":
+            absent = partial(shop.absent, "Penn Treebank", reason="it needs a GPU")
+            absent(name, Goal(140.2, alone), _whole(command, "mlp"))
+            absent(everything, Goal(106.6, mixed), _whole(mixing, "best"))
+    others = " ".join(
+        f"{file}.jaxlm" for file in ("mlp", "5gram", "skipgram", "classes", "loglinear")
+    )
+    row("all five and cache", "all", f"mix {others} --cache 1000", Goal())
+
+
+def _perplexity(shop: Workshop, name: str, file: str, command: str, goal: Goal) -> None:
+    with shop.bench.part(f"Penn Treebank, {name}"):
+        made = shop.jaxlm(_whole(command, file))
+        test = shop.jaxlm(f"eval {file}.jaxlm ptb/test.txt").record["perplexity"]
+        valid = made.record["valid_perplexity"]
+        shop.score("Penn Treebank", name, "perplexity", test, goal, made, valid=valid)
+
+
+def _whole(command: str, file: str) -> str:
+    return " ".join(f"{command} --valid ptb/valid.txt --out {file}.jaxlm".split())
+
+
+def _sentiment(shop: Workshop) -> None:
+    made = shop.jaxlm("train classifier sst/train.tsv --out sentiment.jaxlm")
+    valid, test = (
+        100 * shop.jaxlm(f"classify sentiment.jaxlm sst/{name}.tsv --summary").record["accuracy"]
+        for name in ("valid", "test")
+    )
+    goal = Goal(66.7, 66, at_least=True)
+    shop.score("sentiment", "three classes", "percent right", test, goal, made, valid=valid)
+
+
+def _compression(shop: Workshop) -> None:
+    whole = (shop.folder / "shakespeare.txt").read_bytes()
+    cut = len(whole) - min(_LAST_BYTES, len(whole) // 10 + 1)
+    rest, last = whole[:cut], whole[cut:]
+    (shop.folder / "rest.txt").write_bytes(rest)
+    (shop.folder / "last.txt").write_bytes(last)
+    order = shop.bench.pick(2, 3, 7)
+    trained = shop.jaxlm(f"train ngram rest.txt --unit byte --order {order} --out bytes.jaxlm")
+    entropy = shop.jaxlm("eval bytes.jaxlm last.txt").record["bits_per_byte"]
+    packed = shop.jaxlm("compress bytes.jaxlm last.txt --out last.packed")
+    shop.jaxlm("decompress bytes.jaxlm last.packed --out restored.txt")
+    if (shop.folder / "restored.txt").read_bytes() != last:
+        raise AssertionError("the restored file differs")
+
+    bits = 8 * (shop.folder / "last.packed").stat().st_size / len(last)
+    bzip2 = 8 * (len(bz2.compress(whole)) - len(bz2.compress(rest))) / len(last)
+    score = partial(shop.score, "Shakespeare")
+    score("order-7 byte model", "bits a byte", entropy, Goal(), trained)
+    score("compressed file", "bits a byte", bits, Goal(bzip2, 2.24), packed)
+    score("file over cross-entropy", "percent", 100 * (bits / entropy - 1), Goal(target=1), packed)
