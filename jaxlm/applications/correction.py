@@ -1,0 +1,109 @@
+"""Find the words of a text that are probably wrong, and offer others."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from jaxlm.applications.channel import CORE, Channel, Typed, Weighed
+from jaxlm.applications.text_model import TextModel
+from jaxlm.errors import InputError, check_integer, check_interval
+from jaxlm.text.corpora import warn_if_unknown
+from jaxlm.text.reading import TextLike, as_text
+from jaxlm.text.units import BLANKS
+
+_WORD = re.compile(f"[^{BLANKS}]+")
+# About how many words are weighed at a time.
+_PART = 8192
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """A word as typed, from `start` in its line. `probability` is that of its being wrong, and
+    each replacement, best first, comes with that of being the word meant.
+    """
+
+    word: str
+    start: int
+    unknown: bool
+    probability: float
+    replacements: list[tuple[str, float]]
+
+
+@dataclass(frozen=True)
+class Correction:
+    """A line; the same with each replacement that is likelier than its word; and its suspects."""
+
+    text: str
+    corrected: str
+    suspects: list[Suspect]
+
+
+def correct(
+    model: TextModel, text: TextLike, *, top: int = 3, error_rate: float = 0.02
+) -> list[Correction]:
+    """One `Correction` for each line. A suspect is an unknown word, or one that is more likely
+    wrong than right if `error_rate` of all words are wrong; it gets up to `top` replacements.
+    """
+    if not isinstance(model, TextModel):
+        raise InputError(f"A {type(model).__name__} has no tokenizer; give a TextModel.")
+    if (unit := model.tokenizer.unit) != "word":
+        raise InputError(
+            f"This model's tokens are {unit}s, and replacements come from a vocabulary of words; "
+            "train one with --unit word."
+        )
+    check_integer("The number of replacements", top, 1)
+    check_interval("The error rate", error_rate, 0, 1, "()")
+    text = as_text(text)
+    channel, lines, alphabet = Channel(model, error_rate), text.lines(), model.model.alphabet
+    suspects: list[list[Suspect]] = [[] for _ in lines]
+    total = 0
+    for part in _parts(lines):
+        words = [channel.read(m[0]) if m else Typed(alphabet.boundary, None) for _, m in part]
+        found = dict(channel.weigh(words))
+        for place, weighed in found.items():
+            (line, match), unknown = part[place], words[place].token == alphabet.unknown
+            # An error makes its neighbours score low too, and they are not to blame.
+            rivals = [found[n].odds for n in (place - 1, place + 1) if n in found]
+            if match and (unknown or weighed.odds >= max(rivals, default=0)):
+                offers = _offers(match[0], words[place], weighed, channel.names, model)[:top]
+                wrong = weighed.odds / (1 + weighed.odds)
+                suspects[line].append(Suspect(match[0], match.start(), unknown, wrong, offers))
+        total += sum(word.spelling is not None for word in words)
+    warn_if_unknown(sum(each.unknown for some in suspects for each in some), total, str(text))
+    return [Correction(s, _applied(s, some), some) for s, some in zip(lines, suspects, strict=True)]
+
+
+def _parts(lines: list[str]) -> Iterator[list[tuple[int, re.Match[str] | None]]]:
+    """Whole lines, as each word with the number of its line, and then `None` for the end."""
+    part: list[tuple[int, re.Match[str] | None]] = []
+    for n, line in enumerate(lines):
+        part += [(n, match) for match in _WORD.finditer(line) if match[0] not in ("<s>", "</s>")]
+        part.append((n, None))
+        if len(part) >= _PART or n == len(lines) - 1:
+            yield part
+            part = []
+
+
+def _offers(
+    word: str, typed: Typed, weighed: Weighed, names: list[str], model: TextModel
+) -> list[tuple[str, float]]:
+    """Replacements keep the punctuation and the capitals that the model did not see."""
+    core = CORE.search(word) if typed.bare else None
+    before, after = (word[: core.start()], word[core.end() :]) if core else ("", "")
+    letters = [*filter(str.isalpha, word)] if model.tokenizer._normalizer.lowercase else []
+    offers = Counter[str]()
+    for token, probability in weighed.meant.items():
+        name = names[token].removeprefix(before).removesuffix(after)
+        if letters and letters[0].isupper():
+            name = name.upper() if len(letters) > 1 and word.isupper() else name.capitalize()
+        offers.update({before + name + after: probability})
+    return [(name, float(p)) for name, p in offers.most_common() if name != word]
+
+
+def _applied(line: str, suspects: list[Suspect]) -> str:
+    for each in reversed(suspects):
+        if each.replacements and each.replacements[0][1] > 1 - each.probability:
+            stop = each.start + len(each.word)
+            line = line[: each.start] + each.replacements[0][0] + line[stop:]
+    return line

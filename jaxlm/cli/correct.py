@@ -1,0 +1,52 @@
+"""`jaxlm correct`."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Argument, Option
+
+import jaxlm
+from jaxlm.cli import models, options
+from jaxlm.cli.output import note, to_json, visible
+from jaxlm.cli.runtime import start_jax
+from jaxlm.errors import InputError, check_integer, check_interval
+
+
+def correct(
+    model: options.ModelPath,
+    file: Annotated[str, Argument(metavar="[FILE]", help="One sentence a line; - is stdin.")] = "-",
+    top: Annotated[int, Option(metavar="K", help="How many replacements to offer.")] = 3,
+    error_rate: Annotated[
+        float, Option(metavar="P", help="The share of words thought wrong. More finds more.")
+    ] = 0.02,
+    apply: Annotated[
+        bool, Option("--apply", help="Print the corrected text. The file is not changed.")
+    ] = False,
+    *,
+    reading: options.Reading,
+    tokens: options.Tokens,
+    device: options.Device = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Find the words that are probably wrong, and offer replacements."""
+    check_integer("--top", top, 1)
+    check_interval("--error-rate", error_rate, 0, 1, "()")
+    device = start_jax(device)
+    text_model, text = models.load(model, tokens), jaxlm.read_text(file, **vars(reading))
+    if not (lines := jaxlm.correct(text_model, text, top=top, error_rate=error_rate)):
+        raise InputError(f"There is nothing to correct in {text}: it is empty. Give some text.")
+    for number, line in enumerate(lines, 1):
+        if as_json:
+            row = asdict(line)
+            for suspect in row["suspects"]:
+                offers = suspect["replacements"]
+                suspect["replacements"] = [{"word": w, "probability": p} for w, p in offers]
+            print(to_json(row))
+        elif apply:
+            print(line.corrected)
+        else:
+            for each in line.suspects:
+                offers = "".join(f"\t{visible(w)}={p:.3g}" for w, p in each.replacements)
+                print(f"{number}:{each.start + 1}\t{visible(each.word)}{offers}")
+    found = sum(len(line.suspects) for line in lines)
+    note(f"Checked on {device}. Suspect words: {found:,}.")

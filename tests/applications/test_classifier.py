@@ -1,0 +1,80 @@
+import json
+import math
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jaxlm
+from jaxlm import Classifier, InputError, ngram
+from tests.models import TOKENIZER, build
+
+TEXTS = ["The cat sat", "a cat ran\nthe cat sat down", "", "the dog ran down the hill", "a dog"]
+LABELS = ["cat", "cat", "cat", "dog", "dog"]
+
+
+def naive_bayes(text, texts=TEXTS, labels=LABELS):
+    def words(text):
+        return [word for line in text.lower().splitlines() for word in [*line.split(), "</s>"]]
+
+    known, joint = {word for each in texts for word in words(each)}, []
+    for label in sorted(set(labels)):
+        own = [each for each, its in zip(texts, labels, strict=True) if its == label and each]
+        counts = Counter(word for each in own for word in words(each))
+        total = counts.total() + 1.5 * (len(known) + 1)
+        terms = [(counts[word] + 1.5) / total for word in words(text) if word in known]
+        joint.append(len(own) * math.prod(terms))
+    return np.array(joint) / sum(joint)
+
+
+def test_the_defaults_are_naive_bayes_without_the_unknown_words():
+    asked = ["the CAT", "a dog ran down", "the fox sat\na hill"]
+    predictions = Classifier.train(TEXTS, LABELS).predict(asked)
+    expected = np.array([naive_bayes(text) for text in asked])
+    np.testing.assert_allclose(predictions.probabilities, expected, rtol=1e-5)
+    np.testing.assert_allclose(predictions.probability, expected.max(axis=1), rtol=1e-5)
+    assert predictions.label == [["cat", "dog"][n] for n in expected.argmax(axis=1)]
+
+
+def test_without_evidence_a_text_gets_the_priors():
+    texts, labels = ["the cat", "the cat", "the cat", "a dog"], np.array([7, 7, 7, 3])
+    classifier = Classifier.train(texts, labels, tokenizer=TOKENIZER, smoother=ngram.MLE())
+    predictions = classifier.predict(["", "fox", "cat dog", "a fox"])
+    np.testing.assert_allclose(predictions.probabilities, [[0.25, 0.75]] * 3 + [[1, 0]])
+    assert json.dumps(predictions.label) == "[7, 7, 7, 3]"
+    assert classifier.predict([]).probabilities.shape == (0, 2)
+
+
+def test_a_higher_order_reads_the_order_of_words(tmp_path):
+    texts, labels = ["the cat sat", "sat cat the"], ["ahead", "back"]
+    Classifier.train(texts, labels, tokenizer=TOKENIZER, order=2).save(tmp_path / "model")
+    assert Classifier.load(tmp_path / "model").predict(["cat the", "cat sat"]).label == labels[::-1]
+
+
+def test_a_file_of_the_first_format_opens():
+    classifier = Classifier.load(Path(__file__).parent.parent / "stored/classifier-v1.jaxlm")
+    assert classifier.labels == ["cat", "dog"]
+    (found,) = classifier.predict("The dog sat").probabilities
+    np.testing.assert_allclose(found, naive_bayes("The dog sat"), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("texts", "labels", "cause"),
+    [
+        (["a", "b"], ["x"], "2 texts and 1 labels"),
+        (["a", "b"], ["x", "x"], "only the label 'x'"),
+        (["a", " "], ["x", "y"], "only the label 'x'"),
+        (["a", "b"], ["x", 1], "all strings or all integers"),
+        (["a", "b"], "xy", "all strings or all integers"),
+        (["a", "b <s>"], ["x", "y"], "item 2: <s>"),
+    ],
+)
+def test_bad_examples(texts, labels, cause):
+    with pytest.raises(InputError, match=cause):
+        Classifier.train(texts, labels)
+
+
+def test_a_language_model_is_not_a_classifier():
+    with pytest.raises(InputError, match="needs a Mixture"):
+        Classifier(jaxlm.TextModel(build("kneser-ney"), TOKENIZER, {"labels": ["a", "b"]}))
