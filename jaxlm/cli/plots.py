@@ -1,6 +1,6 @@
 """Figures that commands draw."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib import font_manager
@@ -44,7 +44,7 @@ def plot_bigrams(tokens: list[str], table: np.ndarray, path: str) -> None:
     axes = figure.subplots()
     # On a linear scale, a few large probabilities would hide all the others.
     image = axes.imshow(table, cmap="Blues", norm=PowerNorm(0.5, 0, table.max() or 1))
-    style = {"fontsize": 8, "parse_math": False}
+    style: dict[str, Any] = {"fontsize": 8, "parse_math": False}
     axes.xaxis.tick_top()
     axes.set_xticks(places, labels, **style)
     for label in axes.get_xticklabels():

@@ -21,7 +21,7 @@ from jaxlm.cli.training import (
 class RowTraining(Training):
     """Other defaults. A step costs only its own rows, so small batches are no slower."""
 
-    RATES: ClassVar = {"adam": 0.01, "sgd": 4.0}
+    RATES: ClassVar = {"adam": 0.01, "sgd": 10.0}
     DECAYS: ClassVar = {"adam": 0.0, "sgd": 0.0}
 
     optimizer: Optimizer = "sgd"

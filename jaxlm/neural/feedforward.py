@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -50,8 +49,9 @@ class Network(nn.Module):
     ) -> Any:
         """If `factored`, stop before the last product: give its input, weights and bias."""
         init = _INITIALIZERS[self.initializer]
-        dropout = (ByteDropout if factored else nn.Dropout)(self.dropout)
-        dropout = partial(dropout, deterministic=not training)
+        dropout = (ByteDropout if factored else nn.Dropout)(
+            self.dropout, deterministic=not training
+        )
 
         def dense(features: int, name: str) -> nn.Dense:
             return nn.Dense(features, dtype=self.dtype, kernel_init=init, name=name)
@@ -71,7 +71,7 @@ class Network(nn.Module):
             x = dense(self.embedding, "projection")(x)
             return (x, table, bias) if factored else x @ table.T.astype(self.dtype) + bias
         if factored:
-            output = self.get_variable("params", "output")
+            output: Any = self.get_variable("params", "output")
             return x, output["kernel"].T, output["bias"]
         return dense(self.vocabulary, "output")(x).astype(jnp.float32)
 

@@ -41,8 +41,9 @@ def lazy_step(
     def write(whole: Array, part: Array) -> Array:
         return whole.at[rows].set(part, mode="drop") if whole.ndim == 3 else part
 
-    parts = jax.tree.map(read, (model, state))
-    part, part_state, value = step(*parts, Examples(renumbered, batch.targets), key, optimizer)
+    part, part_state = jax.tree.map(read, (model, state))
+    batch = batch._replace(contexts=renumbered)
+    part, part_state, value = step(part, part_state, batch, key, optimizer)
     model, state = jax.tree.map(write, (model, state), (part, part_state))
     return model, state, value
 

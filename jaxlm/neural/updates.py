@@ -54,7 +54,7 @@ def plan(model: Trainable, tokens: int, recipe: Recipe, made: bool = True) -> in
     devices.require_memory(
         4 * ((copies + (not made)) * parameters + 3 * batch * width + 4 * tokens + 2 * history),
         f"training {parameters:,} parameters on batches of {batch:,}",
-        "Use a smaller batch, vocabulary or model.",
+        "Use a smaller batch, vocabulary, context or model.",
     )
     # Between calls the host reports progress, sees a divergence, and hears Ctrl-C.
     return min(max(devices.work_per_call() // (work * batch), 1), _STEPS_PER_CALL)

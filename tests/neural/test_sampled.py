@@ -58,6 +58,6 @@ def test_few_negatives_learn_the_true_probabilities_under_vmap():
 
 
 def test_dropout_keeps_the_mean():
-    drop = jax.jit(lambda x: ByteDropout(0.25).apply({}, x, False, rngs={"dropout": KEY}))
+    drop = jax.jit(lambda x: ByteDropout(0.25, False).apply({}, x, rngs={"dropout": KEY}))
     values, counts = np.unique(drop(np.ones((99, 101), np.float32)), return_counts=True)
     np.testing.assert_allclose([values, counts / 9999], [[0, 4 / 3], [0.25, 0.75]], atol=0.015)

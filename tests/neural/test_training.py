@@ -14,7 +14,7 @@ from tests.models import ALPHABET, HELD_OUT, STREAM, build
 
 KEY = jax.random.key(0)
 # Compilation is the cost of these tests, so they share its shapes and vary only its leaves.
-RECIPE = neural.Recipe(epochs=6, batch_size=8, learning_rate=0.03)
+RECIPE = neural.Recipe(epochs=20, batch_size=8, learning_rate=0.03)
 STEPS = 4  # in an epoch of RECIPE
 
 
@@ -42,7 +42,7 @@ def test_learns_and_is_seeded(name):
         jaxlm.evaluate(run.model, STREAM).perplexity
         < 0.8 * jaxlm.evaluate(model, STREAM).perplexity
     )
-    assert (run.epochs, run.best_epoch, run.train_loss.shape) == (6, 6, (6, STEPS))
+    assert (run.epochs, run.best_epoch, run.train_loss.shape) == (20, 20, (20, STEPS))
     chex.assert_trees_all_equal(run.model, neural.train(model, STREAM, KEY, RECIPE).model)
     assert (
         run.train_loss[0, 0]
@@ -89,9 +89,9 @@ def test_the_default_optimizer_warms_up_and_decays():
 
 
 def test_stops_early_with_the_best_model():
-    recipe = replace(RECIPE, learning_rate=0.7, patience=2)
+    recipe = replace(RECIPE, patience=2)
     run = neural.train(network(), STREAM, KEY, recipe, HELD_OUT)
-    assert run.epochs == run.best_epoch + 2 < 6
+    assert run.epochs == run.best_epoch + 2 < 20
     assert np.nanargmin(run.valid_loss) + 1 == run.best_epoch
     assert np.isnan(run.valid_loss[run.epochs :]).all()
     best = -jaxlm.evaluate(run.model, HELD_OUT).log_likelihood_per_token
@@ -112,7 +112,7 @@ def test_an_epoch_in_many_calls_is_the_same(monkeypatch):
     ]
 
 
-@pytest.mark.parametrize(("poisoned", "named"), [(6, 7), (8, 8), (24, 24)])
+@pytest.mark.parametrize(("poisoned", "named"), [(6, 7), (8, 8), (80, 80)])
 def test_names_the_step_that_diverges(poisoned, named):
     """A broken update shows in the next loss, or in the check that ends its epoch."""
     model, recipe = network(), replace(RECIPE, optimizer=POISON)
