@@ -62,7 +62,7 @@ def cut(
 
 def log_probs(model: Model, cuts: Sequence[Cut]) -> Iterator[Float[np.ndarray, " _wordings"]]:
     """Of each answer in turn. All go in one stream, where padding keeps them from each other."""
-    stream, bounds = [], []
+    stream, bounds = list[int](), list[int]()
     for context, answers in cuts:
         read = context[max(len(context) - model.context_size, 0) :]
         for ids in (ids for wordings in answers for ids in wordings):

@@ -81,7 +81,7 @@ def rank(
             sure = np.exp(totals).tolist()
         else:
             sure = continuations.sample_shares(model.model, jax.random.key(seed), samples, cut)
-        oov = [max(ids.count(unknown) for ids in some) for some in cut.answers]
+        oov = [max(sum(t == unknown for t in ids) for ids in some) for some in cut.answers]
         names = [wordings[0] for wordings in question.answers]
         columns = _softmax(scores), sure, scores.tolist(), totals.tolist(), tokens, oov
         ranking = map(Ranked, names, range(len(names)), *columns)

@@ -88,6 +88,8 @@ def classify(
     names = [str(label) for label in classifier.labels]
     text, given = examples.for_classifying(file, label_field, reading, names)
     predictions, kept = classifier._predict(text)
+    if not kept.any():
+        raise InputError(f"There is nothing to classify in {text}: all its records are bad.")
     given = [label for label, keep in zip(given, kept, strict=True) if keep]
     pairs = zip(given, predictions.label, strict=True)
     totals = _totals([(truth, str(guess)) for truth, guess in pairs], names)

@@ -28,11 +28,11 @@ def for_training(
     paths: list[str], label_field: str | None, reading: Reading
 ) -> tuple["jaxlm.Text", list[str]]:
     """Every text that is not blank needs a label."""
-    from jaxlm.text.documents import Rejects
+    from jaxlm.text.documents import Document, Rejects
     from jaxlm.text.reading import documents
     from jaxlm.text.sources import files_of
 
-    rejects, found, labels = Rejects(reading.skip_bad), [], list[str]()
+    rejects, found, labels = Rejects(reading.skip_bad), list[Document](), list[str]()
     for path in (path for named in paths for path in files_of(named)):
         file = _read(path, label_field, reading, rejects)
         rows = [row for row in file.rows if row.text.strip()]

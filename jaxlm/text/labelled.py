@@ -14,6 +14,7 @@ from jaxlm.text.tables import File
 # What a header is known by, the likeliest first.
 _LABEL_NAMES = ("label", "labels", "class", "category", "sentiment", "target", "topic", "language")
 _TEXT_NAMES = ("text", "sentence", "review", "content", "message", "document", "comment", "tweet")
+_ID_NAMES = ("", "id", "idx", "index")
 
 
 class Example(NamedTuple):
@@ -142,9 +143,10 @@ def _columns(file: File, label_field: str | None, first: list[str]) -> tuple[int
         )
     if text is None:
         text = int(label in (None, 0))
-    # Beside a named text, a column without a label's name is more likely an id.
-    if label is None and not headed:
-        label = int(text == 0)
+    other = int(text == 0)
+    paired = len(first) == 2 and first[other].lower() not in _ID_NAMES
+    if label is None and (paired or not headed):
+        label = other
     return None if label == text else label, text, headed
 
 

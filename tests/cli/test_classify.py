@@ -16,6 +16,7 @@ FORMS = {
     "packed": (gzip.compress(TSV.rstrip().encode()), []),
     "header.tsv": (f"Label\tText\n\n{TSV}\npos\t\n".encode(), []),
     "stars.tsv": (f"stars\tblurb\n{TSV}".encode(), ["--label-field", "stars"]),
+    "mood.tsv": (f"mood\ttext\n{TSV}".encode(), []),
     "tabs.tsv": (TSV.replace("a dull ", "a\tdull\t").encode(), []),
     "glue.tsv": ("".join(f"{t}\t{n}\n" for n, t in [("label", "sentence"), *ROWS]).encode(), []),
     "swapped.tsv": ("".join(f"{t}\t{n}\n" for n, t in ROWS).encode(), ["--label-field", 2]),
@@ -93,6 +94,7 @@ def test_the_flags_reach_the_models():
         ("train classifier text --out text", "", "text"),
         ("classify model text", "", "not a classifier"),
         ("classify c.jaxlm", "", "it is empty"),
+        ("classify c.jaxlm --skip-bad", "a <s>", "all its records are bad"),
     ],
 )
 def test_bad_input(trained, command, text, cause):
