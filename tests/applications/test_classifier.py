@@ -48,8 +48,8 @@ def test_without_evidence_a_text_gets_the_priors():
 
 def test_a_higher_order_reads_the_order_of_words(tmp_path):
     texts, labels = ["the cat sat", "sat cat the"], ["ahead", "back"]
-    Classifier.train(texts, labels, tokenizer=TOKENIZER, order=2).save(tmp_path / "model")
-    assert Classifier.load(tmp_path / "model").predict(["cat the", "cat sat"]).label == labels[::-1]
+    Classifier.train(texts, labels, tokenizer=TOKENIZER, order=3).save(tmp_path / "model")
+    assert Classifier.load(tmp_path / "model").predict(["sat cat", "the cat"]).label == labels[::-1]
 
 
 def test_a_file_of_the_first_format_opens():

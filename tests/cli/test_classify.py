@@ -71,11 +71,14 @@ def test_plain_text_may_hold_tabs(trained, text, flags):
 
 
 def test_the_flags_reach_the_models():
-    flags = "--keep-case --min-count 2 --order 2 --smoothing dirichlet --parameter 3 --json"
+    flags = "--keep-case --min-count 2 --smoothing dirichlet --parameter 3 --json"
     text = "x\tA A a b\ny\ta b c\n"
     (record,) = run("train", "classifier", "-", "--out", "c", *flags.split(), stdin=text).rows
-    assert (record["vocabulary"], record["alpha"]) == (5, [3, 3])
-    assert [model["order"] for model in record["models"]] == [2, 2]
+    assert (record["vocabulary"], record["alpha"]) == (5, [3])
+    flags = "--tokenizer model --order 3 --json"
+    text = "x\tthe cat\ny\ta dog\n"
+    (record,) = run("train", "classifier", "-", "--out", "c", *flags.split(), stdin=text).rows
+    assert [model["order"] for model in record["models"]] == [3, 3]
 
 
 @pytest.mark.parametrize(
