@@ -15,8 +15,9 @@ jax.config.update("jax_disable_most_optimizations", True)  # tiny tests are most
 
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
-    """Share compilations between tests, and keep them out of the user's home."""
-    folder = str(tmp_path_factory.mktemp("cache"))
+    """Share compilations between tests and workers, and keep them out of the user's home."""
+    base = tmp_path_factory.getbasetemp()
+    folder = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled")
     os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -26,7 +27,7 @@ def compilation_cache(tmp_path_factory):
 def data():
     """The real corpora, with XLA's optimiser on as users have it."""
     if "JAXLM_DATA" not in os.environ:
-        pytest.skip("set JAXLM_DATA to a folder that holds names/ and ptb/")
+        pytest.skip("set JAXLM_DATA to a folder that holds names/, ptb/, sst/ and shakespeare.txt")
     jax.config.update("jax_disable_most_optimizations", False)
     yield DATA
     jax.config.update("jax_disable_most_optimizations", True)

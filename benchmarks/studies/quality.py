@@ -24,7 +24,6 @@ _NETWORKS = {
 }
 # For each recipe: the targets alone, and with the 5-gram and the cache.
 _TARGETS = {"cpu": (130, 104), "gpu": (103, 89)}
-_LOG_LINEAR = "--context 2"
 _FIVE_GRAM = 141.186
 _LAST_BYTES = 111_540
 
@@ -55,7 +54,7 @@ def _treebank(shop: Workshop) -> None:
     for name, kind, flags in (
         ("skip-gram", "skipgram", bench.pick("--distances 2", "", "")),
         ("classes", "classes", bench.pick("--classes 4 --order 2", "--classes 30", "")),
-        ("log-linear", "loglinear", bench.pick("--epochs 1", _LOG_LINEAR, _LOG_LINEAR)),
+        ("log-linear", "loglinear", "--epochs 1"),
     ):
         command = f"train {kind} ptb/train.txt {flags}"
         alone_and_mixed(name, kind, command, Goal(), Goal(target=_FIVE_GRAM))

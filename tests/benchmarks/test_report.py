@@ -80,6 +80,30 @@ def test_processes_pool_and_a_failure_stands_beside_them(tmp_path):
     assert results.load(tmp_path / "run.json") == run
 
 
+def test_scores_stand_beside_their_targets(tmp_path):
+    def scored(name, **score):
+        details = {"score": {"measure": "points", "command": f"train {name}", **score}}
+        return Measurement(
+            "quality", "data", name, "cpu", details=details, processes=[Process([2])]
+        )
+
+    found = [
+        scored("low", test=120, target=122, reference=125.7),
+        scored("high", test=123, target=122),
+        scored("short", test=65, target=66, at_least=True),
+        replace(scored("large", target=89), status=results.NOT_MEASURED, processes=[]),
+    ]
+    run = Run({}, {}, {"scale": "full"}, {}, found)
+    text = page.write({"a": CPU, "b": run}, tmp_path).with_suffix(".md").read_text()
+    assert "| low | 120.0 points | 125.7 | 122 or less: met | 2 s |" in text
+    assert "122 or less: **missed**" in text
+    assert "66 or more: **missed**" in text
+    assert "| large | not measured |  | 89 or less |  |" in text
+    assert "jaxlm train large" in text
+    assert "Not comparable" not in text
+    assert "| 120.0 points | 120.0 points |" in comparison.markdown(run, run)
+
+
 def test_figures():
     assert [tables.scaled("s", x) for x in (0.0009996, 1234, 5e-5)] == [
         "1.00 ms",

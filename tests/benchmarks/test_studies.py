@@ -39,7 +39,7 @@ def command(*arguments):
     return subprocess.run(line, cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("study", studies.built_in())
+@pytest.mark.parametrize("study", [name for name in studies.built_in() if name != "quality"])
 def test_a_built_in_study(study, tmp_path):
     done = command("run", study, "--tiny", "--out", tmp_path / "run.json")
     assert done.returncode == 0, done.stderr
@@ -53,6 +53,17 @@ def test_a_built_in_study(study, tmp_path):
         systems = {m.system for m in measured}
         assert "NLTK" in systems
         assert ("lmplz + build_binary" in systems) == bool(shutil.which("lmplz"))
+
+
+def test_the_quality_study(data, tmp_path):
+    done = command("run", "quality", "--tiny", "--data", data, "--out", tmp_path / "run.json")
+    assert done.returncode == 0, done.stderr
+    found = results.load(tmp_path / "run.json").results
+    scores = {m.system: m.details["score"] for m in found if m.status == results.OK}
+    assert (len(scores), len(found)) == (16, 18)
+    for name in "skip-gram", "classes", "log-linear", "feed-forward":
+        parts = scores[name]["valid"], scores["5-gram"]["valid"]
+        assert scores[f"{name} and 5-gram"]["valid"] < 1.001 * min(parts)
 
 
 def test_studies_that_die_lose_no_other_result(tmp_path):
@@ -114,6 +125,7 @@ def test_a_missing_device_is_not_measured(tmp_path, monkeypatch):
         ("run --device fpga --out {}/kept.json", "choose cpu, gpu or tpu"),
         ("run --corpus {}/empty.py --out {}/kept.json", "no tokens"),
         ("run --corpus {}/kept.json --out {}/kept.json", "would overwrite an input"),
+        ("run --data {}/notes.txt --out {}/kept.json", "is not a folder"),
         ("run --out {}/notes.txt", "holds no results"),
         ("run --out {}/no/file", "Cannot write"),
         ("report {}/kept.json", "give a file that `run` wrote"),

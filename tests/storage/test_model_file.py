@@ -10,6 +10,7 @@ import safetensors.numpy
 import jaxlm
 from jaxlm import ngram
 from jaxlm.storage import container
+from jaxlm.storage.fingerprint import fingerprint
 from tests.models import ALPHABET, STREAM, TEXT, TOKENIZER, Table, build
 
 STORED = Path(__file__).parent.parent / "stored"
@@ -26,6 +27,17 @@ def test_every_released_version_opens(name):
     expected = json.loads((STORED / "scores.json").read_text())
     scores = jaxlm.TextModel.load(STORED / name).score(expected["sentences"])
     np.testing.assert_allclose(scores.log_prob, expected[name], atol=1e-4)
+
+
+def test_stored_models_made_of_models_open():
+    """A tempered mixture of the log-linear, skip-gram, class and cache kinds. Compressed files
+    record the fingerprint, so no codec may change it.
+    """
+    expected = json.loads((STORED / "mixture-scores.json").read_text())
+    loaded = jaxlm.TextModel.load(STORED / "mixture-v1.jaxlm")
+    scores = loaded.score(expected["sentences"])
+    np.testing.assert_allclose(scores.log_prob, expected["log_prob"], atol=1e-4)
+    assert fingerprint(loaded.model).hex() == expected["fingerprint"]
 
 
 @pytest.mark.parametrize("name", ["subword-v1.jaxlm", "ids-v1.jaxlm"])
