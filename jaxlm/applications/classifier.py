@@ -27,7 +27,6 @@ from jaxlm.text.tokenizer import Tokenizer
 Label = str | int
 
 DEFAULT_K = 1.5
-NOT_IN_ARPA = "ARPA holds one model, and a classifier has one for each label; use a .jaxlm file."
 
 
 class Predictions(NamedTuple):
@@ -112,7 +111,7 @@ class Classifier:
 
     def save(self, path: PathLike) -> None:
         if is_arpa_name(path):
-            raise InputError(NOT_IN_ARPA)
+            raise InputError("ARPA holds one model, not one for each label; use a .jaxlm file.")
         self.text_model.save(path)
 
     def predict(self, texts: TextLike) -> Predictions:

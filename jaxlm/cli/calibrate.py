@@ -11,9 +11,7 @@ from jaxlm.cli import models, options
 from jaxlm.cli.corpus import input_paths
 from jaxlm.cli.output import note, print_record, progress_bar
 from jaxlm.cli.runtime import start_jax
-from jaxlm.errors import InputError
 from jaxlm.storage.atomic import check_writable
-from jaxlm.storage.names import is_arpa_name
 
 if TYPE_CHECKING:
     import numpy as np
@@ -87,11 +85,7 @@ def _check_outputs(out: str | None, plot: str | None, inputs: list[str]) -> None
     from jaxlm.text.sources import files_of
 
     if out is not None:
-        if is_arpa_name(out):
-            raise InputError(
-                f"ARPA cannot hold a temperature; name a model file in place of {out}."
-            )
-        models.check_output(out, inputs)
+        models.check_output(out, inputs, arpa=False)
     if plot is not None:
         files = [path for named in inputs for path in files_of(named)]
         check_writable(plot, [*files, *filter(None, [out])])

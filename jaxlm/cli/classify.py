@@ -9,13 +9,12 @@ from typer import Argument, Option
 
 import jaxlm
 from jaxlm.cli import examples, models, options
-from jaxlm.cli.corpus import input_paths
+from jaxlm.cli.corpus import check_unit, encode, input_paths
 from jaxlm.cli.output import note, print_record, to_json
 from jaxlm.cli.runtime import start_jax
 from jaxlm.cli.smoothing import Parameter, Smoothing, smoother
-from jaxlm.errors import InputError, check_choice, check_integer
+from jaxlm.errors import InputError, check_integer
 from jaxlm.limits import MAX_ORDER
-from jaxlm.storage.names import is_arpa_name
 
 _ORDER_HELP = f"From 1 to {MAX_ORDER}; by default 1, or 4 for characters and bytes."
 
@@ -40,17 +39,15 @@ def train_classifier(
     as_json: options.Json = False,
 ) -> None:
     """Train one n-gram model for each label, on a shared vocabulary."""
-    check_choice("--unit", tokens.unit or "word", ("word", "char", "byte", "id"))
+    check_unit(tokens)
     if keep_case:
         models.refuse(options.flags(tokens), "--keep-case", "--lowercase")
     elif tokens.unit in (None, "word", "char") and not (tokens.tokenizer or tokens.vocab_size):
         tokens = replace(tokens, lowercase=True)
-    models.check_output(out, input_paths(files, vocabulary.vocab))
+    models.check_output(out, input_paths(files, vocabulary.vocab), arpa=False)
     device = start_jax(device)
     from jaxlm.applications import classifier
 
-    if is_arpa_name(out):
-        raise InputError(classifier.NOT_IN_ARPA)
     order = classifier.default_order(tokens.unit or "word") if order is None else order
     check_integer("--order", order, 1, MAX_ORDER)
     if smoothing == "add-k" and parameter is None:
@@ -58,7 +55,7 @@ def train_classifier(
     chosen = smoother(smoothing, parameter, order)
 
     text, labels = examples.for_training(files, label_field, reading)
-    tokenizer = _tokenizer(text, tokens, vocabulary, reading)
+    tokenizer = encode(text, [], reading, tokens, vocabulary).tokenizer
     trained = jaxlm.Classifier.train(
         text, labels, tokenizer=tokenizer, order=order, smoother=chosen
     ).text_model
@@ -128,27 +125,3 @@ def _totals(pairs: list[tuple[str | None, str]], names: list[str]) -> dict[str, 
         "accuracy": correct / len(given),
         "confusion": [[counts[truth, guess] for guess in names] for truth in names],
     }
-
-
-def _tokenizer(
-    text: "jaxlm.Text",
-    tokens: options.Tokens,
-    vocabulary: options.Vocabulary,
-    reading: options.Reading,
-) -> "jaxlm.Tokenizer":
-    normal: dict[str, Any] = {"lowercase": tokens.lowercase, "normalize": tokens.normalize}
-    chosen = options.flags(vocabulary)
-    if vocabulary.bpe is not None:
-        others = options.flags(replace(tokens, lowercase=False, normalize=None)) | chosen
-        models.refuse(others, "--bpe", *sorted(others.keys() - {"--bpe"}))
-        return jaxlm.train_bpe(text, vocabulary.bpe, **normal)
-    if fixed := models.fixed_tokenizer(tokens):
-        models.refuse(chosen, "a tokenizer or ids", *chosen)
-        return fixed
-    if tokens.unit == "id":
-        raise InputError("--unit id needs --vocab-size; add it.")
-    if vocabulary.vocab is not None:
-        listed = jaxlm.read_text(vocabulary.vocab, encoding=reading.encoding, format="text")
-        normal["vocabulary"] = listed.lines()
-    limits: dict[str, Any] = {"min_count": vocabulary.min_count, "max_size": vocabulary.max_vocab}
-    return jaxlm.tokenize(text, unit=tokens.unit or "word", **limits, **normal)[0]

@@ -32,11 +32,24 @@ def input_paths(corpus: list[str], *others: str | None) -> list[str]:
 def read_training_data(
     corpus: list[str], valid: str | None, reading: Reading, tokens: Tokens, vocabulary: Vocabulary
 ) -> TrainingData:
+    check_unit(tokens)
+    held_out = [jaxlm.read_text(valid, **vars(reading))] if valid is not None else []
+    return encode(jaxlm.read_text(*corpus, **vars(reading)), held_out, reading, tokens, vocabulary)
+
+
+def check_unit(tokens: Tokens) -> None:
+    check_choice("--unit", tokens.unit or "word", ("word", "char", "byte", "id"))
+
+
+def encode(
+    text: "jaxlm.Text",
+    held_out: list["jaxlm.Text"],
+    reading: Reading,
+    tokens: Tokens,
+    vocabulary: Vocabulary,
+) -> TrainingData:
     from jaxlm.text.corpora import encode_corpus
 
-    check_choice("--unit", tokens.unit or "word", ("word", "char", "byte", "id"))
-    held_out = [jaxlm.read_text(valid, **vars(reading))] if valid is not None else []
-    text = jaxlm.read_text(*corpus, **vars(reading))
     normal: dict[str, Any] = {"lowercase": tokens.lowercase, "normalize": tokens.normalize}
     if vocabulary.bpe is not None:
         others = flags(replace(tokens, lowercase=False, normalize=None)) | flags(vocabulary)

@@ -45,7 +45,7 @@ def test_the_new_model_is_the_one_measured():
     ("arguments", "cause"),
     [
         ("text --out model", "would overwrite model"),
-        ("text --out new.arpa", "cannot hold a temperature"),
+        ("text --out new.arpa", "ARPA holds only"),
         ("text --plot text", "would overwrite text"),
         ("text --out new --plot new", "would overwrite new"),
         ("text --plot nowhere/p.png", "Cannot write"),

@@ -91,7 +91,7 @@ def test_the_flags_reach_the_models():
         ("train classifier - --out c", "x\ta\nx\tb", "only the label 'x'"),
         ("train classifier - --out c", "".join(f"a {n}\tx\n" for n in range(30)), "of their own"),
         ("train classifier - --out c --field body", TSV, "no column 'body'"),
-        ("train classifier - --out c.arpa", TSV, "ARPA holds one model"),
+        ("train classifier - --out c.arpa", TSV, "ARPA holds only"),
         ("train classifier - --out c --order 0", TSV, "--order is 0"),
         ("train classifier - --out c --keep-case --lowercase", TSV, "does not go with"),
         ("train classifier text --out text", "", "text"),
