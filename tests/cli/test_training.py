@@ -8,7 +8,7 @@ from tests.cli.running import run
 
 
 def test_train_loglinear():
-    flags = "--valid text --context 2 --epochs 20 --json"
+    flags = "--valid text --context 2 --epochs 20 --learning-rate 4 --json"
     (trained,) = run("train", "loglinear", "text", "--out", "new", *flags.split()).rows
     assert (trained["kind"], trained["parameters"]) == ("loglinear", 2 * 10 * 10 + 10)
     perplexity = run("eval", "new", "text", "--json").rows[0]["perplexity"]
