@@ -1,8 +1,8 @@
 """How well the models predict test text, beside published results and baselines.
 
 The Penn Treebank's published figures are those of Mikolov's thesis (2012, table 4.1). Every
-setting was chosen on validation text, where the mixtures' weights are fitted too. A time is that
-of the one command that makes the model, from an empty compilation cache.
+setting that has been run was chosen on validation text, where the mixtures' weights are fitted too.
+A time is that of the one command that makes the model, from an empty compilation cache.
 """
 
 import bz2
@@ -19,8 +19,8 @@ _NETWORKS = {
     "quick": "--tied --context 3 --embedding 32 --hidden 64 --epochs 2",
     "cpu": "--tied --context 5 --embedding 128 --hidden 384 --dropout 0.15 --negatives 512 "
     "--batch-size 1024 --epochs 10 --learning-rate 0.004 --weight-decay 0.2",
-    "gpu": "--tied --context 8 --embedding 384 --hidden 1536 --dropout 0.35 --batch-size 4096 "
-    "--epochs 40 --patience 40 --learning-rate 0.003 --weight-decay 0.3",
+    "gpu": "--tied --context 12 --embedding 512 --hidden 2048 --dropout 0.4 --dtype bfloat16 "
+    "--batch-size 4096 --epochs 60 --patience 60 --learning-rate 0.003 --weight-decay 0.3",
 }
 # For each recipe: the targets alone, and with the 5-gram and the cache.
 _TARGETS = {"cpu": (130, 104), "gpu": (103, 89)}
@@ -54,7 +54,7 @@ def _treebank(shop: Workshop) -> None:
     for name, kind, flags in (
         ("skip-gram", "skipgram", bench.pick("--distances 2", "", "")),
         ("classes", "classes", bench.pick("--classes 4 --order 2", "--classes 30", "")),
-        ("log-linear", "loglinear", "--epochs 1"),
+        ("log-linear", "loglinear", bench.pick("--epochs 1", "", "")),
     ):
         command = f"train {kind} ptb/train.txt {flags}"
         alone_and_mixed(name, kind, command, Goal(), Goal(target=_FIVE_GRAM))

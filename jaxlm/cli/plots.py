@@ -21,7 +21,8 @@ def plot_history(run: "Run", path: str) -> None:
     """The training loss, averaged over runs of steps, and the validation loss of each epoch."""
     epochs, best = int(run.epochs), int(run.best_epoch)
     losses, valid = np.asarray(run.train_loss)[:epochs].ravel(), np.asarray(run.valid_loss)[:epochs]
-    groups = np.array_split(np.arange(len(losses)), min(len(losses), _POINTS))
+    size = -(-len(losses) // _POINTS)  # one for all, or the noise would seem to change
+    groups = np.split(np.arange(len(losses)), range(size, len(losses), size))
     ends = [(group[-1] + 1) * epochs / len(losses) for group in groups]
 
     figure = Figure(figsize=(7, 4), layout="constrained")

@@ -13,10 +13,9 @@ from jaxlm.cli import models, options
 from jaxlm.cli.corpus import input_paths, read_training_data
 from jaxlm.cli.output import note, print_record, progress_bar
 from jaxlm.cli.runtime import start_jax
-from jaxlm.errors import InputError, check_choice, check_integer
+from jaxlm.errors import check_choice, check_integer
 from jaxlm.limits import MAX_SEED
 from jaxlm.storage.atomic import check_writable
-from jaxlm.storage.names import is_arpa_name
 
 Valid = Annotated[
     str | None, Option(metavar="FILE", help="Held-out text that picks the best epoch.")
@@ -79,9 +78,7 @@ def train_and_save(
     check_integer("--seed", training.seed, 0, MAX_SEED)
     settings = training.settings() | more_settings
     inputs = input_paths(corpus, valid, vocabulary.vocab)
-    models.check_output(out, inputs)
-    if is_arpa_name(out):
-        raise InputError("ARPA holds only n-gram models; use a name such as model.jaxlm.")
+    models.check_output(out, inputs, arpa=False)
     if training.plot is not None:
         check_writable(training.plot, [*inputs, out])
     device = start_jax(device)
