@@ -66,18 +66,28 @@ def test_padding_changes_no_score(model, close):
     assert (scores[~batch.mask] == 0).all()
 
 
-def test_jit_vmap_and_scan_equal_eager(model, close):
-    def both(model, stream):
-        return jnp.append(model.log_probs(stream), model.next_log_probs(stream))
+def both(model, stream):
+    return jnp.append(model.log_probs(stream), model.next_log_probs(stream))
 
+
+@jax.jit
+def transformed(model, streams):
+    scanned = jax.lax.scan(lambda model, stream: (model, both(model, stream)), model, streams)[1]
+    return scanned, jax.vmap(both, (None, 0))(model, streams)
+
+
+def test_jit_vmap_and_scan_equal_eager(model, close):
     streams = np.stack([HELD_OUT, HELD_OUT[::-1]])
+    for result in transformed(model, streams):
+        close(result, [both(model, stream) for stream in streams])
+
+
+@pytest.mark.parametrize("model", ["mle", "mlp", "cache"], indirect=True)
+def test_op_by_op(model, close):
+    """Every operation is compiled on its own, so one model of each family stands for the rest."""
+    expected = both(model, HELD_OUT)
     with jax.disable_jit():
-        eager = np.stack([both(model, stream) for stream in streams])
-    close(jax.jit(both)(model, streams[0]), eager[0])
-    close(jax.jit(jax.vmap(both, (None, 0)))(model, streams), eager)
-    close(
-        jax.lax.scan(lambda model, stream: (model, both(model, stream)), model, streams)[1], eager
-    )
+        close(both(model, HELD_OUT), expected)
 
 
 def test_gradients_reach_the_float_leaves(model):

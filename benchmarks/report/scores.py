@@ -14,10 +14,12 @@ def is_scored(m: Measurement) -> bool:
 def markdown(found: list[Row]) -> str:
     """A table, then the command of each row."""
     several = len({row.place for row in found}) > 1
-    commands = dict.fromkeys(_score(row.result).get("command") for row in found)
-    listing = "".join(f"jaxlm {command}\n" for command in commands if command)
-    table = tables.table([_cells(row, several) for row in found])
-    return f"{table}\n\n```sh\n{listing}```" if listing else table
+    blocks = [tables.table([_cells(row, several) for row in found])]
+    for title, ran in ("The commands:", True), ("Those that were not run:", False):
+        commands = (_score(row.result).get("command") for row in found if row.measured == ran)
+        if listing := "".join(f"jaxlm {each}\n" for each in dict.fromkeys(commands) if each):
+            blocks += [title, f"```sh\n{listing}```"]
+    return "\n\n".join(blocks)
 
 
 def on_test(m: Measurement) -> str:

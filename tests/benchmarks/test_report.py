@@ -99,7 +99,7 @@ def test_scores_stand_beside_their_targets(tmp_path):
     assert "122 or less: **missed**" in text
     assert "66 or more: **missed**" in text
     assert "| large | not measured |  | 89 or less |  |" in text
-    assert "jaxlm train large" in text
+    assert "not run:\n\n```sh\njaxlm train large\n```" in text
     assert "Not comparable" not in text
     assert "| 120.0 points | 120.0 points |" in comparison.markdown(run, run)
 

@@ -23,7 +23,8 @@ def test_demo():
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_run_keeps_the_old_model(folder, stop, request):
+def test_an_interrupted_run_keeps_the_old_model(folder, stop, request, monkeypatch):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     # A background job ignores SIGINT, and its children would inherit that.
     handler = signal.signal(stop, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(stop, handler))
