@@ -24,7 +24,7 @@ _DECAYS = (*(1 - 0.5**n for n in range(1, 13)), 1.0)
 
 
 class _Fit(NamedTuple):
-    weights: Array
+    weights: Any
     log_likelihood: Array
 
 

@@ -23,7 +23,7 @@ def decode(settings: Header, arrays: Arrays, alphabet: Alphabet) -> ClassModel:
     sized = classes.shape == log_shares.shape == (alphabet.size,)
     if not sized or (classes.min(), classes.max() + 1) != (0, model.alphabet.size):
         raise ValueError("the classes are not the model's")
-    return ClassModel(model, *jax.device_put((classes, log_shares)), alphabet)
+    return ClassModel(model, jax.device_put(classes), jax.device_put(log_shares), alphabet)
 
 
 def summarize(model: ClassModel) -> Header:
