@@ -7,6 +7,8 @@ from hypothesis import settings
 
 DATA = Path(os.environ.get("JAXLM_DATA", "")).resolve()  # before any test changes folder
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers fill the cores, so XLA's threads would spin
+    os.environ.setdefault("PJRT_NPROC", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 jax.config.update("jax_default_matmul_precision", "float32")  # a GPU would round to TF32
@@ -25,10 +27,16 @@ def compilation_cache(tmp_path_factory):
 
 
 @pytest.fixture
-def data():
-    """The real corpora, with XLA's optimiser on as users have it."""
+def optimised():
+    """XLA's optimiser on, as users have it."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture
+def data(optimised):
+    """The real corpora."""
     if "JAXLM_DATA" not in os.environ:
         pytest.skip("set JAXLM_DATA to a folder that holds names/, ptb/, sst/ and shakespeare.txt")
-    jax.config.update("jax_disable_most_optimizations", False)
-    yield DATA
-    jax.config.update("jax_disable_most_optimizations", True)
+    return DATA

@@ -74,8 +74,9 @@ def probe_of(kenlm: KenLM, corpus: Corpus) -> Path:
 
 
 def command(bench: Bench, *arguments: object) -> processes.Finished:
-    """From an empty compilation cache."""
-    with tempfile.TemporaryDirectory() as cache:
+    """From an empty compilation cache, unless the run only checks that it works."""
+    with tempfile.TemporaryDirectory() as empty:
+        cache = str(bench.folder / "compiled") if bench.scale == "tiny" else empty
         program = sys.executable, "-m", "jaxlm", *arguments, "--device", bench.device, "--json"
         return processes.run(*program, JAX_COMPILATION_CACHE_DIR=cache)
 
