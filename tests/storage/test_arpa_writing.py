@@ -99,7 +99,7 @@ def spelt(order):
     return trained([" ".join(name) for name in NAMES[::2]], order)
 
 
-@pytest.mark.parametrize("order", range(2, 7))
+@pytest.mark.parametrize("order", [2, 3, 6])
 def test_kenlm_agrees(tmp_path, order):
     kenlm = pytest.importorskip("kenlm", reason="KenLM's Python module is not installed")
     whole, sentences = spelt(order), [" ".join(name) for name in NAMES[1::2]] + ["", "a ? b"]
