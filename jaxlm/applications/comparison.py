@@ -110,7 +110,7 @@ def _of_tokens(entries: list[Entry]) -> Iterator[Caveat]:
             "vocabularies",
             False,
             f"{a.name} and {b.name} have different vocabularies, so their perplexities are not "
-            f"comparable. Train one with --tokenizer {b.name}"
+            "comparable. Train them with one --vocab or --tokenizer"
             f"{', or pass --spelling auto' * (a.tokenizer.unit == 'word')}.",
         )
     # Models that hide the same tokens have the same task.
