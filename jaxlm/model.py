@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxlm.errors import InputError
 from jaxlm.text.streams import PAD, Alphabet
 
 # Ids on the host, on a device, or traced.
@@ -46,6 +47,11 @@ class Sampler(Protocol):
 
     def attempt(self, key: Array, state: Any) -> tuple[Int[Array, ""], Any]:
         """The next token and the state after it; or `PAD` and the same state, to try again."""
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, Model):
+        raise InputError(f"A {type(model).__name__} is not a model; of a TextModel, pass `.model`.")
 
 
 def scoring_width(model: Model) -> int:

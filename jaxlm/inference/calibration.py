@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxlm.errors import InputError, check_integer
 from jaxlm.inference.windows import distribution_width, each_block
-from jaxlm.model import Model
+from jaxlm.model import Model, check_model
 from jaxlm.text.streams import PAD, as_corpus
 
 MAX_BINS = 1000
@@ -115,8 +115,7 @@ def fit_temperature(model: Model, stream: Any) -> float:
 
 
 def _checked(model: Any, stream: Any) -> Int[np.ndarray, " tokens"]:
-    if not isinstance(model, Model):
-        raise InputError(f"A {type(model).__name__} is not a model; of a TextModel, pass `.model`.")
+    check_model(model)
     return as_corpus(stream, model.alphabet)
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxlm.errors import InputError
-from jaxlm.model import Model, scoring_width
+from jaxlm.model import Model, check_model, scoring_width
 from jaxlm.text.streams import PAD
 
 Integers = jax.typing.ArrayLike | Sequence[Any]
@@ -28,8 +28,7 @@ def score_next(
     its vocabulary. An id that the model lacks scores minus infinity, and in a hypothesis starts
     the sentence anew.
     """
-    if not isinstance(model, Model):
-        raise InputError(f"A {type(model).__name__} is not a model; of a TextModel, pass `.model`.")
+    check_model(model)
     ids, size = _integers("hypotheses", hypotheses), model.alphabet.size
     if ids.ndim == 0:
         raise InputError("The hypotheses are one number; give an array with the ids last.")

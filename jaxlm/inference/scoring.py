@@ -59,9 +59,7 @@ def score_tokens(
     scores = np.empty(-(-len(stream) // block_size) * block_size, np.float32)
 
     def block(start: int) -> np.ndarray:
-        ids = np.full(overlap + block_size, PAD, np.int32)
-        real = stream[max(start - overlap, 0) : start + block_size]
-        ids[max(overlap - start, 0) :][: len(real)] = real
+        ids = with_context(stream, start, block_size, overlap)
         return sliding_window_view(ids, overlap + tile)[::tile]
 
     if len(scores) <= block_size:
@@ -103,6 +101,14 @@ def context_window(model: Model, context: Any) -> Int[np.ndarray, " size"]:
     size = model.context_size
     padded = np.pad(as_stream(context, model.alphabet), (size, 0), constant_values=PAD)
     return padded[len(padded) - size :]
+
+
+def with_context(stream: np.ndarray, start: int, size: int, context: int) -> np.ndarray:
+    """`size` ids from `start`, after the `context` ids before. Outside the stream is padding."""
+    ids = np.full(context + size, PAD, np.int32)
+    real = stream[max(start - context, 0) : start + size]
+    ids[max(context - start, 0) :][: len(real)] = real
+    return ids
 
 
 def _block_size(model: Model, tokens: int) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from jaxlm import devices, threads
+from jaxlm.inference.scoring import with_context
 from jaxlm.model import Ids, Model, scoring_width, signature
 from jaxlm.text.streams import PAD
 
@@ -51,10 +52,7 @@ def each_block(
     ask = _ask_any.lower(signature(model), query, model, shape, *arguments).compile()
 
     def rows(start: int) -> tuple[np.ndarray, np.ndarray]:
-        tokens, ids = stream[start : start + block], np.full(size + block, PAD, np.int32)
-        ids[max(size - start, 0) : size + len(tokens)] = stream[
-            max(start - size, 0) : start + block
-        ]
+        tokens, ids = stream[start : start + block], with_context(stream, start, block, size)
         return tokens, np.asarray(ask(model, ids, *arguments))[: len(tokens)]
 
     starts = range(0, len(stream), block)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxlm.errors import InputError, check_interval
 from jaxlm.inference.windows import distribution_width, map_positions
-from jaxlm.model import Ids, Model, is_traced
+from jaxlm.model import Ids, Model, check_model, is_traced
 from jaxlm.text.streams import PAD, Alphabet
 
 
@@ -27,9 +27,7 @@ class Tempered:
     temperature: Float[Array, ""]
 
     def __init__(self, model: Model, temperature: jax.typing.ArrayLike) -> None:
-        if not isinstance(model, Model):
-            name = type(model).__name__
-            raise InputError(f"A {name} is not a model; of a TextModel, pass `.model`.")
+        check_model(model)
         if np.ndim(temperature):
             raise InputError("The temperature is not one number; sweep several with jax.vmap.")
         if not is_traced(temperature):

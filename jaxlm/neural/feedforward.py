@@ -11,10 +11,9 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxlm import devices
 from jaxlm.errors import check_choice, check_integer, check_interval
-from jaxlm.model import Ids, last_tokens
 from jaxlm.neural.dropout import ByteDropout
-from jaxlm.neural.windows import examples, forget_earlier
-from jaxlm.text.streams import PAD, Alphabet
+from jaxlm.neural.softmax import Softmax
+from jaxlm.text.streams import Alphabet
 
 MAX_CONTEXT = 1024
 
@@ -78,7 +77,7 @@ class Network(nn.Module):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class FeedForward:
+class FeedForward(Softmax):
     """A Flax network with its float32 parameters. `feed_forward` makes one."""
 
     params: dict[str, Any] = field(repr=False)
@@ -106,18 +105,6 @@ class FeedForward:
         """`x`, `weights` and `bias`, where the logits under dropout are `x @ weights.T + bias`."""
         variables, rngs = {"params": self.params}, {"dropout": key}
         return self._network.apply(variables, contexts, training=True, factored=True, rngs=rngs)
-
-    @jax.jit
-    def log_probs(self, stream: Ids) -> Float[Array, " tokens"]:
-        """The log-probability of each token of a stream, and 0 for padding."""
-        contexts, targets = examples(self, stream)
-        return target_log_probs(self.logits(contexts), targets)
-
-    @jax.jit
-    def next_log_probs(self, context: Ids) -> Float[Array, " vocabulary"]:
-        """The distribution of the token after `context`."""
-        window = forget_earlier(last_tokens(context, self.context_size), self.alphabet.boundary)
-        return jax.nn.log_softmax(self.logits(window))
 
 
 def feed_forward(
@@ -157,24 +144,6 @@ def feed_forward(
     remedy = "Use a smaller vocabulary, embedding or hidden layer."
     devices.require_memory(8 * size, f"a model of {size:,} parameters", remedy)
     return FeedForward(_init(network, key), network, alphabet)
-
-
-@jax.custom_jvp
-def target_log_probs(
-    logits: Float[Array, "*n vocabulary"], targets: Int[Array, "*n"]
-) -> Float[Array, "*n"]:
-    chosen = jnp.take_along_axis(logits, targets[..., None], axis=-1, mode="clip")[..., 0]
-    return jnp.where(targets == PAD, 0, chosen - jax.nn.logsumexp(logits, axis=-1))
-
-
-@target_log_probs.defjvp
-def _(primals: tuple[Array, Array], tangents: tuple[Array, Any]) -> tuple[Array, Array]:
-    """The one-hot target less the softmax: one pass over the logits, where autodiff takes three."""
-    logits, targets = primals
-    softmax = jnp.exp(logits - jax.nn.logsumexp(logits, axis=-1)[..., None])
-    slope = (targets[..., None] == jnp.arange(logits.shape[-1])) - softmax
-    tangent = jnp.where(targets == PAD, 0, jnp.sum(slope * tangents[0], axis=-1))
-    return target_log_probs(logits, targets), tangent
 
 
 @jax.jit(static_argnums=0)

@@ -8,9 +8,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxlm import devices
 from jaxlm.errors import check_integer
-from jaxlm.model import Ids, last_tokens
-from jaxlm.neural.feedforward import target_log_probs
-from jaxlm.neural.windows import examples, forget_earlier
+from jaxlm.neural.softmax import Softmax
 from jaxlm.text.streams import Alphabet
 
 MAX_CONTEXT = 64
@@ -18,7 +16,7 @@ MAX_CONTEXT = 64
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class LogLinear:
+class LogLinear(Softmax):
     """`weights[j, x]` is added to the logits when place `j` of the window holds the token `x`.
     The last place is the nearest. `log_linear` makes one.
     """
@@ -38,18 +36,6 @@ class LogLinear:
         # Gathers that are added fuse into one loop; one gather and a sum would hold every row.
         rows = (self.weights[j, contexts[..., j]] for j in range(self.context_size))
         return sum(rows, start=self.bias)
-
-    @jax.jit
-    def log_probs(self, stream: Ids) -> Float[Array, " tokens"]:
-        """The log-probability of each token of a stream, and 0 for padding."""
-        contexts, targets = examples(self, stream)
-        return target_log_probs(self.logits(contexts), targets)
-
-    @jax.jit
-    def next_log_probs(self, context: Ids) -> Float[Array, " vocabulary"]:
-        """The distribution of the token after `context`."""
-        window = forget_earlier(last_tokens(context, self.context_size), self.alphabet.boundary)
-        return jax.nn.log_softmax(self.logits(window))
 
 
 def log_linear(alphabet: Alphabet, *, context: int = 3) -> LogLinear:

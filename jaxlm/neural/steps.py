@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxlm import devices
 from jaxlm.model import Ids, Model
-from jaxlm.neural.feedforward import target_log_probs
+from jaxlm.neural.softmax import target_log_probs
 from jaxlm.neural.windows import Examples, examples_at
 from jaxlm.text.streams import PAD
 

@@ -5,7 +5,7 @@ import pytest
 
 import jaxlm
 from jaxlm import neural
-from jaxlm.neural.feedforward import target_log_probs
+from jaxlm.neural.softmax import target_log_probs
 from tests.models import ALPHABET, HELD_OUT, build
 
 KEY = jax.random.key(0)
