@@ -11,6 +11,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # the workers fill the cores, so XLA's 
     os.environ.setdefault("PJRT_NPROC", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "float32")  # a GPU would round to TF32
 jax.config.update("jax_disable_most_optimizations", True)  # tiny tests are mostly compilation
 
@@ -24,6 +25,12 @@ def compilation_cache(tmp_path_factory):
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+@pytest.fixture
+def mesh():
+    """Four simulated devices."""
+    return jax.make_mesh((2, 2), ("x", "y"), devices=jax.devices("cpu"))
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ import pytest
 import jaxlm
 
 LAYERS = [
-    {"errors", "limits", "memory", "threads"},
+    {"errors", "hosts", "limits", "memory", "threads"},
     {"text"},
-    {"model", "devices", "transfers"},
+    {"model", "devices", "meshes", "transfers"},
     {"inference"},
     {"ngram", "neural"},
     {"mixtures"},

@@ -80,6 +80,20 @@ class Vocabulary:
     ] = None
 
 
+@dataclass(frozen=True)
+class Cluster:
+    """The devices and processes that share the work."""
+
+    devices: Annotated[
+        str | None, Option(metavar="N|all", help="Share the work among N devices of one kind.")
+    ] = None
+    coordinator: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Of many processes: where the first listens.")
+    ] = None
+    processes: Annotated[int | None, Option(metavar="N", help="How many processes.")] = None
+    process_id: Annotated[int | None, Option(metavar="N", help="Which this is, from 0.")] = None
+
+
 def flags(group: Any) -> dict[str, Any]:
     """The options of a group that were given, by flag."""
     given = (f.name for f in dataclasses.fields(group) if getattr(group, f.name) != f.default)

@@ -4,6 +4,23 @@ import contextlib
 import os
 import warnings
 from pathlib import Path
+from typing import Any
+
+from jaxlm.cli.options import Cluster
+
+
+def start_cluster(name: str, cluster: Cluster) -> tuple[str, Any]:
+    """`start_jax`, and the mesh if there are several devices."""
+    description = start_jax(name)
+    if cluster.devices is None:
+        return description, None
+    import jax
+
+    from jaxlm import devices, meshes
+
+    found = jax.devices(devices.current().platform)
+    found = found if cluster.devices == "all" else found[: int(cluster.devices)]
+    return description, jax.make_mesh((len(found),), (meshes.AXIS,), devices=found)
 
 
 def start_jax(name: str) -> str:
