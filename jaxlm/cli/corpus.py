@@ -30,7 +30,16 @@ def input_paths(corpus: list[str], *others: str | None) -> list[str]:
 
 
 def read_training_data(
-    corpus: list[str], valid: str | None, reading: Reading, tokens: Tokens, vocabulary: Vocabulary
+    corpus: list[str],
+    valid: str | None,
+    reading: Reading,
+    tokens: Tokens,
+    vocabulary: Vocabulary,
+    *,
+    beside: str | None = None,
+    memory: int | None = None,
+    ranked: bool = True,
+    own_share: bool = False,
 ) -> TrainingData:
     check_unit(tokens)
     held_out = [jaxlm.read_text(valid, **vars(reading))] if valid is not None else []

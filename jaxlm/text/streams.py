@@ -4,17 +4,23 @@ A stream is one flat int32 array. Each sentence ends with the boundary id, and n
 stream. `PAD` scores zero, separates documents, and reads as a boundary in a context.
 """
 
+import mmap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int
+from numpy.lib.array_utils import byte_bounds
 
 from jaxlm.errors import InputError, check_integer
 from jaxlm.limits import MAX_VOCABULARY
 
 PAD = -1
+# The ids that a pass over a mapped stream holds at once.
+PART = 1 << 22
+# Reading one page of a map may bring in its neighbours, as far as a huge page reaches.
+_HUGE_PAGE = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,34 @@ class Batch(NamedTuple):
 
     ids: Int[np.ndarray, "sentences length"]
     mask: Bool[np.ndarray, "sentences length"]
+
+
+def is_mapped(array: np.ndarray) -> bool:
+    """Whether this is a view of a file, which holds all that the view does."""
+    return _map_of(array) is not None
+
+
+def drop_pages(array: np.ndarray) -> None:
+    """Give back the memory under a view of a file. The view stays valid, and is read again.
+
+    Any other array is left alone, as is a copy-on-write map, whose changes would be lost.
+    """
+    mapped = _map_of(array)
+    if mapped is not None and array.size and hasattr(mmap, "MADV_DONTNEED"):
+        origin = byte_bounds(np.frombuffer(mapped, np.uint8))[0]
+        low, high = byte_bounds(array)
+        start = max(low - low % _HUGE_PAGE - origin, 0)
+        mapped.madvise(mmap.MADV_DONTNEED, start, high - origin - start + _HUGE_PAGE)
+
+
+def parts(stream: np.ndarray, size: int = PART) -> Iterator[tuple[int, Int[np.ndarray, " _ids"]]]:
+    """Each run of `size` ids as int32, with its start. A map's pages are dropped behind it."""
+    for start in range(0, len(stream), size):
+        part = np.asarray(stream[start : start + size])
+        try:
+            yield start, part.astype(np.int32, copy=False)
+        finally:
+            drop_pages(part)
 
 
 def as_stream(ids: Any, alphabet: Alphabet) -> Int[np.ndarray, " tokens"]:
@@ -118,3 +152,10 @@ def batches(
         positions = start + np.arange(length or 1 << int(np.max(stop - start) - 1).bit_length())
         mask = positions < stop
         yield Batch(np.where(mask, stream.take(positions, mode="clip"), PAD), mask)
+
+
+def _map_of(array: np.ndarray) -> mmap.mmap | None:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    shared = isinstance(array, np.memmap) and array.mode != "c"
+    return array.base if shared and isinstance(array.base, mmap.mmap) else None

@@ -1,7 +1,7 @@
 """Choose the tokens that a model knows, and look tokens up among them."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -61,6 +61,14 @@ def from_list(entries: Iterable[str], unit: str, normalizer: Normalizer) -> pa.A
     if ignored.all():
         raise InputError("The vocabulary is empty; list one token a line.")
     return _with_reserved(pc.unique(tokens.filter(~ignored)))
+
+
+def union(vocabularies: Sequence[pa.Array]) -> tuple[pa.Array, list[np.ndarray]]:
+    """All their types in order of first use, and for each vocabulary the places of its own."""
+    merged = pa.concat_arrays([types.cast(pa.large_string()) for types in vocabularies])
+    encoded = merged.dictionary_encode()
+    ends = np.cumsum([len(types) for types in vocabularies])
+    return encoded.dictionary, np.split(encoded.indices.to_numpy(), ends[:-1])
 
 
 def look_up(types: pa.Array, vocabulary: pa.Array) -> Int[np.ndarray, " types"]:
