@@ -68,8 +68,12 @@ def peak_memory() -> int:
     return (current().memory_stats() or {}).get("peak_bytes_in_use") or memory.peak_on_host()
 
 
-def require_memory(size: int, work: str, remedy: str) -> None:
-    """Refuse work that cannot fit on the current device. A CPU reports no memory of its own."""
+def free_memory() -> int:
+    """On the current device. A CPU reports no memory of its own, and has the host's."""
     stats = current().memory_stats() or {}
-    free = stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else None
-    memory.require(size, f"{work} on {describe(current())}", remedy, free)
+    return stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else memory.free()
+
+
+def require_memory(size: int, work: str, remedy: str) -> None:
+    """Refuse work that cannot fit on the current device."""
+    memory.require(size, f"{work} on {describe(current())}", remedy, free_memory())

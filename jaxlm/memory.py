@@ -24,6 +24,10 @@ def require(size: int, work: str, remedy: str, free: int | None = None) -> None:
         )
 
 
+def free() -> int:
+    return _free_on_host()
+
+
 def peak_on_host() -> int:
     if _STATUS.exists():  # on Linux `getrusage` would count the parent's peak too
         return 1024 * int(_STATUS.read_text().split("VmHWM:")[1].split()[0])
