@@ -12,14 +12,19 @@ from jaxlm.errors import InputError, check_choice
 if TYPE_CHECKING:
     import numpy as np
 
+    from jaxlm.text.shares import Share
+
 
 class TrainingData(NamedTuple):
     tokenizer: "jaxlm.Tokenizer"
     stream: "np.ndarray"
     valid: "np.ndarray | None"
+    # Of the whole corpus, as are the counts.
     tokens: int
     # Whether the ids were chosen here, by falling count.
     ranked: bool
+    # How often each id is used, if a vocabulary was learnt with `beside` or by many processes.
+    counts: "np.ndarray | None" = None
 
 
 def input_paths(corpus: list[str], *others: str | None) -> list[str]:
@@ -41,9 +46,43 @@ def read_training_data(
     ranked: bool = True,
     own_share: bool = False,
 ) -> TrainingData:
+    """With `beside`, the path of the output, a long stream is a map of a file on that disk, and
+    `memory` bounds the text that is held. A vocabulary that is not `ranked` is by first use.
+
+    Each of many processes reads a share of the files, and with `own_share` gets only its stream.
+    """
+    from jaxlm import hosts
+    from jaxlm.text import spooling
+    from jaxlm.text.corpora import encode_corpus
+    from jaxlm.text.normalization import Normalizer
+    from jaxlm.text.shares import Share
+
     check_unit(tokens)
+    alone = hosts.count() == 1
+    if not alone and "-" in (*corpus, valid, vocabulary.vocab):
+        raise InputError(
+            "Many processes cannot share standard input; give files that all can read."
+        )
     held_out = [jaxlm.read_text(valid, **vars(reading))] if valid is not None else []
-    return encode(jaxlm.read_text(*corpus, **vars(reading)), held_out, reading, tokens, vocabulary)
+    if alone and (vocabulary.bpe is not None or (beside is None and ranked)):
+        return encode(
+            jaxlm.read_text(*corpus, **vars(reading)), held_out, reading, tokens, vocabulary
+        )
+
+    share = Share(corpus, beside=beside, memory=memory, **vars(reading))
+    if vocabulary.bpe is not None:
+        tokenizer = _bpe(jaxlm.read_text(*corpus, **vars(reading)), tokens, vocabulary)
+    else:
+        tokenizer = _given(reading, _sized(tokens, vocabulary, held_out, share), vocabulary)
+    if tokenizer is None:
+        normalizer = Normalizer(tokens.lowercase, tokens.normalize)
+        limits = vocabulary.min_count, vocabulary.max_vocab
+        own = spooling.tokenize_share(share, tokens.unit or "word", normalizer, *limits, ranked)
+    else:
+        own, ranked = spooling.encode_share(share, tokenizer), False
+    valid_stream = encode_corpus(own.tokenizer, *held_out)[0] if held_out else None
+    stream = own.stream if own_share else spooling.whole_stream(share, own)
+    return TrainingData(own.tokenizer, stream, valid_stream, own.tokens, ranked, own.counts)
 
 
 def check_unit(tokens: Tokens) -> None:
@@ -57,53 +96,70 @@ def encode(
     tokens: Tokens,
     vocabulary: Vocabulary,
 ) -> TrainingData:
+    """`read_training_data` for a text in memory."""
     from jaxlm.text.corpora import encode_corpus
+    from jaxlm.text.streams import count_tokens
 
-    normal: dict[str, Any] = {"lowercase": tokens.lowercase, "normalize": tokens.normalize}
     if vocabulary.bpe is not None:
-        others = flags(replace(tokens, lowercase=False, normalize=None)) | flags(vocabulary)
-        refuse(others, "--bpe", *sorted(others.keys() - {"--bpe"}))
-        tokenizer = jaxlm.train_bpe(text, vocabulary.bpe, **normal)
-    elif fixed := fixed_tokenizer(_sized(tokens, vocabulary, [text, *held_out])):
-        refuse(flags(vocabulary), "a tokenizer or ids", *flags(vocabulary))
-        tokenizer = fixed
+        tokenizer = _bpe(text, tokens, vocabulary)
     else:
-        tokenizer = None
-    ranked = tokenizer is None and vocabulary.vocab is None and tokens.unit != "byte"
+        tokenizer = _given(reading, _sized(tokens, vocabulary, [text, *held_out]), vocabulary)
+    ranked = tokenizer is None
     if tokenizer is None:
-        listed = vocabulary.vocab
         tokenizer, stream = jaxlm.tokenize(
             text,
             unit=tokens.unit or "word",
             min_count=vocabulary.min_count,
             max_size=vocabulary.max_vocab,
-            vocabulary=None if listed is None else _lines(listed, reading),
-            **normal,
+            **_normal(tokens),
         )
     else:
         stream = encode_corpus(tokenizer, text)[0]
     valid_stream = encode_corpus(tokenizer, *held_out)[0] if held_out else None
-    return TrainingData(tokenizer, stream, valid_stream, int((stream != jaxlm.PAD).sum()), ranked)
+    return TrainingData(tokenizer, stream, valid_stream, count_tokens(stream), ranked)
 
 
-def _lines(path: str, reading: Reading) -> list[str]:
-    return jaxlm.read_text(path, encoding=reading.encoding, format="text").lines()
+def _bpe(text: "jaxlm.Text", tokens: Tokens, vocabulary: Vocabulary) -> "jaxlm.Tokenizer | None":
+    others = flags(replace(tokens, lowercase=False, normalize=None)) | flags(vocabulary)
+    refuse(others, "--bpe", *sorted(others.keys() - {"--bpe"}))
+    return jaxlm.train_bpe(text, others["--bpe"], **_normal(tokens))
 
 
-def _sized(tokens: Tokens, vocabulary: Vocabulary, texts: list["jaxlm.Text"]) -> Tokens:
+def _given(reading: Reading, tokens: Tokens, vocabulary: Vocabulary) -> "jaxlm.Tokenizer | None":
+    """The tokenizer, unless it is to be learnt from the corpus."""
+    from jaxlm.text.corpora import given_tokenizer
+
+    if fixed := fixed_tokenizer(tokens):
+        refuse(flags(vocabulary), "a tokenizer or ids", *flags(vocabulary))
+        return fixed
+    listed = None
+    if vocabulary.vocab is not None:
+        listed = jaxlm.read_text(vocabulary.vocab, encoding=reading.encoding, format="text").lines()
+    limits = vocabulary.min_count, vocabulary.max_vocab
+    return given_tokenizer(tokens.unit or "word", *limits, listed, **_normal(tokens))
+
+
+def _normal(tokens: Tokens) -> dict[str, Any]:
+    return {"lowercase": tokens.lowercase, "normalize": tokens.normalize}
+
+
+def _sized(
+    tokens: Tokens, vocabulary: Vocabulary, texts: list["jaxlm.Text"], share: "Share | None" = None
+) -> Tokens:
     """Arrays need no flag: they have as many ids as their largest needs."""
+    from jaxlm.text.arrays import largest_id
     from jaxlm.text.reading import documents
 
-    arrays = [d.ids for text in texts for d in documents(text) if d.ids is not None]
-    named = tokens.tokenizer or vocabulary.vocab or tokens.unit not in (None, "id")
-    if named or not (arrays or tokens.unit):
+    if tokens.tokenizer or vocabulary.vocab or tokens.unit not in (None, "id"):
+        return tokens
+    largest = [largest_id(d.ids) for text in texts for d in documents(text) if d.ids is not None]
+    largest += share.largest_ids() if share else []
+    if not (largest or tokens.unit):
         return tokens
     if tokens.boundary is None:
         note("Taking the id 0 as the end of a sentence; --boundary names another.")
     if tokens.vocab_size is not None:
         return tokens
-    if not arrays:
+    if not largest:
         raise InputError("--unit id needs --vocab-size, unless the ids are in a .npy file.")
-    largest = [ids.max(initial=0) for ids in arrays if ids.dtype.kind in "iu"]
-    size = 1 + max(int(n or 0) for n in (*largest, tokens.boundary, tokens.unknown, 0))
-    return replace(tokens, vocab_size=size)
+    return replace(tokens, vocab_size=1 + max(*largest, tokens.boundary or 0, tokens.unknown or 0))

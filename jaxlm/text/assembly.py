@@ -50,7 +50,12 @@ def assemble(documents: Sequence[Document], pieces: list[list[Piece]], rules: Ru
     ]
     grouped = any(document.records for document in documents)
     sentences = np.concatenate([each.sentences for each in kept]) if grouped else None
-    return Coded(join([each.codes for each in kept]), [each.size for each in kept], sentences)
+    files: list[list[np.ndarray]] = []
+    for document, each in zip(documents, kept, strict=True):
+        if not (files and document.continues):
+            files.append([])
+        files[-1] += each.codes
+    return Coded(join(files), [each.size for each in kept], sentences)
 
 
 def join(documents: list[list[np.ndarray]]) -> Int[np.ndarray, " tokens"]:

@@ -14,7 +14,7 @@ from jaxlm.text.decoding import decode, end_last_line, raw_bytes
 from jaxlm.text.documents import Document
 from jaxlm.text.lexicon import Lexicon
 from jaxlm.text.normalization import Normalizer
-from jaxlm.text.streams import PAD
+from jaxlm.text.streams import PAD, PART, drop_pages
 from jaxlm.text.units import Chunk, Piece
 from jaxlm.text.vocabulary import RESERVED
 
@@ -73,9 +73,13 @@ def resolve(pieces: Sequence[Piece], look_up: Callable[[pa.Array], np.ndarray]) 
 
 def histogram(codes: Int[np.ndarray, " tokens"], size: int) -> Int[np.ndarray, " size"]:
     def count(part: np.ndarray) -> np.ndarray:
-        return np.bincount(part - PAD, minlength=size + 1)[1:]
+        counts = np.bincount(part - PAD, minlength=size + 1)[1:]
+        drop_pages(part)
+        return counts
 
-    return np.sum(threads.each(count, _shares(codes)), axis=0)
+    # A share costs at least `size`, however short it is.
+    shares = _shares(codes, max(PART, size))
+    return sum(threads.streamed(count, shares), np.zeros(size, np.int64))
 
 
 def renumber(codes: Int[np.ndarray, " tokens"], ids: Int[np.ndarray, " types"]) -> None:
@@ -116,6 +120,6 @@ def _require_memory(documents: Sequence[Document], unit: str) -> None:
     memory.require(size, f"tokenizing {names:.200}", "Use a part of it.")
 
 
-def _shares(codes: np.ndarray) -> list[np.ndarray]:
+def _shares(codes: np.ndarray, most: int = PART) -> list[np.ndarray]:
     """Pieces small enough that widening those in progress to 64 bits takes little memory."""
-    return np.array_split(codes, 1 + (len(codes) >> 22))
+    return np.array_split(codes, 1 + len(codes) // most)

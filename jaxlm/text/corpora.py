@@ -1,7 +1,8 @@
 """Whole texts to train on, evaluate or score, with the checks that each deserves."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from jaxlm.text.assembly import Rules, assemble
 from jaxlm.text.documents import Document, report_skipped
 from jaxlm.text.normalization import Normalizer
 from jaxlm.text.reading import TextLike, as_text, documents
-from jaxlm.text.streams import PAD, Alphabet, is_unknown
+from jaxlm.text.streams import PAD, Alphabet, is_unknown, slabs
 from jaxlm.text.tokenizer import Stream, Tokenizer
 from jaxlm.text.units import UNITS
 from jaxlm.text.vocabulary import RESERVED
@@ -34,18 +35,10 @@ def tokenize(
     The vocabulary holds the tokens seen `min_count` times or more, at most `max_size` of them
     with `</s>` and `<unk>`; or else it is the given list. Other tokens become `<unk>`.
     """
-    check_choice("The unit", unit, UNITS)
-    check_integer("The minimum count", min_count, 1)
-    if max_size is not None:
-        check_integer("The maximum vocabulary size", max_size, len(RESERVED) + 1, MAX_VOCABULARY)
+    normal: dict[str, Any] = {"lowercase": lowercase, "normalize": normalize}
+    tokenizer = given_tokenizer(unit, min_count, max_size, vocabulary, **normal)
     text = as_text(text)
-    if unit == "byte" or vocabulary is not None:
-        if min_count != 1 or max_size is not None:
-            raise InputError(
-                "Bytes and a given list are fixed vocabularies; leave out the minimum count and "
-                "the maximum size."
-            )
-        tokenizer = Tokenizer(unit, vocabulary, lowercase=lowercase, normalize=normalize)
+    if tokenizer:
         return tokenizer, encode_corpus(tokenizer, text)[0]
     found, normalizer = documents(text), Normalizer(lowercase, normalize)
     types, pieces = coding.discover(found, unit, normalizer)
@@ -60,6 +53,24 @@ def tokenize(
     return tokenizer, stream
 
 
+def given_tokenizer(
+    unit: str, min_count: int, max_size: int | None, vocabulary: Iterable[str] | None, **normal: Any
+) -> Tokenizer | None:
+    """Check the options of `tokenize`. The tokenizer, if they leave nothing to learn."""
+    check_choice("The unit", unit, UNITS)
+    check_integer("The minimum count", min_count, 1)
+    if max_size is not None:
+        check_integer("The maximum vocabulary size", max_size, len(RESERVED) + 1, MAX_VOCABULARY)
+    if unit != "byte" and vocabulary is None:
+        return None
+    if min_count != 1 or max_size is not None:
+        raise InputError(
+            "Bytes and a given list are fixed vocabularies; leave out the minimum count and the "
+            "maximum size."
+        )
+    return Tokenizer(unit, vocabulary, **normal)
+
+
 def encode_corpus(tokenizer: Tokenizer, text: TextLike) -> tuple[Stream, int | None]:
     """The stream of a text to train or evaluate on, and unless it was ids, its size in bytes."""
     text = as_text(text)
@@ -69,17 +80,19 @@ def encode_corpus(tokenizer: Tokenizer, text: TextLike) -> tuple[Stream, int | N
     return stream, sum(sizes) if found[0].ids is None else None
 
 
-def without_rare_tokens(tokenizer: Tokenizer, stream: Stream, count: int) -> Tokenizer:
-    """Of what `tokenize` returned: the tokenizer without the tokens seen `count` times or less."""
-    counts = coding.histogram(stream, tokenizer.alphabet.size)[len(RESERVED) :]
-    tokens = tokenizer._tokens[: len(RESERVED) + np.count_nonzero(counts > count)]
-    return Tokenizer._of(tokenizer.unit, tokens, tokenizer._normalizer)
+def without_rare_tokens(tokenizer: Tokenizer, counts: np.ndarray, threshold: int) -> Tokenizer:
+    """Of a vocabulary by falling `counts`: the tokens that were seen more often than that."""
+    size = len(RESERVED) + np.count_nonzero(counts[len(RESERVED) :] > threshold)
+    return Tokenizer._of(tokenizer.unit, tokenizer._tokens[:size], tokenizer._normalizer)
 
 
 def tally_unknown(stream: Stream, alphabet: Alphabet) -> tuple[int, int]:
     """How many tokens are unknown, and how many there are besides boundaries."""
-    tokens = (stream != PAD) & (stream != alphabet.boundary)
-    return int(np.count_nonzero(is_unknown(stream, alphabet))), int(np.count_nonzero(tokens))
+    unknown = tokens = 0
+    for slab in slabs(stream):
+        unknown += int(np.count_nonzero(is_unknown(slab, alphabet)))
+        tokens += int(np.count_nonzero((slab != PAD) & (slab != alphabet.boundary)))
+    return unknown, tokens
 
 
 def warn_if_unknown(unknown: int, tokens: int, name: str) -> None:
@@ -91,12 +104,16 @@ def warn_if_unknown(unknown: int, tokens: int, name: str) -> None:
         )
 
 
-def _check_filled(found: Sequence[Document], sizes: list[int]) -> None:
-    report_skipped(found)
-    filled = {document.origin for document, size in zip(found, sizes, strict=True) if size}
-    for name in [document.origin for document in found] or ["the list"]:
+def check_filled(names: list[str], filled: Container[str]) -> None:
+    for name in names or ["the list"]:
         if name not in filled:
             raise InputError(
                 f"There are no tokens in {name}: it is empty or blank, or all its records were "
                 "skipped. Give one sentence a line."
             )
+
+
+def _check_filled(found: Sequence[Document], sizes: list[int]) -> None:
+    report_skipped(found)
+    filled = {document.origin for document, size in zip(found, sizes, strict=True) if size}
+    check_filled([document.origin for document in found], filled)

@@ -47,8 +47,12 @@ def decode(document: Document) -> bytes:
 
 def raw_bytes(document: Document) -> bytes:
     if document.ids is not None:
-        raise InputError(f"{document.name} holds ids, where text is needed; give text alone.")
+        raise not_text(document.name)
     return document.data
+
+
+def not_text(name: str) -> InputError:
+    return InputError(f"{name} holds ids, where text is needed; give text alone.")
 
 
 def blocks(source: Source, encoding: str | None, size: int, raw: bool = False) -> Iterator[Block]:

@@ -59,6 +59,11 @@ class Document(NamedTuple):
     def origin(self) -> str:
         return self.folder or self.name
 
+    @property
+    def continues(self) -> bool:
+        """Whether it goes on from the document before, with no padding between them."""
+        return self.first_line > 1
+
     def first_lines(self, raw: bool = False) -> Int[np.ndarray, " records"]:
         """The line on which each record starts. If lines are `raw`, only LF ends one."""
         assert self.records

@@ -1,7 +1,8 @@
 """Where text comes from: files, folders, tables, standard input and Python strings."""
 
+import codecs
+import contextlib
 import dataclasses
-import io
 import os
 import warnings
 from collections.abc import Iterable, Iterator
@@ -13,8 +14,9 @@ import numpy as np
 
 from jaxlm.errors import InputError, check_choice
 from jaxlm.text import decoding, formats, tables
+from jaxlm.text.arrays import load_array
 from jaxlm.text.documents import Document, Records, Rejects
-from jaxlm.text.sources import Source, files_of, open_source
+from jaxlm.text.sources import files_of, open_source
 from jaxlm.text.tables import File, Row
 
 # What a part holds. Rows count for more than their text, because each is a Python object.
@@ -97,6 +99,60 @@ def read_parts(
                 yield Part(Document(source.name, data, "utf-8", first_line=line))
 
 
+def documents_of(file: File, size: int, raw: bool, beside: str | None) -> Iterator[Document]:
+    """What `read_text` makes of a file, but plain text of more than `size` bytes comes in parts."""
+    source = file.source
+    if file.format in formats.TABLES:
+        yield from (part.document for part in _record_parts(file, keep_rows=False))
+    elif file.format == formats.IDS:
+        yield Document(source.name, b"", None, ids=load_array(source, beside, size))
+    elif source.path and os.path.getsize(source.path) <= size:
+        yield _whole(file)
+    else:
+        if file.encoding is None and not raw:
+            decoding.check_looks_like_text(source.name, source.head)
+        blocks = decoding.blocks(source, file.encoding, min(size // 4, _PART_BYTES), raw)
+        first = next(blocks, decoding.Block(b"", 1)).data
+        # Decoding takes a mark off a first part, and this one has lost its own.
+        yield Document(source.name, first if raw else codecs.BOM_UTF8 + first, "utf-8")
+        yield from (Document(source.name, data, "utf-8", first_line=n) for data, n in blocks)
+
+
+def check_options(encoding: str | None, format: str | None) -> None:
+    decoding.check_encoding(encoding)
+    if format is not None:
+        check_choice("The format", format, formats.FORMATS)
+
+
+@contextlib.contextmanager
+def open_file(
+    path: str,
+    folder: str | None,
+    encoding: str | None,
+    field: str | None,
+    format: str | None,
+    rejects: Rejects,
+) -> Iterator[File | None]:
+    """With a field, a folder's plain text is taken for its README or licence, and is `None`."""
+    with open_source(path) as source:
+        guess = field is not None and folder is None
+        found = format or formats.detect(source, encoding, field, guess)
+        passed = field is not None and found == "text" and folder and not format
+        yield None if passed else File(source, found, field, encoding, rejects)
+
+
+def warn_of_plain_text(name: str) -> None:
+    warnings.warn(f"{name} is plain text, so has no --field.", stacklevel=4)
+
+
+def report_passed(named: str, inside: list[str], passed: list[str]) -> None:
+    if passed == inside:
+        raise InputError(f"Found no table in {named}; leave out --field, or name the --format.")
+    if passed:
+        message = f"Passed over what is not a table in {named}: {', '.join(passed):.200}."
+        warnings.warn(message, stacklevel=4)
+
+
 def as_text(text: TextLike) -> Text:
     if isinstance(text, Text):
         return text
@@ -126,46 +182,26 @@ def _open(
     format: str | None,
     rejects: Rejects,
 ) -> Iterator[tuple[File, str | None]]:
-    """Each file in turn with its format, and the folder that was named for it. With a field, a
-    folder's plain text is taken for its README or licence.
-    """
-    decoding.check_encoding(encoding)
-    if format is not None:
-        check_choice("The format", format, formats.FORMATS)
+    """Each file in turn with its format, and the folder that was named for it."""
+    check_options(encoding, format)
     for named in (os.fspath(path) for path in paths):
         inside, passed = files_of(named), []
         for path in inside:
             folder = None if path == named else named
-            with open_source(path) as source:
-                guess = field is not None and folder is None
-                found = format or formats.detect(source, encoding, field, guess)
-                if field is not None and found == "text" and folder and not format:
+            with open_file(path, folder, encoding, field, format, rejects) as file:
+                if file is None:
                     passed.append(path)
                     continue
-                if field is not None and found == "text" and source.head:
-                    warnings.warn(f"{source.name} is plain text, so has no --field.", stacklevel=3)
-                yield File(source, found, field, encoding, rejects), folder
-        if passed == inside:
-            raise InputError(f"Found no table in {named}; leave out --field, or name the --format.")
-        if passed:
-            message = f"Passed over what is not a table in {named}: {', '.join(passed):.200}."
-            warnings.warn(message, stacklevel=3)
+                if file.lacks_field:
+                    warn_of_plain_text(file.source.name)
+                yield file, folder
+        report_passed(named, inside, passed)
 
 
 def _whole(file: File) -> Document:
     if file.format == formats.IDS:
-        return Document(file.source.name, b"", None, ids=_load_ids(file.source))
+        return Document(file.source.name, b"", None, ids=load_array(file.source))
     return Document(file.source.name, file.source.whole(), file.encoding)
-
-
-def _load_ids(source: Source) -> np.ndarray:
-    data = source.path or io.BytesIO(source.whole())
-    try:
-        return np.load(data, mmap_mode="r" if source.path else None)
-    except Exception as error:  # its header is parsed as Python, with errors of many kinds
-        raise InputError(
-            f"{source.name} is not a sound array ({error!s:.100}); write it with numpy.save."
-        ) from None
 
 
 def _record_parts(table: File, keep_rows: bool) -> Iterator[Part]:

@@ -62,7 +62,7 @@ def open_source(path: str) -> Iterator[Source]:
     if path == "-":
         if sys.stdin is None:
             raise InputError("Standard input is closed; give the name of a file.")
-        yield Source("standard input", sys.stdin.buffer, None)
+        yield Source(name_of(path), sys.stdin.buffer, None)
         return
     with contextlib.ExitStack() as files:
         try:
@@ -70,6 +70,18 @@ def open_source(path: str) -> Iterator[Source]:
         except OSError as error:
             raise _unreadable(error) from None
         yield Source(path, file, path)
+
+
+def name_of(path: str) -> str:
+    return "standard input" if path == "-" else path
+
+
+def size_of(path: str) -> int:
+    """In bytes, as it lies on the disk. Of a stream, 0."""
+    try:
+        return 0 if path == "-" else os.path.getsize(path)
+    except OSError as error:
+        raise _unreadable(error) from None
 
 
 def files_of(path: str) -> list[str]:

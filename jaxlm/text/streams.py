@@ -4,6 +4,7 @@ A stream is one flat int32 array. Each sentence ends with the boundary id, and n
 stream. `PAD` scores zero, separates documents, and reads as a boundary in a context.
 """
 
+import math
 import mmap
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -67,54 +68,68 @@ def drop_pages(array: np.ndarray) -> None:
         mapped.madvise(mmap.MADV_DONTNEED, start, high - origin - start + _HUGE_PAGE)
 
 
+def slabs(array: np.ndarray, size: int | None = None) -> Iterator[np.ndarray]:
+    """Views of at most `size` values, in order. A map's pages are dropped behind them."""
+    size, width = size or PART, math.prod(array.shape[1:])
+    if width > size:
+        for row in array:
+            yield from slabs(row, size)
+        return
+    step = size // max(width, 1)
+    for start in range(0, len(array), step):
+        slab = np.asarray(array[start : start + step])
+        try:
+            yield slab
+        finally:
+            drop_pages(slab)
+
+
 def parts(stream: np.ndarray, size: int = PART) -> Iterator[tuple[int, Int[np.ndarray, " _ids"]]]:
     """Each run of `size` ids as int32, with its start. A map's pages are dropped behind it."""
-    for start in range(0, len(stream), size):
-        part = np.asarray(stream[start : start + size])
-        try:
-            yield start, part.astype(np.int32, copy=False)
-        finally:
-            drop_pages(part)
+    for n, slab in enumerate(slabs(stream, size)):
+        yield n * size, slab.astype(np.int32, copy=False)
+
+
+def check_ids(ids: np.ndarray, alphabet: Alphabet) -> None:
+    """On the host, because a device silently clamps an index that is out of range."""
+    start = 0
+    for slab in slabs(ids):
+        if slab.size and (slab.min() < PAD or slab.max() >= alphabet.size):
+            place = int(np.argmax((slab < PAD) | (slab >= alphabet.size)))
+            raise InputError(
+                f"The id {slab.flat[place]} at position {start + place} is outside 0 to "
+                f"{alphabet.size - 1}; encode the text with the model's own tokenizer."
+            )
+        start += slab.size
+
+
+def has_tokens(ids: np.ndarray) -> bool:
+    return any(slab.size and slab.max() > PAD for slab in slabs(ids))
+
+
+def count_tokens(stream: np.ndarray) -> int:
+    """All but the padding."""
+    return sum(int(np.count_nonzero(slab != PAD)) for slab in slabs(stream))
 
 
 def as_stream(ids: Any, alphabet: Alphabet) -> Int[np.ndarray, " tokens"]:
-    """Check ids on the host, because a device silently clamps an index that is out of range."""
+    """Checked ids. A map of int32 stays a map, and is checked in bounded memory."""
     stream = np.asarray(ids)
     if stream.ndim != 1 or (stream.size and stream.dtype.kind not in "iu"):
         raise InputError(
             f"A stream is a flat array of integer ids, not {stream.dtype} of shape "
             f"{stream.shape}; encode text with a Tokenizer, and flatten a batch."
         )
-    if stream.size and (stream.min() < PAD or stream.max() >= alphabet.size):
-        position = np.argmax((stream < PAD) | (stream >= alphabet.size))
-        raise InputError(
-            f"The id {stream[position]} at position {position} is outside 0 to "
-            f"{alphabet.size - 1}; encode the text with the model's own tokenizer."
-        )
+    check_ids(stream, alphabet)
     return stream.astype(np.int32, copy=False)
 
 
 def as_corpus(ids: Any, alphabet: Alphabet) -> Int[np.ndarray, " tokens"]:
     """`as_stream`, for work that needs at least one token."""
     stream = as_stream(ids, alphabet)
-    if stream.max(initial=PAD) == PAD:
+    if not has_tokens(stream):
         raise InputError("The stream holds no tokens; give at least one sentence.")
     return stream
-
-
-def flat_ids(name: str, ids: Any, alphabet: Alphabet) -> Int[np.ndarray, " tokens"]:
-    """`as_stream` for the array in a file. Each row of a matrix is a document."""
-    if ids.ndim not in (1, 2) or ids.dtype.kind not in "iu":
-        raise InputError(
-            f"{name} holds {ids.dtype} of shape {ids.shape}; save a vector or a matrix of integers."
-        )
-    try:
-        stream = as_stream(ids.reshape(-1), alphabet)
-    except InputError as error:
-        raise InputError(f"{name}: {error} In training, --vocab-size sets the ids.") from None
-    if ids.ndim == 1:
-        return stream
-    return np.pad(stream.reshape(ids.shape), [(0, 0), (0, 1)], constant_values=PAD).ravel()
 
 
 def is_unknown(stream: np.ndarray, alphabet: Alphabet) -> np.ndarray:

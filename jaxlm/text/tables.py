@@ -43,6 +43,10 @@ class File(NamedTuple):
     def noun(self) -> str:
         return "row" if self.format == "parquet" else "line"
 
+    @property
+    def lacks_field(self) -> bool:
+        return self.field is not None and self.format == "text" and bool(self.source.head)
+
     def reject(self, place: int, cause: str) -> None:
         self.rejects.add(f"{self.source.name}, {self.noun} {place}", cause)
 

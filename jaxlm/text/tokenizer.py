@@ -11,12 +11,13 @@ from jaxtyping import Int
 from jaxlm.errors import InputError, check_choice
 from jaxlm.text import coding, units
 from jaxlm.text import vocabulary as vocabularies
+from jaxlm.text.arrays import flat_ids
 from jaxlm.text.assembly import Coded, Rules, assemble, join
 from jaxlm.text.documents import Document, report_skipped
 from jaxlm.text.lexicon import Lexicon
 from jaxlm.text.normalization import Normalizer
 from jaxlm.text.reading import TextLike, documents
-from jaxlm.text.streams import PAD, Alphabet, as_stream, flat_ids, sentence_spans
+from jaxlm.text.streams import PAD, Alphabet, as_stream, sentence_spans
 from jaxlm.text.units import UNITS
 from jaxlm.text.vocabulary import BOUNDARY, UNKNOWN
 
@@ -104,9 +105,10 @@ class Tokenizer:
 
     def _encode(self, found: Sequence[Document], keep_blank: bool) -> Coded:
         """Files of ids are taken as they are."""
-        if not found or any(document.ids is None for document in found):
+        arrays = [(document.name, document.ids) for document in found if document.ids is not None]
+        if not found or len(arrays) < len(found):
             return self._encode_text(found, keep_blank)
-        streams = [flat_ids(document.name, document.ids, self.alphabet) for document in found]
+        streams = [flat_ids(name, ids, self.alphabet) for name, ids in arrays]
         stream = streams[0] if len(streams) == 1 else join([[ids] for ids in streams])
         return Coded(stream, [int(np.count_nonzero(ids != PAD)) for ids in streams])
 

@@ -18,9 +18,17 @@ BOUNDARY, UNKNOWN = range(2)
 
 
 def most_frequent(
-    types: pa.Array, counts: Int[np.ndarray, " types"], min_count: int, max_size: int | None
+    types: pa.Array,
+    counts: Int[np.ndarray, " types"],
+    min_count: int,
+    max_size: int | None,
+    *,
+    ranked: bool = True,
 ) -> tuple[pa.Array, Int[np.ndarray, " types"]]:
-    """A vocabulary by falling count, ties by first use, and the id of each type in it."""
+    """A vocabulary by falling count, ties by first use, and the id of each type in it.
+
+    If it is not `ranked`, the same tokens keep the order of the types.
+    """
     eligible = (counts >= min_count) & ~_is_reserved(types)
     kept = np.argsort(-counts, kind="stable")
     kept = kept[eligible[kept]][: None if max_size is None else max_size - len(RESERVED)]
@@ -29,6 +37,7 @@ def most_frequent(
             f"No token but <unk> has a count of {min_count} or more, so the vocabulary is empty; "
             "lower the minimum count, or give more text."
         )
+    kept = kept if ranked else np.sort(kept)
     ids = np.full(len(types), UNKNOWN, np.int32)
     ids[LINE_END] = BOUNDARY
     ids[kept] = len(RESERVED) + np.arange(len(kept))

@@ -1,0 +1,103 @@
+"""`tokenize` and `encode_corpus` for a corpus of any length, which many processes may share."""
+
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlm import hosts
+from jaxlm.text.arrays import check_array, flat_parts
+from jaxlm.text.assembly import Coded
+from jaxlm.text.corpora import tally_unknown, warn_if_unknown
+from jaxlm.text.discovery import Discovery
+from jaxlm.text.documents import Document
+from jaxlm.text.normalization import Normalizer
+from jaxlm.text.shares import Share, from_all
+from jaxlm.text.spool import Spool
+from jaxlm.text.streams import PAD, PART, count_tokens, drop_pages, has_tokens
+from jaxlm.text.tokenizer import Stream, Tokenizer
+from jaxlm.text.vocabulary import BOUNDARY, UNKNOWN, most_frequent
+
+
+class Spooled(NamedTuple):
+    tokenizer: Tokenizer
+    # Of this process's share. If it is long, a read-only map.
+    stream: Stream
+    # The rest is of the whole corpus: its length without padding, the processes that had a part of
+    # it, and how often each id is used if the vocabulary was learnt from it.
+    tokens: int
+    readers: list[int]
+    counts: np.ndarray | None = None
+
+
+def tokenize_share(
+    share: Share,
+    unit: str,
+    normalizer: Normalizer,
+    min_count: int,
+    max_size: int | None,
+    ranked: bool,
+) -> Spooled:
+    """Codes are spooled as the types grow, and become ids once all have been counted."""
+    with Spool(share.beside, share.size) as spool:
+        discovery = Discovery(unit, normalizer, spool, min(share.size, PART))
+        for n, batch in enumerate(share.batches(raw=False)):
+            _append(spool, share, batch, discovery.encode(batch), first=n == 0)
+        readers = share.finish()
+        types, type_counts, places = discovery.agree()
+        tokens, ids = most_frequent(types, type_counts, min_count, max_size, ranked=ranked)
+        discovery.renumber(ids[places])
+        stream = spool.array()
+    counts = np.zeros(len(tokens), np.int64)
+    np.add.at(counts, ids, type_counts)
+    total = int(counts.sum())
+    warn_if_unknown(int(counts[UNKNOWN]), total - int(counts[BOUNDARY]), str(share))
+    return Spooled(Tokenizer._of(unit, tokens, normalizer), stream, total, readers, counts)
+
+
+def encode_share(share: Share, tokenizer: Tokenizer) -> Spooled:
+    """One array of int32 is its own stream."""
+    alphabet, own = tokenizer.alphabet, None
+    with Spool(share.beside, share.size) as spool:
+        for n, batch in enumerate(share.batches(raw=tokenizer.unit == "byte")):
+            name, ids = batch[0].name, batch[0].ids
+            if ids is None:
+                _append(spool, share, batch, tokenizer._encode(batch, False), first=n == 0)
+                continue
+            check_array(name, ids, alphabet)
+            share.note_sizes(batch, [int(has_tokens(ids))])
+            if share.files == 1 and ids.ndim == 1 and ids.dtype == np.int32:
+                own = ids
+                continue
+            for part in chain([np.array([PAD])] if n else [], flat_parts(ids)):
+                spool.append(part)
+        readers = share.finish()
+        stream = spool.array() if own is None else own
+    tallies = from_all([*tally_unknown(stream, alphabet), count_tokens(stream)])
+    unknown, words, tokens = map(sum, zip(*tallies, strict=True))
+    warn_if_unknown(unknown, words, str(share))
+    return Spooled(tokenizer, stream, tokens, readers)
+
+
+def whole_stream(share: Share, own: Spooled) -> Stream:
+    """The streams of all processes as one."""
+    if hosts.count() == 1:
+        return own.stream
+    breaks, sent = own.readers[1:], 0
+    with Spool(share.beside, share.size) as spool:
+        for process, block in hosts.exchange(own.stream):
+            while breaks and breaks[0] <= process:
+                spool.append(np.array([PAD]))
+                del breaks[0]
+            spool.append(block.copy())
+            if process == hosts.index():
+                drop_pages(own.stream[sent : (sent := sent + len(block))])
+        spool.append(np.full(len(breaks), PAD))
+        return spool.array()
+
+
+def _append(spool: Spool, share: Share, batch: list[Document], coded: Coded, first: bool) -> None:
+    share.note_sizes(batch, coded.sizes)
+    if not (first or batch[0].continues):
+        spool.append(np.array([PAD]))
+    spool.append(coded.stream)
