@@ -1,12 +1,17 @@
 """The processes of a `jax.distributed` job. All must make the same calls, in the same order."""
 
+import itertools
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-# What crosses the devices in one step.
-_BLOCK_BYTES = 1 << 25
+# A vector up to this size goes through the coordinator, which needs no compilation.
+_NOTE_BYTES = 1 << 16
+# What crosses the devices in one step: the first of these that holds the vector, or the last.
+_BLOCK_BYTES = 1 << 21, 1 << 25
+_rounds = itertools.count()
 
 
 def count() -> int:
@@ -24,6 +29,20 @@ def is_first() -> bool:
     return index() == 0
 
 
+def coordinator() -> Any:
+    """JAX's client of the job's key-value store. It has no public name; orbax uses this one."""
+    from jax._src.distributed import global_state
+
+    return global_state.client
+
+
+def wait() -> None:
+    """Until every process has come here, however long that takes. Call it after uneven work:
+    CPUs give up on their first collective if one is 30 seconds late.
+    """
+    gather(np.zeros(0, np.uint8))
+
+
 def gather(own: np.ndarray) -> list[np.ndarray]:
     """Every process's vector, in order. Their lengths may differ, but not their type."""
     if count() == 1:
@@ -36,16 +55,42 @@ def gather(own: np.ndarray) -> list[np.ndarray]:
 
 def exchange(own: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     """`gather` in constant memory: blocks of each process's vector, process after process."""
-    from jax.experimental.multihost_utils import broadcast_one_to_all, process_allgather
+    if count() == 1:
+        yield from [(0, own)] * bool(len(own))
+        return
+    from jax.experimental.multihost_utils import broadcast_one_to_all
 
     # As bytes, because JAX would narrow 64-bit numbers.
     data = np.ascontiguousarray(own).view(np.uint8)
-    sizes = process_allgather(np.array([len(data)], np.int64).view(np.uint8)).view(np.int64)
-    for process, size in enumerate(sizes.ravel().tolist()):
-        block = np.zeros(_BLOCK_BYTES if size > 1 << 16 else 1 << 16, np.uint8)
+    notes = _post(len(data).to_bytes(8) + (data.tobytes() if len(data) <= _NOTE_BYTES else b""))
+    for process, note in enumerate(notes):
+        size = int.from_bytes(note[:8])
+        if size <= _NOTE_BYTES:
+            yield from [(process, np.frombuffer(note[8:], own.dtype))] * bool(size)
+            continue
+        block = np.zeros(_BLOCK_BYTES[size > _BLOCK_BYTES[0]], np.uint8)
         for start in range(0, size, len(block)):
             real = min(len(block), size - start)
             if process == index():
                 block[:real] = data[start : start + real]
             words = broadcast_one_to_all(block.view(np.uint32), process == index())
             yield process, np.asarray(words).view(np.uint8)[:real].view(own.dtype)
+
+
+def _post(note: bytes) -> list[bytes]:
+    """Leave a note with the coordinator, and wait for everyone's."""
+    number = next(_rounds)
+    coordinator().key_value_set_bytes(f"jaxlm/{number}/{index()}", note)
+    notes = [_read(f"jaxlm/{number}/{process}") for process in range(count())]
+    if number:  # whoever has written in this round has read the last
+        coordinator().key_value_delete(f"jaxlm/{number - 1}/{index()}")
+    return notes
+
+
+def _read(key: str) -> bytes:
+    while True:  # a second at a time, so that Python hears signals
+        try:
+            return coordinator().blocking_key_value_get_bytes(key, 1000)
+        except RuntimeError as error:
+            if "DEADLINE_EXCEEDED" not in str(error):
+                raise

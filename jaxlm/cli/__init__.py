@@ -21,6 +21,7 @@ from jaxlm.cli import (
     evaluate,
     generate,
     info,
+    job,
     look,
     mix,
     profile,
@@ -108,7 +109,8 @@ def main() -> None:
         _fail(f"Standard output is closed; send it to {os.devnull} instead.")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    run(sys.argv[1:])
+    with job.together():
+        run(sys.argv[1:])
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -133,10 +135,11 @@ def run(arguments: Sequence[str]) -> None:
     except (MemoryError, RuntimeError, ValueError) as error:
         exhausted = any(sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory"))
         if not exhausted and not isinstance(error, MemoryError):
+            job.await_cause(error)
             raise
         _fail("Out of memory. Use less text, a smaller model or batch, or a larger device.")
 
 
 def _fail(message: str) -> NoReturn:
-    note(f"error: {message}")
-    sys.exit(1)
+    print(f"error: {message}", file=sys.stderr)  # not a note: any process may be the one to fail
+    raise SystemExit(1) from InputError(message)

@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 _OF_IDS = "--boundary", "--unknown", "--vocab-size"
 
 
-def load(path: str, tokens: Tokens, encoding: str | None = None) -> "jaxlm.TextModel":
+def load(
+    path: str, tokens: Tokens, encoding: str | None = None, mesh: Any = None
+) -> "jaxlm.TextModel":
     if tokenizer := fixed_tokenizer(tokens):
         return jaxlm.TextModel.load(path, tokenizer=tokenizer, encoding=encoding)
     normal: dict[str, Any] = {"lowercase": tokens.lowercase, "normalize": tokens.normalize}
@@ -79,8 +81,11 @@ def refuse(given: dict[str, Any], reason: str, *excluded: str) -> None:
 
 def check_output(out: str, inputs: list[str], *, arpa: bool = True) -> None:
     """Before the work: `--out *.txt`, with the model's name forgotten, must not cost a corpus."""
+    from jaxlm import hosts
     from jaxlm.text.sources import files_of
 
+    if not hosts.is_first():
+        return
     check_writable(out, [path for named in inputs for path in files_of(named)])
     if is_arpa_name(out) and not arpa:
         raise InputError("ARPA holds only n-gram models; use a name such as model.jaxlm.")
@@ -92,8 +97,12 @@ def check_output(out: str, inputs: list[str], *, arpa: bool = True) -> None:
 
 def save(text_model: "jaxlm.TextModel", out: str, tokens: Tokens, source: str = "") -> None:
     """ARPA does not say what its tokens are, so the user is told how to. `source` is the file
-    that the model came from.
+    that the model came from. Of many processes, the first writes.
     """
+    from jaxlm import hosts
+
+    if not hosts.is_first():
+        return
     text_model.save(out)
     needed = _flags_for(text_model.tokenizer, tokens, source) if is_arpa_name(out) else {}
     if words := [str(x) for pair in needed.items() for x in pair if x is not True]:
@@ -101,11 +110,12 @@ def save(text_model: "jaxlm.TextModel", out: str, tokens: Tokens, source: str = 
 
 
 def describe(text_model: "jaxlm.TextModel", path: str) -> dict[str, Any]:
+    from jaxlm import hosts
     from jaxlm.storage import kinds, tokenizers
 
     record = {
         "file": path,
-        "file_bytes": os.path.getsize(path),
+        "file_bytes": os.path.getsize(path) if hosts.is_first() else None,
         **tokenizers.summarize(text_model.tokenizer),
         "vocabulary": text_model.model.alphabet.size,
         **kinds.summarize(text_model.model),

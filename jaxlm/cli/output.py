@@ -1,16 +1,24 @@
-"""Results to standard output; notes and progress to standard error."""
+"""Results to standard output; notes and progress to standard error. Of many processes, only the
+first prints.
+"""
 
 import base64
 import contextlib
 import json
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 
 def note(message: str) -> None:
-    print(message, file=sys.stderr)
+    if _speaks():
+        print(message, file=sys.stderr)
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    if _speaks():
+        print("\n".join([*lines, ""]), end="", flush=True)
 
 
 def to_json(value: Any, escaped: bool = True) -> str:
@@ -28,6 +36,8 @@ def visible(token: str) -> str:
 
 
 def print_record(record: Mapping[str, Any], as_json: bool) -> None:
+    if not _speaks():
+        return
     if as_json:
         print(to_json(record))
         return
@@ -45,12 +55,18 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
     from rich.progress import Progress
 
     console = Console(stderr=True)
-    hidden = not console.is_terminal
+    hidden = not (console.is_terminal and _speaks())
     with Progress(console=console, transient=True, redirect_stdout=False, disable=hidden) as bar:
         task = bar.add_task("", total=None)
         yield lambda name, done, total: bar.update(
             task, description=name, completed=done, total=total
         )
+
+
+def _speaks() -> bool:
+    from jaxlm import hosts
+
+    return hosts.is_first()
 
 
 def _plain(value: Any) -> str:

@@ -1,26 +1,44 @@
-"""Start JAX for a command: the device, its memory, and the compilation cache."""
+"""Start JAX for a command: the devices, their memory, and the compilation cache."""
 
 import contextlib
 import os
+import re
+import sys
 import warnings
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from jaxlm.cli.options import Cluster
+from jaxlm.cli import joining
+from jaxlm.cli.options import Cluster, flags
+from jaxlm.errors import InputError
 
 
 def start_cluster(name: str, cluster: Cluster) -> tuple[str, Any]:
-    """`start_jax`, and the mesh if there are several devices."""
+    """`start_jax`, after joining the job if there is one. Also the mesh, unless of one device."""
+    if not flags(cluster):
+        return start_jax(name), None
+    wanted = cluster.devices if cluster.devices is not None else "all"
+    if wanted != "all" and not (wanted.isdecimal() and len(wanted) < 10 and int(wanted)):
+        raise InputError(f"--devices is {wanted!r}; give a whole number from 1, or all.")
+    if ":" in name and (wanted != "1" or len(flags(cluster)) > 1):
+        raise InputError(
+            f"--device {name} is one device, and {next(iter(flags(cluster)))} asks for several. "
+            f"Give --device {name.partition(':')[0]}; CUDA_VISIBLE_DEVICES chooses among GPUs."
+        )
+    joining.join(name, cluster)
     description = start_jax(name)
-    if cluster.devices is None:
+    from jax.sharding import Mesh
+
+    from jaxlm import hosts, meshes
+
+    if hosts.count() > 1 and description == "cpu":
+        _hide_native_output()
+    if len(chosen := _choose(wanted)) == 1:
         return description, None
-    import jax
-
-    from jaxlm import devices, meshes
-
-    found = jax.devices(devices.current().platform)
-    found = found if cluster.devices == "all" else found[: int(cluster.devices)]
-    return description, jax.make_mesh((len(found),), (meshes.AXIS,), devices=found)
+    description = f"{len(chosen)} x {re.sub(':[0-9]+', '', description, count=1)}"
+    description += f" in {hosts.count()} processes" * (hosts.count() > 1)
+    return description, Mesh(chosen, (meshes.AXIS,))
 
 
 def start_jax(name: str) -> str:
@@ -51,3 +69,36 @@ def start_jax(name: str) -> str:
         )
     jax.config.update("jax_default_device", device)
     return devices.describe(device)
+
+
+def _choose(wanted: str) -> list[Any]:
+    """Devices of the current kind, taken evenly from the processes, and listed by process."""
+    import jax
+
+    from jaxlm import devices, hosts
+
+    platform = devices.current().platform
+    found = jax.devices(platform)
+    count = len(found) if wanted == "all" else int(wanted)
+    if count > len(found):
+        simulate = f" JAX_NUM_CPU_DEVICES={count} simulates that many." * (platform == "cpu")
+        raise InputError(
+            f"--devices is {count}, and JAX has {len(found)} of the kind {platform}; ask for "
+            f"fewer, or all.{simulate}"
+        )
+    owned = [[d for d in found if d.process_index == p] for p in range(hosts.count())]
+    if count < len(owned) or not all(owned):
+        raise InputError(
+            f"--devices {wanted} leaves one of the {len(owned)} processes without a {platform} "
+            "device; ask for more devices, or start fewer processes."
+        )
+    in_turns = [device for turn in zip_longest(*owned) for device in turn if device is not None]
+    return sorted(in_turns[:count], key=lambda device: device.process_index)
+
+
+def _hide_native_output() -> None:
+    """Gloo, which links CPUs, announces its connections on standard output, among the results."""
+    if sys.stdout is sys.__stdout__:
+        sys.stdout.flush()
+        sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8", errors="backslashreplace")
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

@@ -11,6 +11,8 @@ from jaxlm.errors import InputError
 
 PathLike = str | os.PathLike[str]
 
+_in_use: set[Path] = set()
+
 
 def check_writable(path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
     """Find out now, not after the work, that `path` cannot be written or is one of the inputs."""
@@ -32,6 +34,14 @@ def replacing(path: PathLike) -> Iterator[Path]:
         scratch.replace(target)
 
 
+def abandon() -> None:
+    """Remove every unfinished file, from any thread of a process that is about to end abruptly."""
+    for folder in tuple(_in_use):
+        # Under another name first, so that a writer can put nothing more into it.
+        with contextlib.suppress(OSError):
+            shutil.rmtree(folder.rename(f"{folder}-gone"))
+
+
 def _same_file(source: PathLike, path: PathLike) -> bool:
     try:
         return os.path.samestat(os.stat(0 if source == "-" else source), os.stat(path))
@@ -49,6 +59,7 @@ def _staging(path: PathLike) -> Iterator[tuple[Path, Path]]:
             raise InputError(f"Cannot write '{path}': it is a folder or a stream. Name a file.")
         if target.exists() and not os.access(target, os.W_OK):
             raise InputError(f"Cannot write {path}: it is read-only. Choose another name.")
+        _in_use.add(folder)
         folder.mkdir()
         (folder / target.name).touch()
         yield folder / target.name, target
@@ -59,3 +70,4 @@ def _staging(path: PathLike) -> Iterator[tuple[Path, Path]]:
         ) from None
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+        _in_use.discard(folder)

@@ -1,0 +1,119 @@
+"""Join a job of many processes: by the flags, or as Slurm or a TPU pod says."""
+
+import os
+import socket
+import threading
+from concurrent.futures import Future
+from typing import Any
+
+from jaxlm.cli import job
+from jaxlm.cli.options import Cluster, flags
+from jaxlm.errors import InputError, check_integer
+
+_FLAGS = "--coordinator", "--processes", "--process-id"
+_SLURM = "SLURM_JOB_ID", "SLURM_STEP_NODELIST", "SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID"
+
+
+def join(device: str, cluster: Cluster) -> None:
+    """Before JAX has looked for devices. Alone, a process joins nothing."""
+    import jax
+
+    arguments = _by_flags(cluster) if flags(cluster).keys() & _FLAGS else _detected(device)
+    if arguments is None or jax.distributed.is_initialized():
+        return
+    timeout, patience = _seconds("JAXLM_TIMEOUT", 20), _seconds("JAXLM_START_TIMEOUT", 300)
+    if cluster.process_id == 0:
+        _check_port(arguments.get("coordinator_bind_address") or f":{_address(cluster)[1]}")
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    # JAX then reports a lost process and does not abort, so that `job` can end this one in order.
+    jax.config.update("jax_enable_recoverability", True)
+    if jax.config.values["jax_logging_level"] in (None, "NOTSET"):  # or XLA remarks on that
+        jax.config.update("jax_logging_level", "ERROR")
+    arguments |= {"heartbeat_timeout_seconds": timeout, "initialization_timeout": 2 * patience}
+    joined: Future[None] = Future()
+
+    def initialize() -> None:
+        try:
+            joined.set_result(jax.distributed.initialize(**arguments))
+        except Exception as error:
+            joined.set_exception(error)
+
+    # On a thread, because JAX's own wait hears no Ctrl-C and ends in an abort.
+    threading.Thread(target=initialize, daemon=True).start()
+    try:
+        joined.result(patience)
+    except TimeoutError:
+        job.leave(
+            1,
+            f"The processes did not all meet within {patience} seconds. Start each with the same "
+            "--coordinator and --processes and its own --process-id, or raise JAXLM_START_TIMEOUT.",
+        )
+    except (RuntimeError, ValueError) as error:
+        raise InputError(
+            f"Cannot join the job ({str(error).partition(os.linesep)[0]}). Check --coordinator, "
+            "--processes and --process-id, or give them."
+        ) from None
+    job.watch(timeout)
+
+
+def _by_flags(cluster: Cluster) -> dict[str, Any] | None:
+    if missing := [flag for flag in _FLAGS if flag not in flags(cluster)]:
+        raise InputError(f"Many processes need {', '.join(_FLAGS)}; add {' and '.join(missing)}.")
+    check_integer("--processes", cluster.processes, 1)
+    check_integer("--process-id", cluster.process_id, 0, (cluster.processes or 1) - 1)
+    host, _ = _address(cluster)
+    arguments = {
+        "coordinator_address": cluster.coordinator,
+        "num_processes": cluster.processes,
+        "process_id": cluster.process_id,
+        "cluster_detection_method": "deactivate",
+    }
+    if host in ("localhost", "[::1]") or host.startswith("127."):  # JAX would listen to everyone
+        arguments["coordinator_bind_address"] = cluster.coordinator
+    return arguments if cluster.processes != 1 else None
+
+
+def _detected(device: str) -> dict[str, Any] | None:
+    from jax._src import cloud_tpu_init
+
+    if all(name in os.environ for name in _SLURM):
+        tasks = os.environ["SLURM_NTASKS"]
+        arguments: dict[str, Any] = {"cluster_detection_method": "slurm"}
+        alone = tasks == os.environ.get("SLURM_STEP_NUM_NODES")
+        if alone and "JAX_LOCAL_DEVICE_IDS" not in os.environ:
+            arguments["local_device_ids"] = ()  # all of its node's, where JAX would give it one
+        return arguments if tasks != "1" else None
+    # A TPU machine that skips the metadata server and lists no workers is part of no pod.
+    listed = "TPU_SKIP_MDS_QUERY" not in os.environ or "TPU_WORKER_ID" in os.environ
+    on_pod = cloud_tpu_init.running_in_cloud_tpu_vm and device in ("auto", "tpu") and listed
+    return {} if on_pod else None
+
+
+def _address(cluster: Cluster) -> tuple[str, int]:
+    host, _, port = (cluster.coordinator or "").rpartition(":")
+    if not (host and port.isascii() and port.isdecimal() and 0 < int(port) < 1 << 16):
+        raise InputError(
+            f"--coordinator is {cluster.coordinator!r}; give the first process's host and a free "
+            "port, such as node1:8476."
+        )
+    return host, int(port)
+
+
+def _check_port(address: str) -> None:
+    """JAX would crash on a port that is taken, or share it with another job."""
+    host, _, port = address.rpartition(":")
+    family = socket.AF_INET6 if "[" in host else socket.AF_INET
+    try:
+        socket.create_server((host.strip("[]"), int(port)), family=family).close()
+    except OSError as error:
+        cause = os.strerror(error.errno) if (error.errno or 0) > 0 else error
+        raise InputError(
+            f"Cannot listen on port {port}: {cause}. Give --coordinator another port."
+        ) from None
+
+
+def _seconds(variable: str, default: int) -> int:
+    text = os.environ.get(variable) or str(default)
+    seconds = int(text) if text.isdecimal() else text
+    check_integer(variable, seconds, 2, 10**6)
+    return int(seconds)
