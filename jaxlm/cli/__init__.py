@@ -17,6 +17,7 @@ from jaxlm.cli import (
     compare,
     compress,
     correct,
+    count,
     demo,
     evaluate,
     generate,
@@ -58,6 +59,7 @@ _TRAINERS: dict[str, Callable[..., None]] = {
 }
 _COMMANDS: dict[str, Callable[..., None]] = {
     "demo": demo.demo,
+    "count": count.count,
     "eval": evaluate.evaluate,
     "score": score.score,
     "sample": generate.sample,

@@ -1,6 +1,9 @@
 """The corpora that commands read, and the tokenizer that training gives them."""
 
+import os
+import warnings
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jaxlm
@@ -59,21 +62,22 @@ def read_training_data(
 
     check_unit(tokens)
     alone = hosts.count() == 1
-    if not alone and "-" in (*corpus, valid, vocabulary.vocab):
-        raise InputError(
-            "Many processes cannot share standard input; give files that all can read."
-        )
+    if not alone:
+        _refuse_pipes(*corpus, valid, vocabulary.vocab)
     held_out = [jaxlm.read_text(valid, **vars(reading))] if valid is not None else []
+    read_whole = partial(jaxlm.read_text, *corpus, **vars(reading))
     if alone and (vocabulary.bpe is not None or (beside is None and ranked)):
-        return encode(
-            jaxlm.read_text(*corpus, **vars(reading)), held_out, reading, tokens, vocabulary
-        )
+        data = encode(read_whole(), held_out, reading, tokens, vocabulary)
+        if beside is None:
+            return data
+        return data._replace(stream=spooling.set_aside(data.stream, beside, memory))
 
     share = Share(corpus, beside=beside, memory=memory, **vars(reading))
     if vocabulary.bpe is not None:
-        tokenizer = _bpe(jaxlm.read_text(*corpus, **vars(reading)), tokens, vocabulary)
+        with warnings.catch_warnings(action="ignore"):  # the share gives them
+            tokenizer = _bpe(read_whole(), tokens, vocabulary)
     else:
-        tokenizer = _given(reading, _sized(tokens, vocabulary, held_out, share), vocabulary)
+        tokenizer = given(reading, _sized(tokens, vocabulary, held_out, share), vocabulary)
     if tokenizer is None:
         normalizer = Normalizer(tokens.lowercase, tokens.normalize)
         limits = vocabulary.min_count, vocabulary.max_vocab
@@ -103,7 +107,7 @@ def encode(
     if vocabulary.bpe is not None:
         tokenizer = _bpe(text, tokens, vocabulary)
     else:
-        tokenizer = _given(reading, _sized(tokens, vocabulary, [text, *held_out]), vocabulary)
+        tokenizer = given(reading, _sized(tokens, vocabulary, [text, *held_out]), vocabulary)
     ranked = tokenizer is None
     if tokenizer is None:
         tokenizer, stream = jaxlm.tokenize(
@@ -119,13 +123,24 @@ def encode(
     return TrainingData(tokenizer, stream, valid_stream, count_tokens(stream), ranked)
 
 
+def _refuse_pipes(*paths: str | None) -> None:
+    from jaxlm.text.sources import name_of
+
+    for path in filter(None, paths):
+        stored = os.path.isfile(path) or os.path.isdir(path)
+        if path == "-" or (os.path.exists(path) and not stored):
+            raise InputError(
+                f"Many processes cannot share {name_of(path)}; give files that all can read."
+            )
+
+
 def _bpe(text: "jaxlm.Text", tokens: Tokens, vocabulary: Vocabulary) -> "jaxlm.Tokenizer | None":
     others = flags(replace(tokens, lowercase=False, normalize=None)) | flags(vocabulary)
     refuse(others, "--bpe", *sorted(others.keys() - {"--bpe"}))
     return jaxlm.train_bpe(text, others["--bpe"], **_normal(tokens))
 
 
-def _given(reading: Reading, tokens: Tokens, vocabulary: Vocabulary) -> "jaxlm.Tokenizer | None":
+def given(reading: Reading, tokens: Tokens, vocabulary: Vocabulary) -> "jaxlm.Tokenizer | None":
     """The tokenizer, unless it is to be learnt from the corpus."""
     from jaxlm.text.corpora import given_tokenizer
 

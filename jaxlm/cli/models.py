@@ -7,6 +7,7 @@ from dataclasses import astuple
 from typing import TYPE_CHECKING, Any
 
 import jaxlm
+from jaxlm.cli.count_files import is_count_file
 from jaxlm.cli.options import Tokens, flags
 from jaxlm.cli.output import note
 from jaxlm.errors import InputError
@@ -48,11 +49,11 @@ def check_numbering(
 def fixed_tokenizer(tokens: Tokens) -> "jaxlm.Tokenizer | None":
     """The tokenizer, if the options define it without a corpus or an ARPA file."""
     given = flags(tokens)
-    if tokens.tokenizer is not None and _is_model(tokens.tokenizer):
+    if (path := tokens.tokenizer) is not None and (_is_model(path) or is_count_file(path)):
         refuse(given, "another model's tokenizer", *sorted(given.keys() - {"--tokenizer"}))
-        from jaxlm.storage import model_file
+        from jaxlm.storage import count_file, model_file
 
-        return model_file.load_tokenizer(tokens.tokenizer)
+        return (model_file if _is_model(path) else count_file).load_tokenizer(path)
     if tokens.tokenizer is not None:
         refuse(given, "--tokenizer", "--unit", "--unknown", "--vocab-size")
         return jaxlm.load_tokenizer(

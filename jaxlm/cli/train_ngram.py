@@ -2,14 +2,16 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from importlib import import_module
 from typing import Annotated, Any
 
 from typer import Option
 
-from jaxlm.cli import models, options
-from jaxlm.cli.corpus import TrainingData, input_paths, read_training_data
+import jaxlm
+from jaxlm.cli import count_files, counting, models, options
+from jaxlm.cli.corpus import TrainingData, given, input_paths, read_training_data
 from jaxlm.cli.output import note, print_record, progress_bar
-from jaxlm.cli.runtime import start_jax
+from jaxlm.cli.runtime import start_cluster
 from jaxlm.cli.smoothing import Parameter, Smoothing
 from jaxlm.cli.smoothing import smoother as named_smoother
 from jaxlm.errors import InputError, check_integer
@@ -20,74 +22,133 @@ _PRUNE_HELP = "Drop n-grams seen at most N times, by order from 1; the last N re
 
 
 def train_ngram(
-    corpus: options.Corpus,
+    corpus: counting.Corpus,
     out: options.NgramOut,
-    order: Annotated[int, Option(metavar="N", help=f"From 1 to {MAX_ORDER}.")] = 5,
+    order: counting.Order = 5,
     smoothing: Smoothing = "modified-kneser-ney",
     parameter: Parameter = None,
     valid: Annotated[
         str | None, Option(metavar="FILE", help="Held-out text to fit the smoother's parameter on.")
     ] = None,
     prune: Annotated[str | None, Option(metavar="N[,N...]", help=_PRUNE_HELP)] = None,
+    memory: counting.Memory = None,
     *,
     tokens: options.Tokens,
     vocabulary: options.Vocabulary,
     reading: options.Reading,
+    cluster: options.Cluster,
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
-    """Count n-grams and smooth them."""
+    """Count n-grams, or add up count files, and smooth them."""
     check_integer("--order", order, 1, MAX_ORDER)
+    budget = counting.budget(memory)
+    joined = start_cluster(device, cluster) if options.flags(cluster) else None
     models.check_output(out, inputs := input_paths(corpus, valid, vocabulary.vocab))
     if is_arpa_name(out) and smoothing == "mle":
         raise InputError(NO_ZEROS_IN_ARPA)
     if is_arpa_name(out) and vocabulary.bpe is not None:
         raise InputError("ARPA cannot hold the tokenizer that --bpe learns; use a .jaxlm file.")
-    import jaxlm.text.corpora  # here, so that no two threads import NumPy at once
+    import_module("jaxlm.text.corpora")  # here, so that no two threads import NumPy at once
 
     with progress_bar() as show, ThreadPoolExecutor(1) as pool:
         # Starting JAX takes seconds on a GPU, and reading does not need it.
         started = pool.submit(
             lambda: (
-                start_jax(device),
+                joined or start_cluster(device, cluster),
                 named_smoother(smoothing, parameter, order),
                 _thresholds(prune, order),
             )
         )
         if "-" in inputs:  # a bad flag must not use up what cannot be read again
             started.result()
-        show("reading", 0, 4)
-        data = read_training_data(corpus, valid, reading, tokens, vocabulary)
-        device_name, smoother, thresholds = started.result()
-        from jaxlm import ngram
-        from jaxlm.ngram.fitting import is_fittable
+        show("reading", 0, 1)
+        how: dict[str, Any] = {"beside": out, "memory": budget, "own_share": True}
+        data = None
+        if not count_files.has_counts(*corpus):
+            data = read_training_data(corpus, valid, reading, tokens, vocabulary, **how)
+        (device_name, mesh), smoother, thresholds = started.result()
+        import jax
 
-        show("counting", 1, 4)
-        counts = ngram.count(data.stream, data.tokenizer.alphabet, order)
-        show("smoothing", 2, 4)
-        if isinstance(smoother, ngram.ModifiedKneserNey):
-            smoother = ngram.ModifiedKneserNey(ngram.modified_discounts(counts))
-        if data.valid is not None:
-            if not is_fittable(smoother):
-                note(f"{smoothing} has no parameter to fit, so --valid is only scored.")
-            smoother = ngram.fit(counts, smoother, data.valid)
-        if thresholds is None:
-            model = ngram.estimate(counts, smoother)
+        from jaxlm.ngram.merging import MODEL_BYTES
+
+        counter = counting.Counter(order, budget, mesh, MODEL_BYTES, show)
+        if data is None:
+            tokens = count_files.inherited(tokens, paths := count_files.listed(corpus), order)
+            data, counts = _added_up(counter, paths, valid, reading, tokens, vocabulary, out)
         else:
-            data = _without_rare_words(data, thresholds[0])
-            size = data.tokenizer.alphabet.size
-            model = ngram.prune_by_count(counts, thresholds, smoother, vocabulary_size=size)
-        del counts
-        notes: dict[str, Any] = {"training_tokens": data.tokens, "smoothing": smoothing}
-        notes |= {"prune": thresholds} if thresholds else {}
-        for name, value in asdict(smoother).items():
-            notes[name] = value.tolist() if hasattr(value, "tolist") else value
-        if data.valid is not None:
-            notes["valid_perplexity"] = jaxlm.evaluate(model, data.valid).perplexity
-        show("saving", 3, 4)
-        text_model = jaxlm.TextModel(model, data.tokenizer, notes)
-        models.save(text_model, out, tokens)
+            show("counting", 0, 1)
+            counts = counter.counts(data)
+        if data is None or counts is None:  # the first process does the rest
+            return
+        data = data._replace(stream=data.stream[:0].copy())
+        show("smoothing", 0, 1)
+        with jax.default_device(*counts._levels[0].counts.devices()):
+            text_model = _smoothed(counts, data, smoothing, smoother, thresholds)
+            del counts
+            show("saving", 0, 1)
+            models.save(text_model, out, tokens)
     print_record(models.describe(text_model, out) | {"device": device_name}, as_json)
+
+
+def _added_up(
+    counter: counting.Counter,
+    paths: list[str],
+    valid: str | None,
+    reading: options.Reading,
+    tokens: options.Tokens,
+    vocabulary: options.Vocabulary,
+    out: str,
+) -> "tuple[TrainingData, jaxlm.ngram.Counts] | tuple[None, None]":
+    """Count files hold every word, so the vocabulary is chosen once they are joined."""
+    import numpy as np
+
+    from jaxlm.applications.counted import ranked, restricted
+    from jaxlm.ngram.merging import counts_of
+    from jaxlm.text.corpora import encode_corpus
+
+    models.refuse(options.flags(vocabulary), "count files, whose tokens are cut already", "--bpe")
+    fixed = given(reading, tokens, vocabulary)
+    held_out = None if valid is None else jaxlm.read_text(valid, **vars(reading))
+    if (counted := counter.join(paths, reading, tokens, out)) is None:
+        return None, None
+    limits = vocabulary.min_count, vocabulary.max_vocab
+    tokenizer, tally = restricted(counted, fixed) if fixed else ranked(counted, *limits)
+    stream = None if held_out is None else encode_corpus(tokenizer, held_out)[0]
+    total = int(tally.unigrams.sum())
+    data = TrainingData(tokenizer, np.zeros(0, np.int32), stream, total, ranked=not fixed)
+    return data, counts_of(tally, tokenizer.alphabet)
+
+
+def _smoothed(
+    counts: "jaxlm.ngram.Counts",
+    data: TrainingData,
+    smoothing: str,
+    smoother: Any,
+    thresholds: list[int] | None,
+) -> "jaxlm.TextModel":
+    from jaxlm import ngram
+    from jaxlm.ngram.fitting import is_fittable
+
+    if isinstance(smoother, ngram.ModifiedKneserNey):
+        smoother = ngram.ModifiedKneserNey(ngram.modified_discounts(counts))
+    if data.valid is not None:
+        if not is_fittable(smoother):
+            note(f"{smoothing} has no parameter to fit, so --valid is only scored.")
+        smoother = ngram.fit(counts, smoother, data.valid)
+    if thresholds is None:
+        model = ngram.estimate(counts, smoother)
+    else:
+        data = _without_rare_words(data, counts, thresholds[0])
+        size = data.tokenizer.alphabet.size
+        model = ngram.prune_by_count(counts, thresholds, smoother, vocabulary_size=size)
+    notes: dict[str, Any] = {"training_tokens": data.tokens, "smoothing": smoothing}
+    notes |= {"prune": thresholds} if thresholds else {}
+    for name, value in asdict(smoother).items():
+        notes[name] = value.tolist() if hasattr(value, "tolist") else value
+    if data.valid is not None:
+        notes["valid_perplexity"] = jaxlm.evaluate(model, data.valid).perplexity
+    return jaxlm.TextModel(model, data.tokenizer, notes)
 
 
 def _thresholds(prune: str | None, order: int) -> list[int] | None:
@@ -101,13 +162,16 @@ def _thresholds(prune: str | None, order: int) -> list[int] | None:
     return per_order_thresholds([int(count) for count in counts], order)
 
 
-def _without_rare_words(data: TrainingData, threshold: int) -> TrainingData:
+def _without_rare_words(
+    data: TrainingData, counts: "jaxlm.ngram.Counts", threshold: int
+) -> TrainingData:
     """As in `lmplz`, a pruned unigram becomes unknown. A fixed vocabulary keeps all its ids."""
     from jaxlm.text.corpora import without_rare_tokens
+    from jaxlm.transfers import to_host
 
     if not (data.ranked and threshold):
         return data
-    tokenizer, valid = without_rare_tokens(data.tokenizer, data.stream, threshold), data.valid
-    if valid is not None:
-        valid[valid >= tokenizer.alphabet.size] = tokenizer.alphabet.unknown
+    tokenizer = without_rare_tokens(data.tokenizer, to_host(counts._levels[0].counts), threshold)
+    if data.valid is not None:
+        data.valid[data.valid >= tokenizer.alphabet.size] = tokenizer.alphabet.unknown
     return data._replace(tokenizer=tokenizer)

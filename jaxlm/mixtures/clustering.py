@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.special import xlogy
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxlm import devices
 from jaxlm.errors import check_integer
+from jaxlm.limits import check_tokens
 from jaxlm.ngram.counting import count
 from jaxlm.text.streams import Alphabet
 
@@ -37,6 +39,7 @@ def induce_classes(
     check_integer("The number of steps", steps, 1)
     work = f"finding {size:,} classes of {alphabet.size:,} tokens"
     devices.require_memory(24 * alphabet.size * size, work, "Use fewer classes or tokens.")
+    check_tokens(np.size(stream))
     counts = count(stream, alphabet, 2)
     words, pairs = counts._levels
     bigrams = _Bigrams(pairs.contexts, counts._indexes[0].tokens, pairs.counts)

@@ -18,7 +18,8 @@ from jaxlm.errors import InputError, check_integer
 from jaxlm.limits import MAX_ORDER, check_tokens
 from jaxlm.mixtures.lags import ages, lagged
 from jaxlm.model import Ids, last_tokens
-from jaxlm.ngram.counting import Counts, count
+from jaxlm.ngram.counting import count
+from jaxlm.ngram.counts import Counts
 from jaxlm.ngram.estimation import smooth
 from jaxlm.ngram.model import BackoffModel
 from jaxlm.ngram.smoothers import Smoother

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxlm.model import is_traced
-from jaxlm.ngram.counting import Counts
+from jaxlm.ngram.counts import Counts
 from jaxlm.ngram.smoothers import adjusted_counts
 from jaxlm.ngram.sums import tally
 

@@ -1,5 +1,6 @@
 """Apply a smoother to counts, giving a model in back-off form."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import fields, replace
@@ -8,11 +9,11 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Real
 
 from jaxlm.errors import InputError, check_interval
 from jaxlm.model import is_traced
-from jaxlm.ngram.counting import Counts, Level
+from jaxlm.ngram.counts import CARRY_BITS, Counts, Level
 from jaxlm.ngram.discounts import modified_discounts
 from jaxlm.ngram.index import take, take_alone
 from jaxlm.ngram.model import BackoffModel
@@ -70,11 +71,25 @@ def per_order(smoother: S, order: int) -> S:
 
 
 def statistics(
-    smoother: Smoother, level: Level, num_contexts: int
-) -> tuple[Int[Array, " rows"], Context]:
-    """The counts that a smoother reads, and their sums by context, which as integers are exact."""
-    counts = smoother._counts(level.counts, level.predecessors)
-    return counts, _sums(counts, level.contexts, num_contexts)
+    smoother: Smoother, level: Level, num_contexts: int, only: Array | None = None
+) -> tuple[Real[Array, " rows"], Context]:
+    """The counts that a smoother reads, of all rows or `only` some, and their sums by context.
+
+    The sums are of integers, so exact. Those that need 64 bits are then rounded to float32, as the
+    formulas would round them.
+    """
+    with contextlib.nullcontext() if level.carries is None else jax.enable_x64(True):
+        counts = level.counts
+        if level.carries is not None:
+            counts = counts.astype(jnp.int64) + (level.carries.astype(jnp.int64) << CARRY_BITS)
+        counts = smoother._counts(counts, level.predecessors.astype(counts.dtype))
+        counts = counts if only is None else counts * only
+        terms = counts, *(x.astype(jnp.int32) for x in (counts > 0, counts == 1, counts == 2))
+        found = (
+            counts,
+            Context(*(jax.ops.segment_sum(x, level.contexts, num_contexts) for x in terms)),
+        )
+        return found if level.carries is None else jax.tree.map(jnp.float32, found)
 
 
 def log_masses(
@@ -117,15 +132,10 @@ def _weights(
     counts, h = statistics(smoother, level, len(lower))
     lost = None
     if dropped is not None:
-        lost, counts = _sums(counts * dropped, level.contexts, len(lower)), counts * ~dropped
+        lost, counts = statistics(smoother, level, len(lower), dropped)[1], counts * ~dropped
     log_backoffs, totals = log_masses(smoother, h, vocabulary, lost)
     log_lower = take(log_backoffs, level.contexts) + take_alone(lower, level.suffixes)
     return interpolate(smoother, counts, take(totals, level.contexts), log_lower), log_backoffs
-
-
-def _sums(counts: Array, contexts: Array, size: int) -> Context:
-    terms = counts, counts > 0, counts == 1, counts == 2
-    return Context(*(jax.ops.segment_sum(x.astype(jnp.int32), contexts, size) for x in terms))
 
 
 def safe_log(x: Array) -> Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxlm.ngram.counting import Counts
+from jaxlm.ngram.counts import Counts
 from jaxlm.ngram.estimation import interpolate, log_masses, per_order, statistics
 from jaxlm.ngram.index import MISSING, capacity, matches, take
 from jaxlm.ngram.smoothers import Context, ModifiedKneserNey, Smoother

@@ -25,8 +25,8 @@ class Groups(NamedTuple):
     # By row: its first slot, and its number of slots.
     firsts: Int[Array, " slots"]
     sizes: Int[Array, " slots"]
-    # By position: the row of the n-gram that ends there.
-    rows: Int[Array, " slots"]
+    # By position: the row of the n-gram that ends there. Only if every position has a slot.
+    rows: Int[Array, " slots"] | None
 
 
 class Rows(NamedTuple):
@@ -35,8 +35,8 @@ class Rows(NamedTuple):
     contexts: Int[Array, " slots"]
     tokens: Int[Array, " _slots"]
     counts: Int[Array, " slots"]
-    # The row, one order down, of the n-gram without its oldest token.
-    suffixes: Int[Array, " slots"]
+    # The row, one order down, of the n-gram without its oldest token, if the groups have `rows`.
+    suffixes: Int[Array, " slots"] | None
 
 
 @jax.jit
@@ -44,26 +44,33 @@ def group_unigrams(stream: Int[Array, " slots"], boundary: int | Array) -> Group
     """Group by id. Padding opens a sentence, as the boundary does."""
     rows = jnp.where(stream == PAD, boundary, stream)
     zeros = jnp.zeros_like(stream)
-    positions = _sort_groups(zeros, zeros + len(stream), rows.astype(jnp.uint32))
+    positions = sort_groups(zeros, zeros + len(stream), rows.astype(jnp.uint32))
     contexts = take(rows, positions)
     return Groups(positions, contexts, *_runs(contexts), rows)
 
 
+@jax.jit(static_argnums=(1, 2))
+def group_starts(stream: Int[Array, " ids"], size: int, step: int, boundary: int | Array) -> Groups:
+    """`group_unigrams` for only `size` positions, `step` apart."""
+    groups = group_unigrams(stream[: size * step : step], boundary)
+    return groups._replace(positions=groups.positions * step, rows=None)
+
+
 @jax.jit(donate_argnames=("groups", "spare"), keep_unused=True)
 def extend(
-    groups: Groups, spare: Rows, stream: Int[Array, " slots"], boundary: int | Array
+    groups: Groups, spare: Rows, stream: Int[Array, " ids"], boundary: int | Array
 ) -> tuple[Groups, Rows]:
-    """Grow every n-gram by the token after it. The stream must end with padding.
+    """Grow every n-gram by the token after it, which the stream must hold.
 
     The new rows take the memory of `spare`, because a CPU is slow to touch fresh pages.
     """
-    slots = jnp.arange(len(stream), dtype=jnp.int32)
+    slots = jnp.arange(len(groups.positions), dtype=jnp.int32)
     growing = groups.contexts != MISSING
     first = jnp.where(growing, take(groups.firsts, groups.contexts), slots)
     size = jnp.where(growing, take(groups.sizes, groups.contexts), 1)
     tokens = jnp.where(growing, take_alone(stream, groups.positions + 1), PAD)
 
-    source = _sort_groups(first, size, scramble(tokens))
+    source = sort_groups(first, size, scramble(tokens))
     positions, tokens = take(groups.positions, source) + 1, take(tokens, source)
 
     real = tokens != PAD
@@ -74,16 +81,20 @@ def extend(
     def by_row(values: Array, padding: int) -> Array:
         return jnp.where(counts > 0, take(values, firsts), padding)
 
-    suffixes = jnp.where(counts > 0, take_alone(groups.rows, by_row(positions, 0)), MISSING)
-    table = Rows(by_row(groups.contexts, MISSING), by_row(tokens, PAD), counts, suffixes)
+    table = Rows(by_row(groups.contexts, MISSING), by_row(tokens, PAD), counts, None)
+    if groups.rows is not None:
+        suffixes = take_alone(groups.rows, by_row(positions, 0))
+        table = table._replace(suffixes=jnp.where(counts > 0, suffixes, MISSING))
     # Once the table is made, the old groups can be overwritten without a copy.
     table, by_position, rows = lax.optimization_barrier((table, groups.rows, rows))
-    by_position = by_position.at[jnp.where(rows < 0, len(rows), positions)].set(rows, mode="drop")
+    if by_position is not None:
+        ends = jnp.where(rows < 0, len(rows), positions)
+        by_position = by_position.at[ends].set(rows, mode="drop")
     contexts = jnp.where(tokens == boundary, MISSING, rows)
     return Groups(positions, contexts, firsts, counts, by_position), table
 
 
-def _sort_groups(
+def sort_groups(
     first: Int[Array, " slots"], size: Int[Array, " slots"], keys: UInt32[Array, " slots"]
 ) -> Int[Array, " slots"]:
     """Sort each group by its keys, and return the slot that each slot's item came from.

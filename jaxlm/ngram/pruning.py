@@ -10,10 +10,11 @@ import numpy as np
 
 from jaxlm import memory
 from jaxlm.errors import InputError, check_integer, check_interval
-from jaxlm.ngram.counting import Counts
+from jaxlm.ngram.counts import Counts
 from jaxlm.ngram.estimation import smooth
 from jaxlm.ngram.model import BackoffModel
 from jaxlm.ngram.normalizing import Order, exact_orders
+from jaxlm.ngram.sharding import keeps_shards
 from jaxlm.ngram.smoothers import Smoother
 from jaxlm.ngram.tables import Table, model_of, restricted, tables_of
 from jaxlm.transfers import to_host
@@ -36,7 +37,10 @@ def prune_by_count(
     its share of the uniform distribution, unless a `vocabulary_size` cuts it off the alphabet.
     """
     limits, alphabet = per_order_thresholds(thresholds, counts.order), counts.alphabet
-    dropped = [level.counts <= limit for level, limit in zip(counts._levels, limits, strict=True)]
+    dropped = [
+        (level.counts <= limit) & (level.carries is None or level.carries == 0)
+        for level, limit in zip(counts._levels, limits, strict=True)
+    ]
     special = [n for n in (alphabet.boundary, alphabet.unknown) if n is not None]
     dropped[0] = dropped[0].at[np.array(special)].set(False)
     if vocabulary_size is not None:
@@ -60,6 +64,7 @@ def per_order_thresholds(thresholds: Sequence[int], order: int) -> list[int]:
     return limits + limits[-1:] * (order - len(limits))
 
 
+@keeps_shards
 def prune_by_entropy(
     model: BackoffModel, threshold: float | None = None, *, size: int | None = None
 ) -> BackoffModel:

@@ -1,9 +1,10 @@
-"""The envelope of a model file: safetensors, with a version and a checksum in its header."""
+"""The envelope of models and counts: safetensors, with a version and a checksum in its header."""
 
+import contextlib
 import json
 import os
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
@@ -14,41 +15,59 @@ from jaxlm import memory
 from jaxlm.errors import InputError
 from jaxlm.storage.atomic import PathLike, replacing
 
-FORMAT_VERSION = 1
-
 Header = dict[str, Any]
 Arrays = dict[str, np.ndarray]
 
 
-def write(path: PathLike, header: Header, arrays: Arrays) -> None:
+class Envelope(NamedTuple):
+    """A format: the key of its header among the metadata, and its newest version."""
+
+    key: str
+    version: int
+
+
+MODEL, COUNTS = Envelope("jaxlm", version=1), Envelope("jaxlm-counts", version=1)
+
+
+def write(path: PathLike, header: Header, arrays: Arrays, envelope: Envelope = MODEL) -> None:
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     # The checksum covers the header as a reader will parse it. JSON has no infinity.
-    text = json.dumps({**header, "version": FORMAT_VERSION}, default=_plain)
+    text = json.dumps({**header, "version": envelope.version}, default=_plain)
     header = json.loads(text, parse_constant=lambda _: None)
     text = json.dumps({**header, "checksum": _checksum(header, arrays)})
     with replacing(path) as scratch:
         try:
-            safetensors.numpy.save_file(arrays, scratch, {"jaxlm": text})
+            safetensors.numpy.save_file(arrays, scratch, {envelope.key: text})
         except safetensors.SafetensorError as error:
             raise OSError(str(error)) from None
 
 
-def read(path: PathLike) -> tuple[Header, Arrays]:
+def read(path: PathLike, envelope: Envelope = MODEL) -> tuple[Header, Arrays]:
     size = os.path.getsize(path)
-    memory.require(size + size // 4, f"loading {path}", "Free some memory, or prune the model.")
-    try:
-        with safetensors.safe_open(os.fspath(path), "numpy", backend="pread") as file:
-            header = json.loads(file.metadata()["jaxlm"])
-            if header["version"] > FORMAT_VERSION:
-                raise newer(path, f"format version {header['version']}")
-            arrays = file.get_tensors()
+    remedy = "prune the model" if envelope == MODEL else "use a larger machine"
+    memory.require(size + size // 4, f"loading {path}", f"Free some memory, or {remedy}.")
+    with _opened(path, envelope) as (header, file):
+        arrays = file.get_tensors()
         if header.pop("checksum") != _checksum(header, arrays):
             raise damaged(path, "its checksum does not match")
-    except InputError:
-        raise
-    except (safetensors.SafetensorError, OSError, ValueError, LookupError, TypeError):
-        raise damaged(path, "it is cut short, or its header is broken") from None
     return header, arrays
+
+
+def peek(path: PathLike, envelope: Envelope) -> Header:
+    """Only the header, which is not yet known to match its checksum."""
+    with _opened(path, envelope) as (header, _):
+        return header
+
+
+@contextlib.contextmanager
+def decoding(path: PathLike) -> Iterator[None]:
+    """Around the code that makes sense of a header and its arrays."""
+    try:
+        yield
+    except NotImplementedError as feature:
+        raise newer(path, str(feature)) from None
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
+        raise damaged(path, "its parts do not fit together") from None
 
 
 def check_known(what: str, found: Iterable[str], known: Collection[str]) -> None:
@@ -59,11 +78,25 @@ def check_known(what: str, found: Iterable[str], known: Collection[str]) -> None
 
 
 def damaged(path: PathLike, cause: str) -> InputError:
-    return InputError(f"{path} is damaged: {cause}. Copy the file again, or train it again.")
+    return InputError(f"{path} is damaged: {cause}. Copy the file again, or make it again.")
 
 
 def newer(path: PathLike, feature: str) -> InputError:
     return InputError(f"{path} was written by a newer jaxlm ({feature}); upgrade jaxlm to read it.")
+
+
+@contextlib.contextmanager
+def _opened(path: PathLike, envelope: Envelope) -> Iterator[tuple[Header, Any]]:
+    try:
+        with safetensors.safe_open(os.fspath(path), "numpy", backend="pread") as file:
+            header = json.loads(file.metadata()[envelope.key])
+            if header["version"] > envelope.version:
+                raise newer(path, f"format version {header['version']}")
+            yield header, file
+    except InputError:
+        raise
+    except (safetensors.SafetensorError, OSError, ValueError, LookupError, TypeError):
+        raise damaged(path, "it is cut short, or its header is broken") from None
 
 
 def _plain(value: Any) -> Any:

@@ -28,11 +28,15 @@ def encode(tokenizer: Tokenizer) -> tuple[Header, Arrays]:
     return summarize(tokenizer), arrays
 
 
-def decode(settings: Header, arrays: Arrays, alphabet: Alphabet) -> Tokenizer:
+def check_settings(settings: Header) -> None:
     check_known("tokenizer setting", settings, ("unit", "engine", "lowercase", "normalize"))
-    check_known("unit", [unit := settings["unit"]], (*UNITS, "subword", "id"))
+    check_known("unit", [settings["unit"]], (*UNITS, "subword", "id"))
     check_known("normal form", [settings.get("normalize", FORMS[0])], FORMS)
-    if unit == "id":
+
+
+def decode(settings: Header, arrays: Arrays, alphabet: Alphabet) -> Tokenizer:
+    check_settings(settings)
+    if (unit := settings["unit"]) == "id":
         return IdTokenizer(alphabet)
     normalizer = Normalizer(settings.get("lowercase", False), settings.get("normalize"))
     tokens = strings(arrays["text"], arrays["offsets"])

@@ -36,6 +36,11 @@ def detect(source: Source, encoding: str | None, field: str | None, guess: bool)
             f"{source.name} is {kind}, not a corpus. Give it where a command takes MODEL, or pass "
             "--format text to read it as text all the same."
         )
+    if holds_counts(source.head):
+        raise InputError(
+            f"{source.name} is a count file. Only `train ngram` and `count` take one, as a CORPUS "
+            "that is neither compressed nor piped."
+        )
     if source.head[257:262] == b"ustar":
         raise InputError(f"{source.name} is a tar archive; unpack it, and give its folder.")
     if suffix in _SUFFIXES:
@@ -53,6 +58,10 @@ def detect(source: Source, encoding: str | None, field: str | None, guess: bool)
 
 def is_model_file(head: bytes) -> bool:
     return head[8:9] == b"{" and b"\0" in head[:8] and b'"jaxlm"' in head[:64]
+
+
+def holds_counts(head: bytes) -> bool:
+    return head[8:9] == b"{" and b"\0" in head[:8] and b'"jaxlm-counts"' in head[:64]
 
 
 def _is_delimited(head: str, delimiter: str, field: str | None) -> bool:

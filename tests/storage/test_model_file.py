@@ -99,12 +99,10 @@ def test_any_damage_is_found(path):
         ("mlp", "notes", None),
     ],
 )
-def test_a_newer_file(path, name, part, change, monkeypatch):
+def test_a_newer_file(path, name, part, change):
     header, arrays = container.read(STORED / f"{name}-v1.jaxlm")
-    with monkeypatch.context() as patch:
-        if change is None:
-            patch.setattr(container, "FORMAT_VERSION", 2)
-        container.write(path, header | {part: header.get(part, {}) | (change or {})}, arrays)
+    envelope = container.MODEL._replace(version=2 if change is None else 1)
+    container.write(path, header | {part: header.get(part, {}) | (change or {})}, arrays, envelope)
     with pytest.raises(jaxlm.InputError, match=r"newer jaxlm .* upgrade"):
         jaxlm.TextModel.load(path)
 

@@ -1,0 +1,195 @@
+"""Count a stream a chunk at a time, on one device or many, and add the chunks up."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import islice
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Int
+
+from jaxlm import devices, hosts, memory, threads
+from jaxlm.errors import InputError
+from jaxlm.limits import MAX_ROWS, check_rows
+from jaxlm.ngram import forecast, partition
+from jaxlm.ngram.grouping import Rows, extend, group_starts
+from jaxlm.ngram.index import capacity
+from jaxlm.ngram.tallies import REMEDY, Run, Tally, keys_of, merged, total
+from jaxlm.text.coding import histogram
+from jaxlm.text.streams import PAD, Alphabet, drop_pages
+from jaxlm.transfers import to_host
+
+# Peak bytes for each token of a chunk: to count it, then for each order's rows.
+_COUNTING_BYTES, _ROW_BYTES = 64, 12
+
+
+class Progress(NamedTuple):
+    """Where `count` is. `loads` are the tokens that each device has counted so far, and
+    `exchanged_bytes` is all that has passed between devices to give them those.
+    """
+
+    loads: tuple[int, ...]
+    tokens: int
+    exchanged_bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Chunks:
+    """A checked stream, and how to cut it. An n-gram belongs to the chunk in which it starts, so
+    a chunk reads on past its end, and may be cut anywhere.
+
+    If the mesh spans processes, each takes some chunks of the one stream that they all have, or
+    else all the chunks of its `own_share` of the corpus.
+    """
+
+    stream: Int[np.ndarray, " _tokens"]
+    alphabet: Alphabet
+    order: int
+    budget: int | None
+    mesh: Mesh | None
+    own_share: bool = False
+
+    def __post_init__(self) -> None:
+        owners = {device.process_index for device in self.mesh.devices.flat} if self.mesh else {0}
+        if self.mesh and owners != {hosts.index()} and len(owners) < hosts.count():
+            raise InputError("The mesh leaves out some processes; give it a device of each.")
+
+    def check_size(self, bytes_per_row: int) -> None:
+        """Refuse now what would not fit when counted. Only a corpus that might not is read."""
+        free = int(self.gather(memory.free()).min())
+        most = [min(self.tokens, self.alphabet.size**n) for n in range(2, self.order + 1)]
+        fits = (self.alphabet.size + sum(most)) * bytes_per_row <= free
+        if most and not (fits and max(most) <= MAX_ROWS):
+            most = self.distinct()
+            check_rows(max(most))
+        rows = self.alphabet.size + sum(most)
+        work = f"a model of some {float(f'{rows:.3g}'):,.0f} n-grams"
+        memory.require(rows * bytes_per_row, work, REMEDY, free)
+
+    def distinct(self) -> list[int]:
+        """About how many n-grams each order from 2 has."""
+        least = forecast.blank(self.order)
+        for ids in self.cut(min(self.size, devices.working_set())):
+            least = np.asarray(forecast.sketch(least, ids, self.alphabet.boundary))
+        return forecast.distinct(self.gather(least).min(axis=0))
+
+    def tally(self, report: Callable[[Progress], object] | None, everywhere: bool = True) -> Tally:
+        """The whole corpus's. Unless it is wanted `everywhere`, only the first process gets it."""
+        unigrams = np.zeros(self.alphabet.size, np.int64)
+
+        def chunks() -> Iterator[np.ndarray]:
+            for ids in self.cut(self.size):
+                unigrams[:] += histogram(ids[1 : self.size + 1], len(unigrams))
+                yield ids
+
+        def counted() -> Iterator[Tally]:
+            loads, exchanged = np.zeros(1, np.int64), 0
+            for tally, load, sent in self._alone(chunks()) if alone else self._shared(chunks()):
+                loads, exchanged = loads + load, exchanged + sent
+                if report:
+                    report(Progress(tuple(loads.tolist()), self.tokens, exchanged))
+                yield tally
+
+        alone = self.mesh is None or self.order == 1
+        own = Tally(unigrams, total(counted()).runs)
+        return total(_collected(own, everywhere)) if self.spans else own
+
+    def cut(self, size: int) -> Iterator[Int[np.ndarray, " _ids"]]:
+        """This process's chunks. Each has `size` tokens, the one before, and some after."""
+        starts = range(0, len(self.stream), size)
+        if self.spans and not self.own_share:
+            starts = starts[hosts.index() :: hosts.count()]
+        for start in starts:
+            ids = np.full(size + max(self.order - 1, 1), PAD, np.int32)
+            real = self.stream[max(start - 1, 0) : start - 1 + len(ids)]
+            ids[start == 0 :][: len(real)] = real
+            drop_pages(real)
+            yield ids
+
+    def gather(self, value: int | np.ndarray) -> np.ndarray:
+        """A row for each process."""
+        rows = hosts.gather(np.ravel(value)) if self.spans else [np.ravel(value)]
+        return np.reshape(rows, (-1, *np.shape(value)))
+
+    @property
+    def spans(self) -> bool:
+        return self.mesh is not None and self.mesh.is_multi_process
+
+    @cached_property
+    def tokens(self) -> int:
+        return int(self.gather(len(self.stream)).sum()) if self.own_share else len(self.stream)
+
+    @cached_property
+    def size(self) -> int:
+        """The tokens in a chunk: as many as the budget allows, evened out over the devices."""
+        count, local = (self.mesh.size, len(self.mesh.local_devices)) if self.mesh else (1, 1)
+        each = _COUNTING_BYTES + _ROW_BYTES * (self.order - 1)
+        if self.mesh:
+            each += each // 8 + 9 * self.order
+        sharing = local if devices.current().platform == "cpu" else 1
+        budget = min(self.budget or 1 << 62, devices.free_memory() // (2 * sharing))
+        # Past the cap a chunk is no faster, and its windows would outgrow 32-bit positions.
+        most = min(budget // each, 4 * devices.working_set(), (1 << 30) // self.order)
+        most = max(int(self.gather(most).min()), 1)
+        rounds = -(-self.tokens // (most * count))
+        return capacity(-(-self.tokens // (rounds * count)))
+
+    def _alone(self, chunks: Iterator[np.ndarray]) -> Iterator[tuple[Tally, np.ndarray, int]]:
+        for ids in chunks:
+            load = np.array([np.count_nonzero(ids[1 : self.size + 1] != PAD)])
+            yield self._count(jnp.asarray(ids), self.size, 1), load, 0
+        if self.order == 1:  # a process may have had no chunk
+            yield Tally(np.zeros(0, np.int64), []), np.zeros(1, np.int64), 0
+
+    def _shared(self, chunks: Iterator[np.ndarray]) -> Iterator[tuple[Tally, np.ndarray, int]]:
+        assert self.mesh
+        local, empty = len(self.mesh.local_devices), np.full(self.size + self.order - 1, PAD, "i4")
+        while self.gather(len(some := [*islice(chunks, local)])).any():
+            some += [empty] * (local - len(some))
+            for turn in partition.turns(some, self.mesh, self.order, self.alphabet.boundary):
+                count = partial(
+                    self._count, size=len(turn.windows[0]) // self.order, step=self.order
+                )
+                found = threads.each(count, turn.windows)
+                yield merged(found), turn.loads, turn.sent_bytes
+
+    def _count(self, ids: Array, size: int, step: int) -> Tally:
+        """Of the n-grams that start at `size` positions, `step` apart. It has no unigrams."""
+        runs = []
+        if self.order > 1:
+            groups = group_starts(ids, size, step, self.alphabet.boundary)
+            rows = Rows._make([*(jnp.empty_like(groups.positions) for _ in range(3)), None])
+            for _ in range(self.order - 1):
+                groups, rows = extend(groups, rows, ids, self.alphabet.boundary)
+                runs.append(_run(rows))
+        return Tally(np.broadcast_to(np.int64(0), self.alphabet.size), runs)
+
+
+def _run(rows: Rows) -> Run:
+    counts = to_host(rows.counts)
+    size = np.count_nonzero(counts)
+    keys = keys_of(to_host(rows.contexts)[:size], to_host(rows.tokens)[:size])
+    return Run(keys, counts[:size].copy())
+
+
+def _collected(own: Tally, everywhere: bool) -> list[Tally]:
+    """The tally of every process. Where they are not wanted, they pass by."""
+
+    def gather(column: np.ndarray) -> list[np.ndarray]:
+        if everywhere or hosts.is_first():
+            return hosts.gather(column)
+        for _ in hosts.exchange(column):
+            pass
+        return [column[:0]] * hosts.count()
+
+    tallies = [Tally(unigrams, []) for unigrams in hosts.gather(own.unigrams)]
+    while own.runs:
+        keys, counts = own.runs.pop(0)
+        widest = max(hosts.gather(np.array([counts.itemsize])))[0]
+        columns = gather(keys), gather(counts.astype(f"i{widest}", copy=False))
+        for tally, *run in zip(tallies, *columns, strict=True):
+            tally.runs.append(Run(*run))
+    return tallies

@@ -1,0 +1,142 @@
+"""Counting in chunks, on many devices, or by merging, gives the counts of one pass."""
+
+import functools
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import jaxlm
+from jaxlm import devices, memory, ngram
+from jaxlm.ngram import chunks, tallies
+from jaxlm.ngram.merging import counts_of, tally_of
+from tests import reference
+from tests.models import ALPHABET, HELD_OUT, STREAM
+
+WORDS = jaxlm.Alphabet(40, boundary=3)
+SMALL = 1 << 15
+RANDOM = np.random.default_rng(0)
+# Zipf's law, with boundaries and padding anywhere.
+ZIPF = (41 ** RANDOM.random(1000)).astype(np.int32) - 2
+STREAMS = {"zipf": ZIPF, "one word": np.full(1000, 7), "only ends": np.full(1000, 3)}
+
+
+def assert_same(one, other):
+    assert jax.tree.structure(one) == jax.tree.structure(other)
+    jax.tree.map(np.testing.assert_array_equal, one, other)
+
+
+def spelt(tally):
+    """The count of each n-gram."""
+    grams = [(token,) for token in range(len(tally.unigrams))]
+    found = {gram: int(n) for gram, n in zip(grams, tally.unigrams, strict=True) if n}
+    for run in tally.runs:
+        grams = [(*grams[c], int(t)) for c, t in zip(run.contexts, run.tokens, strict=True)]
+        found |= dict(zip(grams, run.counts.tolist(), strict=True))
+    return found
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(tallies, "_BLOCK", 16)
+
+
+@pytest.mark.parametrize(("name", "order"), [("zipf", 1), *((name, 4) for name in STREAMS)])
+def test_chunks_and_devices_change_nothing(name, order, mesh):
+    stream, seen = STREAMS[name], []
+    whole = ngram.count(stream, WORDS, order)
+    assert_same(ngram.count(stream, WORDS, order, memory=SMALL, report=seen.append), whole)
+    assert len(seen) > 1
+    assert_same(ngram.count(stream, WORDS, order, mesh=mesh, report=seen.append), whole)
+    assert sum(seen[-1].loads) == np.count_nonzero(stream != jaxlm.PAD)
+
+
+def test_every_device_counts_a_share_in_every_round(mesh):
+    stream, seen = np.tile(ZIPF, 3), []
+    found = ngram.count(stream, WORDS, 4, memory=40_000, mesh=mesh, report=seen.append)
+    assert_same(found, ngram.count(stream, WORDS, 4, memory=SMALL))
+    assert len(seen) >= 3
+    assert max(seen[-1].loads) < 1.5 * min(seen[-1].loads)
+    assert seen[-1].exchanged_bytes >= 0.75 * 4 * 4 * sum(seen[-1].loads)
+
+
+def test_counts_are_the_references():
+    sentences = [RANDOM.integers(1, 9, RANDOM.integers(9)).tolist() for _ in range(200)]
+    counts = ngram.count(reference.stream(sentences), jaxlm.Alphabet(40), 4, memory=SMALL)
+    expected = {
+        tuple(0 if token == reference.START else token for token in gram): n
+        for gram, n in reference.ngrams(sentences, 4).items()
+    }
+    assert spelt(tally_of(counts)) == expected
+
+
+def test_merged_halves_are_the_whole():
+    cut = int(np.flatnonzero(STREAM == 0)[2]) + 1
+    halves = [ngram.count(half, ALPHABET, 3) for half in (STREAM[:cut], STREAM[cut:])]
+    assert_same(ngram.merge(*halves), ngram.count(STREAM, ALPHABET, 3))
+    with pytest.raises(jaxlm.InputError, match="one tokenizer and one order"):
+        ngram.merge(halves[0], ngram.count(STREAM, ALPHABET, 1))
+    with pytest.raises(jaxlm.InputError, match="one argument each"):
+        ngram.merge(halves)
+
+
+def test_tokens_that_come_to_share_an_id_share_their_counts():
+    ids = np.where(np.arange(40) == 3, 3, 4 + np.arange(40)[::-1] // 3).astype(np.int32)
+    tally = tallies.relabelled(tally_of(ngram.count(ZIPF, WORDS, 4)), ids, 40)
+    assert_same(counts_of(tally, WORDS), ngram.count(np.append(ids, -1)[ZIPF], WORDS, 4))
+
+
+@functools.cache
+def many_times(doublings):
+    """The corpus 2**doublings + 1 times over, which no float32 can tell from one time fewer."""
+    once = counts = ngram.count(STREAM, ALPHABET, 3)
+    for _ in range(doublings):
+        counts = ngram.merge(counts, counts)
+    return once, ngram.merge(counts, once)
+
+
+@pytest.mark.parametrize("doublings", [27, 40])
+def test_counts_stay_exact_past_32_bits(doublings):
+    once, counts = many_times(doublings)
+    times = 2**doublings + 1
+    assert spelt(tally_of(counts)) == {k: n * times for k, n in spelt(tally_of(once)).items()}
+    # Each count is scaled alike, so the model is the same if the pseudo-count is too.
+    found = jax.jit(ngram.estimate)(counts, ngram.Dirichlet(2.0 * times)).log_probs(HELD_OUT)
+    expected = ngram.estimate(once, ngram.Dirichlet(2.0)).log_probs(HELD_OUT)
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+def test_wide_counts_are_smoothed_pruned_and_fitted():
+    once, counts = many_times(40)
+    model = ngram.estimate(counts)
+    # The unigrams of Kneser-Ney read only which bigrams occur.
+    np.testing.assert_allclose(model._log_probs[0], ngram.estimate(once)._log_probs[0], rtol=1e-6)
+    assert np.exp(model.next_log_probs(STREAM[:2])).sum() == pytest.approx(1)
+    assert ngram.prune_by_count(counts, [0, 2**31 - 1]).sizes.tolist() == once.sizes.tolist()
+    assert 0 < ngram.fit(counts, ngram.Interpolated(), HELD_OUT).weight.min() < 1
+
+
+def test_a_model_that_cannot_fit_is_refused_before_counting(monkeypatch):
+    stream = RANDOM.integers(-1, 40, 30_000)
+    sentences = [part[part > 0].tolist() for part in np.split(stream, np.flatnonzero(stream <= 0))]
+    rows = len(reference.ngrams(sentences, 4))
+    monkeypatch.setattr(memory, "_free_on_host", lambda: 20 * rows)
+    monkeypatch.setattr(chunks, "extend", None)
+    with pytest.raises(jaxlm.InputError, match=r"needs about .* lower order") as error:
+        ngram.count(stream, jaxlm.Alphabet(40), 4)
+    estimate = re.search(r"some ([\d,]+) n-grams", str(error.value))[1].replace(",", "")
+    assert int(estimate) == pytest.approx(rows, rel=0.04)
+
+
+def test_a_long_corpus_of_few_ngrams_is_not_refused(monkeypatch):
+    monkeypatch.setattr(memory, "_free_on_host", lambda: 200_000)
+    monkeypatch.setattr(devices, "current", lambda: devices.find("cpu"))
+    counts = ngram.count(np.tile(STREAM, 1000), ALPHABET, 3, memory=SMALL)
+    assert counts.sizes.tolist() == ngram.count(STREAM, ALPHABET, 3).sizes.tolist()
+
+
+def test_the_limit_of_rows(monkeypatch):
+    monkeypatch.setattr("jaxlm.limits.MAX_ROWS", 100)
+    with pytest.raises(jaxlm.InputError, match="the limit is 100"):
+        ngram.count(ZIPF, WORDS, 4, memory=SMALL)
