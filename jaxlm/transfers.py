@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Shaped
 
-from jaxlm import devices
+from jaxlm import devices, hosts
 from jaxlm.model import Ids
 from jaxlm.text.streams import PAD, Alphabet, as_corpus
 
@@ -30,6 +30,8 @@ def to_host(table: Shaped[Array | np.ndarray, " rows"]) -> Shaped[np.ndarray, " 
     """From a GPU, a large table goes in blocks through pinned memory. That is fast once it has
     been allocated, so a few small stages serve all the blocks.
     """
+    if isinstance(table, jax.Array) and table.ndim == 1 and not table.is_fully_replicated:
+        return _joined(table)
     if isinstance(table, np.ndarray) or table.nbytes <= _STAGE_BYTES or not _is_staged(table):
         return np.asarray(table)
     size = _STAGE_BYTES // table.itemsize
@@ -52,9 +54,15 @@ def to_device(
     table: Shaped[np.ndarray, " rows"], size: int, padding: Any
 ) -> Shaped[Array, " size"]:
     """A table padded to `size` rows."""
-    padded = adoptable(size, table.dtype)
-    padded[: len(table)], padded[len(table) :] = table, padding
-    return jax.device_put(padded, may_alias=True)
+    return jax.device_put(padded(table, size, padding), may_alias=True)
+
+
+def padded(
+    table: Shaped[np.ndarray, " rows"], size: int, padding: Any
+) -> Shaped[np.ndarray, " size"]:
+    result = adoptable(size, table.dtype)
+    result[: len(table)], result[len(table) :] = table, padding
+    return result
 
 
 def adoptable(size: int, dtype: Any) -> Shaped[np.ndarray, " size"]:
@@ -64,6 +72,18 @@ def adoptable(size: int, dtype: Any) -> Shaped[np.ndarray, " size"]:
     size *= np.dtype(dtype).itemsize
     spare = np.empty(size + 64, np.uint8)
     return spare[-spare.ctypes.data % 64 :][:size].view(dtype)
+
+
+def _joined(table: Array) -> np.ndarray:
+    """A table that is split over devices, perhaps of many processes. No device sees it whole."""
+    result = np.empty(table.shape, table.dtype)
+    for shard in table.addressable_shards:
+        result[shard.index] = to_host(shard.data)
+    if not table.is_fully_addressable:
+        for device, rows in table.sharding.devices_indices_map(table.shape).items():
+            own = result[rows] if device.process_index == hosts.index() else result[:0]
+            result[rows] = hosts.gather(own)[device.process_index]
+    return result
 
 
 def _is_staged(table: Array) -> bool:

@@ -15,6 +15,7 @@ from jaxlm.errors import InputError
 from jaxlm.inference import lanes
 from jaxlm.inference.range_coder import Predictor
 from jaxlm.model import Model
+from jaxlm.ngram.sharding import gathered
 from jaxlm.storage import compressed
 from jaxlm.storage.compressed import EXACT, MAX_LANE, Envelope, checksum, lane_lengths
 from jaxlm.storage.fingerprint import fingerprint
@@ -26,6 +27,7 @@ class _Prepared:
     """What takes a sort of every table, and would dwarf the work on a short message."""
 
     def __init__(self, model: Model) -> None:
+        model = gathered(model)  # the coder runs on one device
         self._model, self.fingerprint, self.is_exact = model, fingerprint(model), is_exact(model)
 
     def predictor(self, exact: bool) -> Predictor:

@@ -7,15 +7,19 @@ so a token takes fewer attempts on average than the model has orders.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
+from jaxlm.meshes import AXIS
 from jaxlm.model import Ids
 from jaxlm.ngram.index import MISSING, Index, context_rows, take
+from jaxlm.ngram.sharded_table import ShardedTable
 from jaxlm.ngram.sums import cumulative
 from jaxlm.text.streams import PAD
 
@@ -60,17 +64,37 @@ class BackoffSampler:
 
 
 @jax.jit
-def running_sums(log_probs: Float[Array, " rows"]) -> UInt32[Array, " rows+1"]:
-    """The probability before each row. It wraps around, which leaves differences exact."""
+def running_sums(log_probs: Float[Array, " rows"] | ShardedTable) -> Any:
+    """The probability before each row, and after the last. It wraps around, which leaves
+    differences exact.
+    """
+    if isinstance(log_probs, ShardedTable):
+        return replace(log_probs.mapped(_sums_of_run), rows=len(log_probs) + 1)
     weights = jnp.round(jnp.exp(log_probs) * _ONE).astype(jnp.uint32)
     return cumulative(jnp.pad(weights, (1, 0)))
 
 
-def _pick(sums: Array, start: Array, size: Array, width: int, bits: Array) -> tuple[Array, Array]:
+def _sums_of_run(log_probs: Array, first: Array) -> Array:
+    sums = running_sums(log_probs)
+    totals, firsts = lax.all_gather((sums[-1], first), AXIS)
+    return sums[:-1] + jnp.sum(totals, where=firsts < first, dtype=jnp.uint32)
+
+
+def _pick(sums: Any, start: Array, size: Array, width: int, bits: Array) -> tuple[Array, Array]:
     """One of `size` rows, at most `width`, in proportion to its probability; and their total."""
-    base = take(sums, start)
-    mass = take(sums, start + size) - base
-    point = lax.mulhi(bits, mass)
+    if isinstance(sums, ShardedTable):
+        base, end = sums.take(jnp.stack([start, start + size]))
+    else:
+        base, end = take(sums, start), take(sums, start + size)
+    mass = end - base
+    query = start, size, base, lax.mulhi(bits, mass)
+    if isinstance(sums, ShardedTable):
+        return start + sums.summed(partial(_passed_in_run, width), *query), mass / _ONE
+    return start + _passed(width, sums, *query), mass / _ONE
+
+
+def _passed(width: int, sums: Array, start: Array, size: Array, base: Array, point: Array) -> Array:
+    """How many of the `size` sums after `start` exceed `base` by at most `point`."""
     levels = (width - 1).bit_length()
 
     def halve(level: int | Array, offset: Array) -> Array:
@@ -81,4 +105,12 @@ def _pick(sums: Array, start: Array, size: Array, width: int, bits: Array) -> tu
         return lambda: lax.fori_loop(0, levels, halve, jnp.int32(0), unroll=unroll)
 
     # Unrolled, the search is one kernel on a GPU, but takes a CPU's compiler seconds.
-    return start + lax.platform_dependent(cpu=search(False), default=search(True)), mass / _ONE
+    return lax.platform_dependent(cpu=search(False), default=search(True))
+
+
+def _passed_in_run(
+    width: int, run: Array, first: Array, start: Array, size: Array, *level: Array
+) -> Array:
+    """Each device searches the sums that it holds, so that a search takes one exchange."""
+    low, high = (jnp.clip(row - first, -1, len(run) - 1) for row in (start, start + size))
+    return _passed(width, run, low, high - low, *level)

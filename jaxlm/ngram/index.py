@@ -8,6 +8,7 @@ hash table with one bucket a row and no empty slots.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from jax import lax
 from jaxtyping import Array, Int, UInt32
 
 from jaxlm.model import Ids, last_tokens
+from jaxlm.ngram.sharded_table import ShardedTable
 from jaxlm.ngram.sums import cumulative, widest_step
 from jaxlm.text.streams import PAD
 
@@ -46,10 +48,15 @@ class Index:
     @property
     def size(self) -> Int[Array, ""]:
         """The number of real rows."""
+        if isinstance(self.starts, ShardedTable):
+            return self.starts.take(jnp.int32(len(self.starts) - 1))
         return self.starts[-1]
 
     def span(self, context: Int[Array, "*n"]) -> tuple[Int[Array, "*n"], Int[Array, "*n"]]:
         """The first row of each context, and how many it has. A missing context has none."""
+        if isinstance(self.starts, ShardedTable):
+            start, stop = self.starts.take(jnp.stack([context, context + 1]))
+            return start, stop - start
         start = take_alone(self.starts, context)
         return start, take_alone(self.starts, context + 1) - start
 
@@ -64,17 +71,21 @@ class Index:
 
         # The barriers keep XLA from repeating this arithmetic in every loop that waits on memory.
         def probe(n: int | Array, found: Array) -> Array:
-            at = _unfused(jnp.minimum(first + n * window, len(self.tokens) - window))
-            stored = jax.vmap(lambda row: lax.dynamic_slice_in_dim(self.tokens, row, window))(at)
-            rows = at[:, None] + jnp.arange(window, dtype=jnp.int32)
-            owned = (start[:, None] <= rows) & (rows < (start + size)[:, None])
-            hit = jnp.max(jnp.where(owned & (stored == token[:, None]), rows, MISSING), axis=1)
+            query = first + n * window, start, size, token
+            if isinstance(self.tokens, ShardedTable):
+                hit = MISSING + self.tokens.summed(partial(_search_run, window), *query)
+            else:
+                hit = _search(window, self.tokens, *query)
             return _unfused(jnp.maximum(found, hit))
 
         missing = jnp.full_like(first, MISSING)
-        if self.window is None:
-            return lax.fori_loop(0, jnp.diff(self.buckets).max() // window + 1, probe, missing)
-        return probe(0, missing)
+        if self.window is not None:
+            return probe(0, missing)
+        if isinstance(self.buckets, ShardedTable):
+            longest = jnp.max(self.buckets.take(bucket + 1) - first, initial=0)
+        else:
+            longest = jnp.diff(self.buckets).max()
+        return lax.fori_loop(0, longest // window + 1, probe, missing)
 
 
 def matches(
@@ -131,12 +142,14 @@ def scramble(token: Int[Array, "*n"]) -> UInt32[Array, "*n"]:
     return token.astype(jnp.uint32) * jnp.uint32(MULTIPLIER)
 
 
-def take(table: Array, row: Int[Array, "*n"]) -> Array:
+def take(table: Array | ShardedTable, row: Int[Array, "*n"]) -> Array:
     """`table[row]`, where `MISSING` reads row 0, which costs no cache miss."""
+    if isinstance(table, ShardedTable):
+        return table.take(row)
     return jnp.asarray(table).at[row].get(mode="clip", wrap_negative_indices=False)
 
 
-def take_alone(table: Array, row: Int[Array, "*n"]) -> Array:
+def take_alone(table: Array | ShardedTable, row: Int[Array, "*n"]) -> Array:
     """`take` in a loop of its own. A CPU overlaps more cache misses in so short a loop."""
     return _unfused(take(table, _unfused(row)))
 
@@ -151,6 +164,25 @@ def capacity(size: int) -> int:
 def _unfused(x: Array) -> Array:
     """A barrier to fusion on a CPU. An accelerator hides latency by itself, and gains by fusing."""
     return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
+
+
+def _search(
+    window: int, tokens: Array, at: Array, start: Array, size: Array, token: Array
+) -> Array:
+    """The row that holds `token`, among the `window` from `at` and the `size` from `start`."""
+    at = _unfused(jnp.minimum(at, len(tokens) - window))
+    stored = jax.vmap(lambda row: lax.dynamic_slice_in_dim(tokens, row, window))(at)
+    rows = at[:, None] + jnp.arange(window, dtype=jnp.int32)
+    owned = (start[:, None] <= rows) & (rows < (start + size)[:, None])
+    return jnp.max(jnp.where(owned & (stored == token[:, None]), rows, MISSING), axis=1)
+
+
+def _search_run(
+    window: int, run: Array, first: Array, at: Array, start: Array, *key: Array
+) -> Array:
+    """`_search` in one device's part of the window, counted from `MISSING`. At most one has it."""
+    hit = _search(min(window, len(run)), run, jnp.maximum(at - first, 0), start - first, *key)
+    return jnp.where(hit == MISSING, 0, first + hit - MISSING)
 
 
 def _bucket(start: Array, size: Array, token: Array) -> Array:

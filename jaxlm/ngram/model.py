@@ -10,6 +10,7 @@ from jaxlm import devices
 from jaxlm.model import Ids, is_traced
 from jaxlm.ngram.drawing import BackoffSampler, running_sums
 from jaxlm.ngram.index import MISSING, Index, context_rows, matches, take, take_alone
+from jaxlm.ngram.sharded_table import ShardedTable, filled, rows_per_device
 from jaxlm.text.streams import PAD, Alphabet
 
 
@@ -67,7 +68,10 @@ class BackoffModel:
         penalties = [jnp.zeros((), jnp.float32)]
         for n, row in reversed(list(enumerate(contexts))):
             penalties.insert(0, penalties[0] + _weight(self._log_backoffs[n], row))
-        result = self._log_probs[0] + penalties[0]
+        result = self._log_probs[0]
+        if isinstance(result, ShardedTable):
+            result = result.take(jnp.arange(len(result), dtype=jnp.int32))
+        result = result + penalties[0]
         for n, (index, row) in enumerate(zip(self._indexes, contexts, strict=True), 1):
             start, size = index.span(row)
             offsets = jnp.arange(index.width, dtype=jnp.int32)
@@ -81,13 +85,12 @@ class BackoffModel:
         if self.order == 1:
             return self
         (bigrams, *indexes), (backoffs, *others) = self._indexes, self._log_backoffs
-        start, size = bigrams.span(jnp.int32(self.alphabet.boundary))
-        offsets = jnp.arange(len(bigrams.tokens)) - start
-        tokens = jnp.where((offsets >= 0) & (offsets < size), self.alphabet.size, bigrams.tokens)
+        boundary = jnp.int32(self.alphabet.boundary)
+        tokens = filled(bigrams.tokens, *bigrams.span(boundary), self.alphabet.size)
         return replace(
             self,
             _indexes=(replace(bigrams, tokens=tokens), *indexes),
-            _log_backoffs=(jnp.asarray(backoffs).at[self.alphabet.boundary].set(0), *others),
+            _log_backoffs=(filled(backoffs, boundary, 1, 0), *others),
         )
 
     def _sampler(self) -> BackoffSampler | None:
@@ -95,7 +98,7 @@ class BackoffModel:
         if self._lopsided:
             return None
         if (sums := vars(self).get("_sums")) is None:
-            size = sum(4 * len(table) for table in self._log_probs)
+            size = sum(4 * rows_per_device(table) for table in self._log_probs)
             devices.require_memory(size, "sampling", "Free some memory, or use a smaller model.")
             sums = tuple(map(running_sums, self._log_probs))
         if not is_traced(sums):
@@ -103,5 +106,5 @@ class BackoffModel:
         return BackoffSampler(self._indexes, self._log_backoffs, sums, self.alphabet.boundary)
 
 
-def _weight(table: Float[Array, " rows"], row: Int[Array, "*n"]) -> Float[Array, "*n"]:
+def _weight(table: Array | ShardedTable, row: Int[Array, "*n"]) -> Float[Array, "*n"]:
     return jnp.where(row == MISSING, 0, take_alone(table, row))

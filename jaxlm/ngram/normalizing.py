@@ -9,6 +9,7 @@ from jaxlm import memory
 from jaxlm.errors import InputError
 from jaxlm.model import Model
 from jaxlm.ngram.model import BackoffModel
+from jaxlm.ngram.sharding import keeps_shards
 from jaxlm.ngram.tables import Rows, Table, model_of, suffix_rows, tables_of
 
 # Of the host's memory, for each n-gram.
@@ -52,6 +53,7 @@ def exact_orders(model: BackoffModel, tables: list[Table]) -> list[Order]:
     return orders
 
 
+@keeps_shards
 def normalized(model: Model) -> Model:
     """Any other kind of model sums to one as it is."""
     if not isinstance(model, BackoffModel):

@@ -7,15 +7,17 @@ import numpy as np
 
 from jaxlm.ngram.index import LAYOUT_VERSION, Index, capacity
 from jaxlm.ngram.model import BackoffModel
+from jaxlm.ngram.sharding import gathered
 from jaxlm.storage.container import Arrays, Header
 from jaxlm.text.streams import Alphabet
-from jaxlm.transfers import to_device, to_host
+from jaxlm.transfers import padded, to_host
 
 SETTINGS = ("layout", "bounds", "lopsided")
+TABLES = ("/log_probs", "/log_backoffs", "/tokens", "/starts", "/buckets")
 
 
 def encode(model: BackoffModel) -> tuple[Header, Arrays]:
-    model = jax.tree.map(to_host, model)
+    model = jax.tree.map(to_host, gathered(model))
     rows = [model.alphabet.size, *(int(index.starts[-1]) for index in model._indexes)]
     arrays: dict[str, Any] = {"1/log_probs": model._log_probs[0]}
     for n, index in enumerate(model._indexes, 1):
@@ -30,18 +32,19 @@ def encode(model: BackoffModel) -> tuple[Header, Arrays]:
 
 
 def decode(settings: Header, arrays: Arrays, alphabet: Alphabet) -> BackoffModel:
+    """With its tables on the host, for the caller to put on one device or on many."""
     if settings["layout"] != LAYOUT_VERSION:
         raise NotImplementedError(f"index layout {settings['layout']}")
     _check_shapes(settings, arrays, alphabet)
     contexts = alphabet.size
-    indexes, log_probs, log_backoffs = [], [_place(arrays.pop("1/log_probs"), contexts)], []
+    indexes, log_probs, log_backoffs = [], [_padded(arrays.pop("1/log_probs"), contexts)], []
     for n, (window, width) in enumerate(settings["bounds"], 2):
         rows = capacity(len(arrays[f"{n}/tokens"]))
-        log_backoffs.append(_place(arrays.pop(f"{n - 1}/log_backoffs"), contexts))
-        log_probs.append(_place(arrays.pop(f"{n}/log_probs"), rows))
-        tokens = _place(arrays.pop(f"{n}/tokens"), rows)
-        starts = _place(arrays.pop(f"{n}/starts"), contexts + 1)
-        buckets = _place(arrays.pop(f"{n}/buckets"), rows + 1)
+        log_backoffs.append(_padded(arrays.pop(f"{n - 1}/log_backoffs"), contexts))
+        log_probs.append(_padded(arrays.pop(f"{n}/log_probs"), rows))
+        tokens = _padded(arrays.pop(f"{n}/tokens"), rows)
+        starts = _padded(arrays.pop(f"{n}/starts"), contexts + 1)
+        buckets = _padded(arrays.pop(f"{n}/buckets"), rows + 1)
         indexes.append(Index(tokens, starts, buckets, window, width))
         contexts = rows
     lopsided = bool(settings.get("lopsided"))
@@ -54,9 +57,9 @@ def summarize(model: BackoffModel) -> Header:
     return {"order": model.order, "ngrams": sizes, "parameters": 2 * sum(sizes) - sizes[-1]}
 
 
-def _place(table: np.ndarray, size: int) -> jax.Array:
+def _padded(table: np.ndarray, size: int) -> Any:
     """Padded with its last value, so that offsets stay sorted."""
-    return to_device(table, size, table[-1] if len(table) else 0)
+    return padded(table, size, table[-1] if len(table) else 0)
 
 
 def _check_shapes(settings: Header, arrays: Arrays, alphabet: Alphabet) -> None:

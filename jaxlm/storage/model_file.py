@@ -1,13 +1,17 @@
 """One file for any model, with its tokenizer. `docs/model-file.md` describes the format."""
 
-import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from jaxlm import devices
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxlm import devices, meshes
 from jaxlm.model import Model
-from jaxlm.storage import container, kinds, tokenizers
+from jaxlm.ngram import sharding
+from jaxlm.storage import backoff, container, kinds, tokenizers
 from jaxlm.storage.atomic import PathLike
 from jaxlm.storage.container import Arrays, Header, check_known
 from jaxlm.storage.kinds import take, under
@@ -22,31 +26,34 @@ def save(path: PathLike, model: Model, tokenizer: Tokenizer, notes: Mapping[str,
     container.write(path, header, under("model", arrays) | under("tokenizer", tokenizer_arrays))
 
 
-def load(path: PathLike) -> tuple[Model, Tokenizer, dict[str, Any]]:
-    size = os.path.getsize(path) * 5 // 4
-    devices.require_memory(size, f"loading {path}", "Free some memory, or prune the model.")
-    with _opened(path) as (header, arrays, tokenizer):
-        model = kinds.decode(header["model"], take("model", arrays))
-        return model, tokenizer, dict(header["notes"])
+def load(path: PathLike, *, mesh: Mesh | None = None) -> tuple[Model, Tokenizer, dict[str, Any]]:
+    """Onto the current device; or if it is too large for that, with its n-grams over the mesh."""
+    mesh, work = meshes.flat(mesh), f"loading {path}"
+    split = sharding.outgrows(os.path.getsize(path), mesh, work)
+    header, arrays, tokenizer = _open(path)
+    if split:
+        rest = sum(arrays[name].nbytes for name in arrays if not name.endswith(backoff.TABLES))
+        remedy = "Only n-grams are split over --devices; free some memory, or use a smaller model."
+        devices.require_memory(rest * 5 // 4, work, remedy)
+    with container.decoding(path):
+        model, notes = kinds.decode(header["model"], take("model", arrays)), dict(header["notes"])
+    if split and mesh is not None:
+        return sharding.shard(model, mesh), tokenizer, notes
+    return jax.tree.map(_to_device, model), tokenizer, notes
 
 
 def load_tokenizer(path: PathLike) -> Tokenizer:
-    with _opened(path) as (_, _, tokenizer):
-        return tokenizer
+    return _open(path)[2]
 
 
-@contextlib.contextmanager
-def _opened(path: PathLike) -> Iterator[tuple[Header, Arrays, Tokenizer]]:
+def _to_device(leaf: Any) -> Any:
+    return jax.device_put(leaf, may_alias=True) if isinstance(leaf, np.ndarray) else leaf
+
+
+def _open(path: PathLike) -> tuple[Header, Arrays, Tokenizer]:
     header, arrays = container.read(path)
-    try:
+    with container.decoding(path):
         check_known("part", header, ("version", "model", "tokenizer", "notes"))
         alphabet = Alphabet(*header["model"]["alphabet"])
-        yield (
-            header,
-            arrays,
-            tokenizers.decode(header["tokenizer"], take("tokenizer", arrays), alphabet),
-        )
-    except NotImplementedError as feature:
-        raise container.newer(path, str(feature)) from None
-    except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
-        raise container.damaged(path, "its parts do not fit together") from None
+        tokenizer = tokenizers.decode(header["tokenizer"], take("tokenizer", arrays), alphabet)
+    return header, arrays, tokenizer

@@ -5,19 +5,26 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+from jax.sharding import Mesh
+
+from jaxlm import devices, meshes
 from jaxlm.errors import InputError
 from jaxlm.model import Model
+from jaxlm.ngram import sharding
 from jaxlm.storage import model_file, tokenizers
 from jaxlm.storage.arpa import reading, writing
 from jaxlm.storage.arpa.vocabulary import Tokens
 from jaxlm.storage.atomic import PathLike
 from jaxlm.storage.names import is_arpa_name, warn_if_kenlm_name
 from jaxlm.text.decoding import check_encoding, preview
-from jaxlm.text.formats import KENLM_SIGNATURE, is_model_file
-from jaxlm.text.sources import open_source
+from jaxlm.text.formats import KENLM_SIGNATURE, holds_counts, is_model_file
+from jaxlm.text.sources import Source, open_source
 from jaxlm.text.tokenizer import Tokenizer
 
 _REMEDY = "Give a model file made by `jaxlm train`, or an ARPA file."
+# A token, a probability, a back-off weight and two offsets.
+_NGRAM_BYTES = 20
 _BINARIES = {
     KENLM_SIGNATURE: "a KenLM binary file, which only KenLM reads. Give the ARPA file that "
     "build_binary made it from, or train on the same text with `jaxlm train ngram`",
@@ -29,20 +36,22 @@ _BINARIES = {
 
 
 def load(
-    path: PathLike, tokens: Tokens, encoding: str | None
+    path: PathLike, tokens: Tokens, encoding: str | None, *, mesh: Mesh | None = None
 ) -> tuple[Model, Tokenizer, dict[str, Any]]:
+    """With a mesh, n-gram tables that outgrow one device are sharded over it."""
     check_encoding(encoding)
+    mesh = meshes.flat(mesh)
     if os.path.isdir(path) or path == "-":
         raise InputError(f"{path} is a folder or standard input. {_REMEDY}")
     with open_source(os.fspath(path)) as source:
         if not is_model_file(source.head):
             _check_arpa(source.name, source.head, encoding)
-            return (*reading.read(source, tokens, encoding), {})
+            return (*_read_arpa(source, tokens, encoding, mesh), {})
         if source.path is None:
             raise InputError(
                 f"{path} is compressed or a pipe; give the model file as it was saved."
             )
-    model, tokenizer, notes = model_file.load(path)
+    model, tokenizer, notes = model_file.load(path, mesh=mesh)
     stored = tokenizers.summarize(tokenizer)
     asked = {"unit": tokens.unit or tokenizer.unit, **tokens.normalizer.settings}
     if asked.items() - stored.items() or not is_same(tokens.tokenizer or tokenizer, tokenizer):
@@ -61,7 +70,22 @@ def save(path: PathLike, model: Model, tokenizer: Tokenizer, notes: Mapping[str,
         warn_if_kenlm_name(path)
 
 
+def _read_arpa(
+    source: Source, tokens: Tokens, encoding: str | None, mesh: Mesh | None
+) -> tuple[Model, Tokenizer]:
+    """What the header declares too large for one device is indexed on the host, and sharded."""
+    if mesh is not None:
+        counts = re.findall(r"ngram\s+\d+\s*=\s*(\d{1,18})", preview(source.head, encoding))
+        if not sharding.fits_one_device(_NGRAM_BYTES * sum(map(int, counts)), mesh):
+            with jax.default_device(devices.find("cpu")):
+                model, tokenizer = reading.read(source, tokens, encoding)
+            return sharding.shard(model, mesh), tokenizer
+    return reading.read(source, tokens, encoding)
+
+
 def _check_arpa(name: str, head: bytes, encoding: str | None) -> None:
+    if holds_counts(head):
+        raise InputError(f"{name} holds counts; make a model of them with `jaxlm train ngram`.")
     for signature, what in _BINARIES.items():
         if head.startswith(signature):
             raise InputError(f"{name} is {what}.")

@@ -1,0 +1,147 @@
+import re
+import socket
+import subprocess
+import sys
+from dataclasses import replace
+from functools import cache
+
+import jax
+import numpy as np
+import pytest
+
+import jaxlm
+from jaxlm import devices, mixtures, ngram
+from jaxlm.ngram.sharding import gathered
+from jaxlm.storage import models
+from jaxlm.storage.arpa.vocabulary import Tokens
+from jaxlm.text.normalization import Normalizer
+from tests.models import ALPHABET, TOKENIZER, build
+
+# Enough n-grams to reach most devices, in tables of the size that other tests compile for.
+TRAIN, TEST = np.random.default_rng(0).integers(ALPHABET.size, size=(2, 250), dtype=np.int32)
+TRAIN[-1] = ALPHABET.boundary
+WORDS = Tokens(None, None, Normalizer(False, None))
+
+
+@cache
+def whole():
+    return ngram.estimate(ngram.count(TRAIN, ALPHABET, 3))
+
+
+def assert_same(model, other):
+    jax.tree.map(np.testing.assert_array_equal, gathered(model), other)
+
+
+def is_split(model):
+    return all(x.addressable_shards[0].data.size * 4 == x.size for x in jax.tree.leaves(model))
+
+
+@pytest.fixture
+def sharded(mesh):
+    return ngram.shard(whole(), mesh)
+
+
+def test_the_answers_are_those_of_one_device(sharded):
+    assert is_split(sharded)
+    assert (whole().sizes[1:] > np.array([1, 2]) * len(whole()._log_probs[1]) // 4).all()
+    for ask in (
+        lambda model: model.sizes,
+        lambda model: jaxlm.score_tokens(model, TEST),
+        lambda model: jaxlm.score_tokens(model._without_start(), TEST),
+        lambda model: [jaxlm.next_log_probs(model, pair) for pair in TEST[:60].reshape(-1, 2)],
+        lambda model: jaxlm.sample(model, jax.random.key(0), 100, max_length=20),
+    ):
+        np.testing.assert_array_equal(ask(sharded), ask(whole()))
+
+
+def test_no_device_holds_a_whole_table(sharded):
+    """Compiled for tables of a million rows, every array is at most one device's share."""
+    rows, share = 1 << 20, 1 << 18
+
+    def grown(table):
+        padded = jax.ShapeDtypeStruct((rows,), table.padded.dtype, sharding=table.padded.sharding)
+        return replace(table, padded=padded, rows=rows - 1) if len(table) > 200 else table
+
+    def answers(model):
+        sampler = model._sampler()
+        drawn = sampler.attempt(jax.random.key(0), sampler.start(TEST[:2]))
+        return model.log_probs(TEST), model.next_log_probs(TEST[:2]), drawn
+
+    large = jax.tree.map(grown, sharded, is_leaf=lambda node: hasattr(node, "padded"))
+    program = jax.jit(answers).lower(large).compile().as_text()
+    lengths = {int(n) for n in re.findall(r"[sfu]32\[(\d+)", program)}
+    assert share <= max(lengths) <= share + 1
+
+
+@pytest.mark.parametrize("name", ["model.jaxlm", "model.arpa"])
+def test_a_file_is_the_same_and_is_sharded_only_if_it_must_be(
+    name, sharded, mesh, tmp_path, monkeypatch
+):
+    path, other = tmp_path / name, tmp_path / f"other-{name}"
+    models.save(path, sharded, TOKENIZER, {})
+    models.save(other, whole(), TOKENIZER, {})
+    assert path.read_bytes() == other.read_bytes()
+    plain = models.load(path, WORDS, None, mesh=mesh)[0]
+    assert all(leaf.devices() == {devices.current()} for leaf in jax.tree.leaves(plain))
+
+    monkeypatch.setattr("jaxlm.ngram.sharding._least_free", lambda mesh: 4000)
+    loaded = models.load(path, WORDS, None, mesh=mesh)[0]
+    assert is_split(loaded)
+    assert_same(loaded, plain)
+    monkeypatch.setattr("jaxlm.ngram.sharding._least_free", lambda mesh: 400)
+    with pytest.raises(jaxlm.InputError, match=r"Out of memory: .* on 4 devices .* prune"):
+        models.load(path, WORDS, None, mesh=mesh)
+
+
+def test_pruning_and_mixing_keep_the_shards(sharded, mesh):
+    pruned = ngram.prune_by_entropy(sharded, size=200)
+    assert is_split(pruned)
+    assert_same(pruned, ngram.prune_by_entropy(whole(), size=200))
+
+    mixed, plain = (mixtures.mix([x, build("mle")], weights=[0.4, 0.6]) for x in (sharded, whole()))
+    assert is_split(mixed.models[0])
+    for model in mixed, ngram.shard(plain, mesh):
+        assert_same(model, plain)
+        scores = jaxlm.score_tokens(model, TEST)
+        np.testing.assert_array_equal(scores, jaxlm.score_tokens(plain, TEST))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda mesh: ngram.shard(mixtures.cache(ALPHABET, 6), mesh), "has n-gram tables"),
+        (lambda mesh: ngram.shard(jax.tree.map(np.atleast_2d, whole()), mesh), "batch"),
+        (lambda mesh: jax.jit(lambda model: ngram.shard(model, mesh))(whole()), "outside jit"),
+    ],
+)
+def test_refusals(call, message, mesh):
+    with pytest.raises(jaxlm.InputError, match=message):
+        call(mesh)
+
+
+def test_two_processes_share_the_tables(tmp_path):
+    script = """
+import sys, jax, numpy as np, jaxlm
+jax.config.update("jax_disable_most_optimizations", True)
+address, own = sys.argv[1], int(sys.argv[2])
+jax.distributed.initialize(address, 2, own, coordinator_bind_address=address)
+loaded = jaxlm.TextModel.load("model.jaxlm")
+model = jaxlm.ngram.shard(loaded.model, jax.make_mesh((2,), ("hosts",)))
+assert not any(leaf.is_fully_addressable for leaf in jax.tree.leaves(model))
+jaxlm.TextModel(model, loaded.tokenizer).save(f"{own}.jaxlm")
+np.save(f"{own}.npy", jaxlm.score_tokens(model, np.load("test.npy")))
+"""
+    jaxlm.TextModel(whole(), TOKENIZER).save(tmp_path / "model.jaxlm")
+    np.save(tmp_path / "test.npy", TEST)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        command = [sys.executable, "-c", script, f"127.0.0.1:{free.getsockname()[1]}"]
+    job = [subprocess.Popen([*command, own], cwd=tmp_path) for own in "01"]
+    try:
+        assert [process.wait(200) for process in job] == [0, 0]
+    finally:
+        for process in job:
+            process.kill()
+    for own in "01":
+        assert (tmp_path / f"{own}.jaxlm").read_bytes() == (tmp_path / "model.jaxlm").read_bytes()
+        scores = np.load(tmp_path / f"{own}.npy")
+        np.testing.assert_array_equal(scores, jaxlm.score_tokens(whole(), TEST))
