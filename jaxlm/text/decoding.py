@@ -55,25 +55,39 @@ def not_text(name: str) -> InputError:
     return InputError(f"{name} holds ids, where text is needed; give text alone.")
 
 
-def blocks(source: Source, encoding: str | None, size: int, raw: bool = False) -> Iterator[Block]:
+def blocks(
+    source: Source, encoding: str | None, size: int, raw: bool = False, line: int = 1
+) -> Iterator[Block]:
     """About `size` bytes at a time, as `decode` gives them unless they are wanted `raw`.
 
     What should be UTF-8 already is passed on unchecked, for the caller to judge line by line.
+    A source that starts at a later `line` is taken for UTF-8, and has no mark.
     """
-    parts = source.parts(size) if raw else _unified(_as_utf8(source, encoding, size))
-    line = 1
+    parts = source.parts(size)
+    if not raw:
+        parts = _unified(_as_utf8(source.name, parts, encoding) if line == 1 else parts)
     waiting: list[bytes | memoryview] = []
     for part in parts:
         if stop := part.rfind(b"\n") + 1:
             data = b"".join([*waiting, memoryview(part)[:stop]])
             yield Block(data, line)
-            line += int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+            line += _line_feeds(data)
             waiting = []
         else:  # a line can be as long as it likes, and working on it takes several times that
             source.require(8 * sum(map(len, waiting)))
         waiting.append(part[stop:])
     if rest := b"".join(waiting):
         yield Block(rest + b"\n", line)
+
+
+def count_lines(parts: Iterator[bytes]) -> int:
+    """How many lines end in these parts of UTF-8."""
+    return sum(map(_line_feeds, _unified(parts)))
+
+
+def is_utf8(head: bytes, encoding: str | None) -> bool:
+    """Whether a file that starts so is read as UTF-8."""
+    return _unmarked(head, encoding)[1] in (None, "utf-8")
 
 
 def preview(head: bytes, encoding: str | None) -> str:
@@ -120,15 +134,15 @@ def _unmarked(data: bytes, encoding: str | None) -> tuple[bytes, str | None]:
     mark = next(filter(data.startswith, _MARKS), None)
     if mark:
         return data[len(mark) :], _MARKS[mark]
-    if encoding and (name := codecs.lookup(encoding).name) in ("utf-16", "utf-32"):
+    name = encoding and codecs.lookup(encoding).name
+    if name in ("utf-16", "utf-32"):
         return data, f"{name}-le"  # piece by piece, these two insist on a mark
-    return data, encoding
+    return data, "utf-8" if name in ("utf-8", "utf-8-sig") else encoding
 
 
-def _as_utf8(source: Source, encoding: str | None, size: int) -> Iterator[bytes]:
-    parts = source.parts(size)
+def _as_utf8(name: str, parts: Iterator[bytes], encoding: str | None) -> Iterator[bytes]:
     part, encoding = _unmarked(next(parts, b""), encoding)
-    if encoding is None or codecs.lookup(encoding).name == "utf-8":
+    if encoding is None or encoding == "utf-8":
         yield part
         yield from parts
         return
@@ -138,9 +152,11 @@ def _as_utf8(source: Source, encoding: str | None, size: int) -> Iterator[bytes]
         try:
             data = decoder.decode(part, final=not following).encode()
         except UnicodeError as error:
-            raise _undecodable(source.name, line, unread + part, error, encoding) from None
+            raise _undecodable(name, line, unread + part, error, encoding) from None
         yield data
-        line += data.count(b"\n") or data.count(b"\r")
+        line += _line_feeds(_unify_line_ends(data))
+        if data.endswith(b"\r"):  # the next part may have the other half of this line's end
+            line -= (decoder.getstate()[0] + following).startswith("\n".encode(encoding))
         if not (part := following):
             return
 
@@ -154,6 +170,10 @@ def _unified(parts: Iterator[bytes]) -> Iterator[bytes]:
 
 def _unify_line_ends(data: bytes) -> bytes:
     return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
+
+
+def _line_feeds(data: bytes) -> int:
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
 
 
 def _undecodable(

@@ -7,6 +7,7 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from jaxlm.text import decoding, formats, tables
 from jaxlm.text.arrays import load_array
 from jaxlm.text.documents import Document, Records, Rejects
 from jaxlm.text.sources import files_of, open_source
+from jaxlm.text.spans import Span
 from jaxlm.text.tables import File, Row
 
 # What a part holds. Rows count for more than their text, because each is a Python object.
@@ -99,23 +101,28 @@ def read_parts(
                 yield Part(Document(source.name, data, "utf-8", first_line=line))
 
 
-def documents_of(file: File, size: int, raw: bool, beside: str | None) -> Iterator[Document]:
+def documents_of(
+    file: File, span: Span, size: int, raw: bool, beside: str | None
+) -> Iterator[Document]:
     """What `read_text` makes of a file, but plain text of more than `size` bytes comes in parts."""
-    source = file.source
+    source, whole = file.source, span == Span(span.file)
     if file.format in formats.TABLES:
         yield from (part.document for part in _record_parts(file, keep_rows=False))
     elif file.format == formats.IDS:
         yield Document(source.name, b"", None, ids=load_array(source, beside, size))
-    elif source.path and os.path.getsize(source.path) <= size:
+    elif whole and source.path and os.path.getsize(source.path) <= size:
         yield _whole(file)
     else:
         if file.encoding is None and not raw:
             decoding.check_looks_like_text(source.name, source.head)
-        blocks = decoding.blocks(source, file.encoding, min(size // 4, _PART_BYTES), raw)
-        first = next(blocks, decoding.Block(b"", 1)).data
-        # Decoding takes a mark off a first part, and this one has lost its own.
-        yield Document(source.name, first if raw else codecs.BOM_UTF8 + first, "utf-8")
-        yield from (Document(source.name, data, "utf-8", first_line=n) for data, n in blocks)
+        if not whole:
+            source.narrow(span.start, span.stop)
+        size = min(size // 4, _PART_BYTES)
+        blocks = decoding.blocks(source, file.encoding, size, raw, span.first_line)
+        for data, line in chain([next(blocks, decoding.Block(b"", span.first_line))], blocks):
+            # Decoding takes a mark off a first part, and this one has lost its own.
+            mark = codecs.BOM_UTF8 if line == 1 and not raw else b""
+            yield Document(source.name, mark + data, "utf-8", first_line=line)
 
 
 def check_options(encoding: str | None, format: str | None) -> None:

@@ -1,27 +1,29 @@
 """The files of a corpus that fall to this process, read once and a batch at a time."""
 
-import json
 import os
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, chain
-from typing import Any
+from contextlib import AbstractContextManager
+from itertools import chain
 
 import numpy as np
 
-from jaxlm import hosts
-from jaxlm.errors import InputError
-from jaxlm.text import reading
-from jaxlm.text.arrays import largest_id
+from jaxlm.text import formats, reading
+from jaxlm.text.arrays import largest_id, load_array
 from jaxlm.text.corpora import check_filled
-from jaxlm.text.decoding import not_text
+from jaxlm.text.decoding import is_utf8, not_text
 from jaxlm.text.documents import Document, Rejects
-from jaxlm.text.sources import files_of, name_of, size_of
+from jaxlm.text.sources import files_of, name_of
+from jaxlm.text.spans import Span, from_all, own_spans
+from jaxlm.text.tables import File
 
 # The most text that is held at once, and the memory that is allowed for each byte of it.
 _BATCH_BYTES = 1 << 26
 _PEAK_BYTES = 16
 # What the Python objects of a document and of a record take.
 _DOCUMENT_BYTES, _RECORD_BYTES = 1024, 64
+
+# Files or folders by what was found of them, in order.
+_Names = dict[str, dict[str, None]]
 
 
 class Share:
@@ -43,21 +45,21 @@ class Share:
         skip_bad: bool = False,
     ) -> None:
         reading.check_options(encoding, format)
-        self.beside, self.size = beside, _BATCH_BYTES
-        if memory is not None:
-            self.size = min(max(memory // _PEAK_BYTES, 1024), _BATCH_BYTES)
+        self.beside, self.size = beside, batch_bytes(memory)
         self._options = encoding, field, format
         self._listed = {named: files_of(named) for named in paths}
-        files = [(path, named) for named in paths for path in self._listed[named]]
-        owners = _owners([size_of(path) for path, _ in files])
-        self._own = [file for file, n in zip(files, owners, strict=True) if n == hosts.index()]
+        self._paths = [path for named in paths for path in self._listed[named]]
+        self._folders = [
+            None if p == named else named for named in paths for p in self._listed[named]
+        ]
         # Files that were looked into, and are to be read on from there.
-        self._begun: dict[int, Iterator[Document]] = {}
+        self._begun: dict[Span, Iterator[Document]] = {}
         # As in `read_text` and `tokenize`, each of the two steps counts the records that it skips.
         self._unread, self._uncut = Rejects(skip_bad), Rejects(skip_bad)
-        self._names: dict[str, dict[str, None]] = {
+        self._names: _Names = {
             kind: {} for kind in ("passed", "plain", "arrays", "texts", "filled")
         }
+        self._own = own_spans(self._paths, self._can_cut)
 
     def __str__(self) -> str:
         return ", ".join(map(name_of, self._listed))
@@ -69,24 +71,36 @@ class Share:
     def largest_ids(self) -> list[int]:
         """Of each array of all processes, if the corpus is arrays. Ask before the `batches`."""
         found = []
-        for n, (path, named) in enumerate(self._own):
-            documents = self._read(path, named, raw=False)
+        for span in self._own:
+            documents = self._read(span, raw=False)
             if (first := next(documents, None)) is None:
                 continue
-            if first.ids is None or not os.path.isfile(path):  # each map holds a file open
-                self._begun[n] = chain([first], documents)
+            self._note_kind(first)
+            # Arrays are opened again if they can be, because each map holds a file open.
+            if first.ids is None or not self._is_regular(span.file):
+                self._begun[span] = chain([first], documents)
             if first.ids is None:
                 break
             found.append(largest_id(first.ids))
-        return list(chain(*from_all(found)))
+        largest, names = zip(*from_all((found, self._names)), strict=True)
+        _check_unmixed(_united(names))
+        return list(chain(*largest))
+
+    def sole_array(self) -> np.ndarray | None:
+        """The map of the corpus, if that is one array which lies on the disk as it is."""
+        if len(self._paths) > 1 or not self._is_regular(0):
+            return None
+        with self._open(0) as file:
+            mapped = file and file.format == formats.IDS and file.source.path
+            return load_array(file.source) if file and mapped else None
 
     def batches(self, raw: bool) -> Iterator[list[Document]]:
         """Text, which is left undecoded if it is wanted `raw`; or else one array at a time."""
         batch: list[Document] = []
         room = self.size
-        for n, (path, named) in enumerate(self._own):
-            for document in self._begun.pop(n, None) or self._read(path, named, raw):
-                self._names["texts" if document.ids is None else "arrays"][document.name] = None
+        for span in self._own:
+            for document in self._begun.pop(span, None) or self._read(span, raw):
+                self._note_kind(document)
                 _check_unmixed(self._names)
                 size = len(document.data) + _DOCUMENT_BYTES
                 size += _RECORD_BYTES * len(document.records.places) if document.records else 0
@@ -104,10 +118,14 @@ class Share:
         self._names["filled"].update(dict.fromkeys(filled))
 
     def finish(self) -> list[int]:
-        """Give the warnings and errors of the whole corpus. Which processes had a document?"""
+        """Give the warnings and errors of the whole corpus.
+
+        Returns the processes whose stream follows padding in that of the whole corpus.
+        """
         skipped = [(each.count, each.first) for each in (self._unread, self._uncut)]
-        found, skips = zip(*from_all((self._names, skipped)), strict=True)
-        names = {kind: {n: None for each in found for n in each[kind]} for kind in self._names}
+        continues = bool(self._own and self._own[0].start)
+        found, skips, continuing = zip(*from_all((self._names, skipped, continues)), strict=True)
+        names = _united(found)
         for name in names["plain"]:
             reading.warn_of_plain_text(name)
         for named, inside in self._listed.items():
@@ -118,39 +136,47 @@ class Share:
             counts, firsts = zip(*step, strict=True)
             Rejects(True, sum(counts), next(filter(None, firsts), "")).report()
         check_filled(list(map(name_of, self._listed)), names["filled"])
-        return [process for process, each in enumerate(found) if each["texts"] or each["arrays"]]
+        readers = [n for n, each in enumerate(found) if each["texts"] or each["arrays"]]
+        return [process for process in readers[1:] if not continuing[process]]
 
-    def _read(self, path: str, named: str, raw: bool) -> Iterator[Document]:
-        folder = None if path == named else named
-        with reading.open_file(path, folder, *self._options, self._unread) as file:
+    def _note_kind(self, document: Document) -> None:
+        self._names["texts" if document.ids is None else "arrays"][document.name] = None
+
+    def _open(self, file: int) -> AbstractContextManager[File | None]:
+        path, folder = self._paths[file], self._folders[file]
+        return reading.open_file(path, folder, *self._options, self._unread)
+
+    def _is_regular(self, file: int) -> bool:
+        return self._paths[file] != "-" and os.path.isfile(self._paths[file])
+
+    def _can_cut(self, place: int) -> bool:
+        with self._open(place) as file:
+            if not (file and file.format == "text" and file.source.path):
+                return False
+            return is_utf8(file.source.head, file.encoding)
+
+    def _read(self, span: Span, raw: bool) -> Iterator[Document]:
+        path, folder = self._paths[span.file], self._folders[span.file]
+        with self._open(span.file) as file:
             if file is None:
                 self._names["passed"][path] = None
                 return
             if file.lacks_field:
                 self._names["plain"][file.source.name] = None
-            for document in reading.documents_of(file, self.size, raw, self.beside):
+            for document in reading.documents_of(file, span, self.size, raw, self.beside):
                 records = document.records and document.records._replace(rejects=self._uncut)
                 yield document._replace(folder=folder, records=records)
 
 
-def from_all(value: Any) -> list[Any]:
-    """Every process's value, in order, as JSON carries it."""
-    own = np.frombuffer(json.dumps(value).encode(), np.uint8)
-    return [json.loads(data.tobytes()) for data in hosts.gather(own)]
+def batch_bytes(memory: int | None) -> int:
+    """How much text is held at once, under a budget."""
+    return _BATCH_BYTES if memory is None else min(max(memory // _PEAK_BYTES, 1024), _BATCH_BYTES)
 
 
-def _owners(sizes: list[int]) -> list[int]:
-    """With the bytes of all files cut into equal runs, the run that holds each file's middle."""
-    if any(others != sizes for others in from_all(sizes)):
-        raise InputError(
-            "The processes see different files under the corpus's names; give each the same files."
-        )
-    weights = [size + 1 for size in sizes]
-    total, runs = sum(weights), hosts.count()
-    middles = (2 * end - size for end, size in zip(accumulate(weights), weights, strict=True))
-    return [(middle * runs - 1) // (2 * total) for middle in middles]
+def _united(found: Sequence[_Names]) -> _Names:
+    return {kind: {name: None for each in found for name in each[kind]} for kind in found[0]}
 
 
-def _check_unmixed(names: dict[str, dict[str, None]]) -> None:
+def _check_unmixed(names: _Names) -> None:
     if names["arrays"] and names["texts"]:
         raise not_text(next(iter(names["arrays"])))

@@ -19,6 +19,7 @@ class Source:
 
     def __init__(self, name: str, file: Any, path: str | None) -> None:
         self.name, self._file, self._codec = name, file, None
+        self._stop: int | None = None
         self.head = self._read(_HEAD_BYTES)
         if codec := compression.by_content(self.head):
             self._codec = codec
@@ -26,6 +27,12 @@ class Source:
             self.head = self._read(_HEAD_BYTES)
         # Where the bytes lie as they are, to be mapped or read in any order.
         self.path = path if path and not codec and os.path.isfile(path) else None
+
+    def narrow(self, start: int, stop: int | None) -> None:
+        """Have the `parts` of a source with a `path` be these bytes alone."""
+        self._file.seek(start)
+        self._stop = stop
+        self.head = self._read(_HEAD_BYTES)
 
     def parts(self, size: int) -> Iterator[bytes]:
         part = self.head + self._read(max(size - len(self.head), 0))
@@ -49,6 +56,8 @@ class Source:
             memory.require(size, f"reading {self.name}", "Use a part of it.")
 
     def _read(self, size: int) -> bytes:
+        if self._stop is not None:
+            size = min(size, self._stop - self._file.tell())
         try:
             return self._file.read(size)
         except compression.ERRORS as error:

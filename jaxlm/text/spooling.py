@@ -12,9 +12,9 @@ from jaxlm.text.corpora import tally_unknown, warn_if_unknown
 from jaxlm.text.discovery import Discovery
 from jaxlm.text.documents import Document
 from jaxlm.text.normalization import Normalizer
-from jaxlm.text.shares import Share, from_all
+from jaxlm.text.shares import Share, batch_bytes
 from jaxlm.text.spool import Spool
-from jaxlm.text.streams import PAD, PART, count_tokens, drop_pages, has_tokens
+from jaxlm.text.streams import PAD, PART, count_tokens, drop_pages, has_tokens, slabs
 from jaxlm.text.tokenizer import Stream, Tokenizer
 from jaxlm.text.vocabulary import BOUNDARY, UNKNOWN, most_frequent
 
@@ -23,10 +23,10 @@ class Spooled(NamedTuple):
     tokenizer: Tokenizer
     # Of this process's share. If it is long, a read-only map.
     stream: Stream
-    # The rest is of the whole corpus: its length without padding, the processes that had a part of
-    # it, and how often each id is used if the vocabulary was learnt from it.
+    # The rest is of the whole corpus: its length without padding, the processes whose stream
+    # follows padding in it, and how often each id is used if the vocabulary was learnt from it.
     tokens: int
-    readers: list[int]
+    breaks: list[int]
     counts: np.ndarray | None = None
 
 
@@ -43,7 +43,7 @@ def tokenize_share(
         discovery = Discovery(unit, normalizer, spool, min(share.size, PART))
         for n, batch in enumerate(share.batches(raw=False)):
             _append(spool, share, batch, discovery.encode(batch), first=n == 0)
-        readers = share.finish()
+        breaks = share.finish()
         types, type_counts, places = discovery.agree()
         tokens, ids = most_frequent(types, type_counts, min_count, max_size, ranked=ranked)
         discovery.renumber(ids[places])
@@ -52,7 +52,7 @@ def tokenize_share(
     np.add.at(counts, ids, type_counts)
     total = int(counts.sum())
     warn_if_unknown(int(counts[UNKNOWN]), total - int(counts[BOUNDARY]), str(share))
-    return Spooled(Tokenizer._of(unit, tokens, normalizer), stream, total, readers, counts)
+    return Spooled(Tokenizer._of(unit, tokens, normalizer), stream, total, breaks, counts)
 
 
 def encode_share(share: Share, tokenizer: Tokenizer) -> Spooled:
@@ -66,24 +66,35 @@ def encode_share(share: Share, tokenizer: Tokenizer) -> Spooled:
                 continue
             check_array(name, ids, alphabet)
             share.note_sizes(batch, [int(has_tokens(ids))])
-            if share.files == 1 and ids.ndim == 1 and ids.dtype == np.int32:
+            if share.files == 1 and _is_stream(ids):
                 own = ids
                 continue
             for part in chain([np.array([PAD])] if n else [], flat_parts(ids)):
                 spool.append(part)
-        readers = share.finish()
+        breaks = share.finish()
         stream = spool.array() if own is None else own
-    tallies = from_all([*tally_unknown(stream, alphabet), count_tokens(stream)])
-    unknown, words, tokens = map(sum, zip(*tallies, strict=True))
+    tallies = np.zeros(3, np.int64)
+    for slab in slabs(stream):
+        tallies += *tally_unknown(slab, alphabet), count_tokens(slab)
+    unknown, words, tokens = sum(hosts.gather(tallies), 0 * tallies).tolist()
     warn_if_unknown(unknown, words, str(share))
-    return Spooled(tokenizer, stream, tokens, readers)
+    return Spooled(tokenizer, stream, tokens, breaks)
+
+
+def set_aside(stream: Stream, beside: str | None, memory: int | None) -> Stream:
+    """A long stream that is in memory as a map."""
+    with Spool(beside, batch_bytes(memory)) as spool:
+        spool.append(stream)
+        return spool.array()
 
 
 def whole_stream(share: Share, own: Spooled) -> Stream:
     """The streams of all processes as one."""
     if hosts.count() == 1:
         return own.stream
-    breaks, sent = own.readers[1:], 0
+    if (ids := share.sole_array()) is not None and _is_stream(ids):
+        return ids
+    breaks, sent = list(own.breaks), 0
     with Spool(share.beside, share.size) as spool:
         for process, block in hosts.exchange(own.stream):
             while breaks and breaks[0] <= process:
@@ -94,6 +105,10 @@ def whole_stream(share: Share, own: Spooled) -> Stream:
                 drop_pages(own.stream[sent : (sent := sent + len(block))])
         spool.append(np.full(len(breaks), PAD))
         return spool.array()
+
+
+def _is_stream(ids: np.ndarray) -> bool:
+    return ids.ndim == 1 and ids.dtype == np.int32
 
 
 def _append(spool: Spool, share: Share, batch: list[Document], coded: Coded, first: bool) -> None:
