@@ -7,10 +7,12 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxlm import devices
 from jaxlm.errors import check_choice, check_integer, check_interval
+from jaxlm.neural.blocked import Head
 from jaxlm.neural.dropout import ByteDropout
 from jaxlm.neural.softmax import Softmax
 from jaxlm.text.streams import Alphabet
@@ -44,13 +46,15 @@ class Network(nn.Module):
 
     @nn.compact
     def __call__(
-        self, windows: Int[Array, "*n size"], training: bool = False, factored: bool = False
+        self,
+        windows: Int[Array, "*n size"],
+        training: bool = False,
+        factored: bool = False,
+        dropout_layer: Any = nn.Dropout,
     ) -> Any:
         """If `factored`, stop before the last product: give its input, weights and bias."""
         init = _INITIALIZERS[self.initializer]
-        dropout = (ByteDropout if factored else nn.Dropout)(
-            self.dropout, deterministic=not training
-        )
+        dropout = dropout_layer(self.dropout, deterministic=not training)
 
         def dense(features: int, name: str) -> nn.Dense:
             return nn.Dense(features, dtype=self.dtype, kernel_init=init, name=name)
@@ -104,7 +108,21 @@ class FeedForward(Softmax):
     def _factors(self, contexts: Int[Array, "*n size"], key: PRNGKeyArray) -> Any:
         """`x`, `weights` and `bias`, where the logits under dropout are `x @ weights.T + bias`."""
         variables, rngs = {"params": self.params}, {"dropout": key}
-        return self._network.apply(variables, contexts, training=True, factored=True, rngs=rngs)
+        return self._network.apply(
+            variables, contexts, training=True, factored=True, dropout_layer=ByteDropout, rngs=rngs
+        )
+
+    def _head(self, contexts: Int[Array, "*n size"], key: PRNGKeyArray | None) -> Head:
+        """`logits` before its last product. The features' gradient adds up in float32."""
+        variables, rngs = {"params": self.params}, None if key is None else {"dropout": key}
+        factors: Any = self._network.apply(variables, contexts, bool(rngs), True, rngs=rngs)
+        x, weights, bias = factors
+
+        def apply(features: Array, columns: tuple[Array, Array]) -> Array:
+            dtype = self._network.dtype
+            return features.astype(dtype) @ columns[0].astype(dtype) + columns[1]
+
+        return Head(Partial(apply), x.astype(jnp.float32), (weights.T, bias))
 
 
 def feed_forward(

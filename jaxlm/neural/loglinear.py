@@ -4,10 +4,12 @@ from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxlm import devices
 from jaxlm.errors import check_integer
+from jaxlm.neural.blocked import Head
 from jaxlm.neural.softmax import Softmax
 from jaxlm.text.streams import Alphabet
 
@@ -36,6 +38,15 @@ class LogLinear(Softmax):
         # Gathers that are added fuse into one loop; one gather and a sum would hold every row.
         rows = (self.weights[j, contexts[..., j]] for j in range(self.context_size))
         return sum(rows, start=self.bias)
+
+    def _block_width(self, examples: int) -> int:
+        """Blocks read every weight, so they pay only when the logits outnumber those."""
+        size = self.alphabet.size
+        return super()._block_width(examples) if examples * size > self.weights.size else size
+
+    def _head(self, contexts: Int[Array, "*n size"], key: PRNGKeyArray | None) -> Head:
+        """The whole model is one layer."""
+        return Head(Partial(lambda contexts, _, part: part.logits(contexts), contexts), (), self)
 
 
 def log_linear(alphabet: Alphabet, *, context: int = 3) -> LogLinear:

@@ -4,10 +4,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxlm.model import Ids, last_tokens
-from jaxlm.neural.windows import examples, forget_earlier
+from jaxlm.neural import blocked
+from jaxlm.neural.windows import Examples, examples, forget_earlier
 from jaxlm.text.streams import PAD
 
 
@@ -25,6 +26,21 @@ class Softmax:
         """The distribution of the token after `context`."""
         window = forget_earlier(last_tokens(context, self.context_size), self.alphabet.boundary)
         return jax.nn.log_softmax(self.logits(window))
+
+    def _block_width(self: Any, examples: int) -> int:
+        return blocked.block_width(examples, self.alphabet.size)
+
+
+def total_log_prob(model: Any, batch: Examples, key: PRNGKeyArray | None) -> Float[Array, ""]:
+    """The sum of the log-probabilities of the real targets. A key turns dropout on."""
+    if logits_held(model, batch.targets.size) < model.alphabet.size:
+        return blocked.total_log_prob(model._head(batch.contexts, key), batch.targets)
+    return target_log_probs(model.logits(batch.contexts, key), batch.targets).sum()
+
+
+def logits_held(model: Any, examples: int) -> int:
+    """By `total_log_prob`, for each example. A user's own model gives its logits only whole."""
+    return model._block_width(examples) if hasattr(model, "_head") else model.alphabet.size
 
 
 @jax.custom_jvp

@@ -1,0 +1,68 @@
+from functools import partial
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+from jaxlm import PAD, Alphabet, memory, meshes, neural
+from jaxlm.neural import blocked, steps
+from jaxlm.neural.recipe import make_optimizer
+from jaxlm.neural.updates import choose_step, plan
+from jaxlm.neural.windows import Examples
+from tests.models import STREAM, build
+
+KEY = jax.random.key(0)
+WORDS = Alphabet(250_000)
+
+
+def ids(*shape):
+    return jax.ShapeDtypeStruct(shape, np.int32)
+
+
+def working_bytes(function, *shapes):
+    return jax.jit(function).lower(*shapes).compile().memory_analysis().temp_size_in_bytes
+
+
+def make_mlp():
+    return neural.feed_forward(KEY, WORDS, embedding=8, hidden=8)
+
+
+@pytest.mark.parametrize("name", ["mlp", "loglinear"])
+def test_blocks_give_the_same_loss_and_gradient(name, monkeypatch):
+    """With dropout, padding, and a last block that overlaps."""
+    model = build(name)
+    batch = neural.examples(model, np.append(STREAM, np.int32([PAD, PAD])))
+
+    @jax.jit
+    def both(model):
+        whole = jax.value_and_grad(neural.loss)(model, batch, KEY)
+        monkeypatch.setattr(blocked, "block_width", lambda examples, vocabulary: 4)
+        return whole, jax.value_and_grad(neural.loss)(model, batch, KEY)
+
+    assert "while" in both.lower(model).as_text()
+    chex.assert_trees_all_close(*both(model), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("make", "size", "shared"),
+    [
+        (make_mlp, 4096, True),
+        (partial(neural.log_linear, Alphabet(8192), context=1), 1 << 17, False),
+    ],
+)
+def test_a_step_holds_a_small_part_of_the_logits(make, size, shared, mesh, monkeypatch):
+    model, row = jax.eval_shape(make), meshes.flat(mesh) if shared else None
+    recipe = neural.Recipe(batch_size=size, optimizer="sgd", weight_decay=None)
+    state = jax.eval_shape(make_optimizer(recipe, 10).init, model)
+    step = choose_step(model, None, recipe, 10, row)
+    batch = Examples(ids(size, model.context_size), ids(size))
+    logits = 4 * size * model.alphabet.size
+    assert working_bytes(step, model, state, batch, KEY) < logits / (64 if shared else 3)
+    monkeypatch.setattr(memory, "_free_on_host", lambda: logits)
+    assert plan(model, size, recipe)
+
+
+def test_held_out_text_is_scored_in_smaller_batches():
+    score = partial(steps.stream_loss, batch_size=4096)
+    assert working_bytes(score, jax.eval_shape(make_mlp), ids(10_000)) < 4 * 4096 * WORDS.size / 32
