@@ -42,6 +42,7 @@ def train_loglinear(
     context: Context = 3,
     training: RowTraining,
     device: options.Device = "auto",
+    cluster: options.Cluster,
     as_json: options.Json = False,
 ) -> None:
     """Train a log-linear model: a row of weights for each token at each place of the context."""
@@ -51,4 +52,5 @@ def train_loglinear(
 
         return log_linear(alphabet, context=context)
 
-    train_and_save(make, corpus, out, valid, tokens, vocabulary, reading, training, device, as_json)
+    groups = tokens, vocabulary, reading, training, device, cluster
+    train_and_save(make, corpus, out, valid, *groups, as_json)

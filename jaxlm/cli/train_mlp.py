@@ -34,6 +34,7 @@ def train_mlp(
     ] = None,
     training: Training,
     device: options.Device = "auto",
+    cluster: options.Cluster,
     as_json: options.Json = False,
 ) -> None:
     """Train a feed-forward network."""
@@ -54,5 +55,5 @@ def train_mlp(
             dtype=dtype,
         )
 
-    groups = tokens, vocabulary, reading, training
-    train_and_save(make, corpus, out, valid, *groups, device, as_json, negatives=negatives)
+    groups = tokens, vocabulary, reading, training, device, cluster
+    train_and_save(make, corpus, out, valid, *groups, as_json, negatives=negatives)

@@ -12,7 +12,7 @@ import jaxlm
 from jaxlm.cli import models, options
 from jaxlm.cli.corpus import input_paths, read_training_data
 from jaxlm.cli.output import note, print_record, progress_bar
-from jaxlm.cli.runtime import start_jax
+from jaxlm.cli.runtime import start_cluster
 from jaxlm.errors import check_choice, check_integer
 from jaxlm.limits import MAX_SEED
 from jaxlm.storage.atomic import check_writable
@@ -71,6 +71,7 @@ def train_and_save(
     reading: options.Reading,
     training: Training,
     device: str,
+    cluster: options.Cluster,
     as_json: bool,
     **more_settings: Any,
 ) -> None:
@@ -78,37 +79,40 @@ def train_and_save(
     check_integer("--seed", training.seed, 0, MAX_SEED)
     settings = training.settings() | more_settings
     inputs = input_paths(corpus, valid, vocabulary.vocab)
-    models.check_output(out, inputs, arpa=False)
-    if training.plot is not None:
-        check_writable(training.plot, [*inputs, out])
-    device = start_jax(device)
+    device, mesh = start_cluster(device, cluster)
     import jax
 
-    from jaxlm import neural
+    from jaxlm import hosts, neural
     from jaxlm.neural.recipe import checked
     from jaxlm.neural.updates import plan
 
+    plot = training.plot if hosts.is_first() else None
+    models.check_output(out, inputs, arpa=False)
+    if plot is not None:
+        check_writable(plot, [*inputs, out])
     recipe = neural.Recipe(**settings)
     checked(recipe)
     with progress_bar() as show:
         show("reading", 0, 1)
-        data = read_training_data(corpus, valid, reading, tokens, vocabulary)
+        data = read_training_data(corpus, valid, reading, tokens, vocabulary, beside=out)
         init_key, train_key = jax.random.split(jax.random.key(training.seed))
         start = partial(make, init_key, data.tokenizer.alphabet)
-        plan(jax.eval_shape(start), len(data.stream), recipe, made=False)
+        plan(jax.eval_shape(start), len(data.stream), recipe, made=False, mesh=mesh)
         show("compiling", 0, 1)
         report = _reporter(show, training.epochs)
-        run = neural.train(start(), data.stream, train_key, recipe, data.valid, report=report)
+        run = neural.train(
+            start(), data.stream, train_key, recipe, data.valid, report=report, mesh=mesh
+        )
     notes = {"training_tokens": data.tokens, **settings, "seed": training.seed}
     notes |= {"epochs_run": int(run.epochs), "best_epoch": int(run.best_epoch)}
     if data.valid is not None:
         notes["valid_perplexity"] = _exp(float(run.valid_loss[run.best_epoch - 1]))
     text_model = jaxlm.TextModel(run.model, data.tokenizer, notes)
     models.save(text_model, out, tokens)
-    if training.plot is not None:
+    if plot is not None:
         from jaxlm.cli.plots import plot_history
 
-        plot_history(run, training.plot)
+        plot_history(run, plot)
     print_record(models.describe(text_model, out) | {"device": device}, as_json)
 
 

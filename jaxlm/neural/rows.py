@@ -1,4 +1,7 @@
-"""Steps of a log-linear model that cost only the rows which the batch reads."""
+"""Steps of a log-linear model that cost only the rows which the batch reads.
+
+On a mesh, only those rows' gradients cross between devices, and each device writes them all.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -7,10 +10,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxlm.neural import replicas
 from jaxlm.neural.loglinear import LogLinear
-from jaxlm.neural.steps import cross_entropy, step
+from jaxlm.neural.steps import cross_entropy, descend, loss
 from jaxlm.neural.windows import Examples
 from jaxlm.text.streams import PAD
 
@@ -21,12 +26,13 @@ def lazy_step(
     batch: Examples,
     key: PRNGKeyArray | None,
     optimizer: optax.GradientTransformation,
+    mesh: Mesh | None = None,
 ) -> tuple[LogLinear, Any, Float[Array, ""]]:
     """`step` on the small model that the batch's rows make, with their share of the state.
 
     The other rows wait: they neither decay nor coast on their momentum.
     """
-    size = model.alphabet.size
+    size, batch = model.alphabet.size, replicas.whole(batch, mesh)
     distinct = partial(
         jnp.unique, size=min(len(batch.targets), size), fill_value=size, return_inverse=True
     )
@@ -41,9 +47,10 @@ def lazy_step(
     def write(whole: Array, part: Array) -> Array:
         return whole.at[rows].set(part, mode="drop") if whole.ndim == 3 else part
 
-    part, part_state = jax.tree.map(read, (model, state))
-    batch = batch._replace(contexts=renumbered)
-    part, part_state, value = step(part, part_state, batch, key, optimizer)
+    part, part_state = replicas.whole(jax.tree.map(read, (model, state)), mesh)
+    batch = batch._replace(contexts=replicas.whole(renumbered, mesh))
+    after = descend(replicas.in_parallel(loss, mesh), part, part_state, batch, key, optimizer)
+    part, part_state, value = replicas.whole(after, mesh)
     model, state = jax.tree.map(write, (model, state), (part, part_state))
     return model, state, value
 
@@ -54,12 +61,15 @@ def plain_step(
     batch: Examples,
     key: PRNGKeyArray | None,
     optimizer: optax.GradientTransformation,
+    mesh: Mesh | None = None,
 ) -> tuple[LogLinear, Any, Float[Array, ""]]:
     """`step` for an optimiser that only scales the gradient, so that updates add up.
 
     Each row that an example reads has the gradient of its logits, and gets it without a copy.
     """
-    value, slopes = jax.value_and_grad(cross_entropy)(model.logits(batch.contexts), batch.targets)
+    contexts, targets = replicas.split(batch, mesh)
+    value, slopes = jax.value_and_grad(cross_entropy)(model.logits(contexts), targets)
+    slopes, batch = replicas.whole((slopes, batch), mesh)
     updates, state = optimizer.update(slopes, state)
     weights = model.weights
     for place, tokens in enumerate(batch.contexts.T):

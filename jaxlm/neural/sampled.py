@@ -6,23 +6,21 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxlm.model import Ids
 from jaxlm.neural.feedforward import FeedForward
 from jaxlm.neural.windows import Examples
 from jaxlm.text.streams import PAD
 
 
-def inclusion(stream: Ids, vocabulary: int, negatives: int) -> Float[Array, " vocabulary"]:
+def inclusion(counts: Float[Array, " vocabulary"], negatives: int) -> Float[Array, " vocabulary"]:
     """Each token's chance to be drawn: min(1, c · weight), with the c that sums to `negatives`.
 
     A weight is count^0.75 plus an eighth of the mean, so that unseen tokens are pushed down too.
     """
-    counts = jnp.zeros(vocabulary, jnp.int32).at[stream].add(1, wrap_negative_indices=False)
     weights = counts**0.75
     weights += weights.mean() / 8
     # If the k heaviest are certain, the others share what is left; the right k gives the most.
     rest = jnp.cumsum(jnp.sort(weights))[::-1]
-    return jnp.minimum(weights * jnp.max((negatives - jnp.arange(vocabulary)) / rest), 1)
+    return jnp.minimum(weights * jnp.max((negatives - jnp.arange(len(counts))) / rest), 1)
 
 
 def draw(

@@ -7,11 +7,14 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxlm import devices
 from jaxlm.model import Ids, Model
-from jaxlm.neural.softmax import target_log_probs
+from jaxlm.neural import replicas
+from jaxlm.neural.blocked import scoring_batch
+from jaxlm.neural.softmax import target_log_probs, total_log_prob
 from jaxlm.neural.windows import Examples, examples_at
 from jaxlm.text.streams import PAD
 
@@ -28,7 +31,8 @@ M = TypeVar("M", bound=Trainable)
 
 def loss(model: Trainable, batch: Examples, key: PRNGKeyArray | None = None) -> Float[Array, ""]:
     """The mean cross-entropy of the real targets, in nats. A key turns dropout on."""
-    return cross_entropy(model.logits(batch.contexts, key), batch.targets)
+    total = total_log_prob(model, batch, key)
+    return -total / jnp.maximum(jnp.count_nonzero(batch.targets != PAD), 1)
 
 
 def cross_entropy(
@@ -95,14 +99,17 @@ def scan_steps(
     return model, state, losses
 
 
-def stream_loss(model: Trainable, stream: Ids, batch_size: int) -> Float[Array, ""]:
-    """The mean cross-entropy of a stream, holding one batch of logits at a time."""
+def stream_loss(
+    model: Trainable, stream: Ids, batch_size: int, mesh: Mesh | None = None
+) -> Float[Array, ""]:
+    """The mean cross-entropy of a stream, holding at most one batch of logits."""
     stream = jnp.asarray(stream)
 
     def total(positions: Array) -> Array:
-        contexts, targets = examples_at(model, stream, positions)
+        contexts, targets = examples_at(model, stream, replicas.split(positions, mesh))
         return target_log_probs(model.logits(contexts), targets).sum()
 
+    batch_size = scoring_batch(int(batch_size), model.alphabet.size)
     totals = jax.lax.map(total, in_batches(jnp.arange(len(stream)), batch_size))
     return -totals.sum() / jnp.count_nonzero(stream != PAD)
 

@@ -27,7 +27,7 @@ def test_train_loglinear():
 def test_flags_reach_the_recipe(flags, expected, monkeypatch):
     recipes = []
 
-    def train(model, stream, key, recipe, valid, report):
+    def train(model, stream, key, recipe, valid, **_):
         recipes.append(recipe)
         raise SystemExit
 

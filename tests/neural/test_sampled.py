@@ -16,8 +16,8 @@ def network(**settings):
 
 
 def test_tokens_are_drawn_once_with_their_chances():
-    stream = np.repeat([0, 2, 3, PAD], [16, 625, 81, 50])  # weights of 12, 4, 129, 31 and 4
-    chances = jax.jit(inclusion, static_argnums=(1, 2))(stream, 5, 3)
+    counts = np.float32([16, 0, 625, 81, 0])  # weights of 12, 4, 129, 31 and 4
+    chances = jax.jit(inclusion, static_argnums=1)(counts, 3)
     np.testing.assert_allclose(chances, [0.6, 0.2, 1, 1, 0.2], rtol=1e-5)
     many = jax.jit(jax.vmap(lambda key: draw(key, chances, 3)))
     drawn = np.asarray(many(jax.random.split(KEY, 4000)))

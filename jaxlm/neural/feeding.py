@@ -1,0 +1,77 @@
+"""Bring a stream to the devices: a short one once, a long one round by round."""
+
+from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxlm import devices
+from jaxlm.neural import replicas
+from jaxlm.neural.rounds import Rounds, deal, shuffle
+from jaxlm.text import streams
+from jaxlm.text.streams import PAD, Alphabet
+from jaxlm.transfers import checked_corpus
+
+
+def checked_stream(stream: Any, alphabet: Alphabet) -> Int[np.ndarray | Array, " tokens"]:
+    """`checked_corpus`, except that ids of any width stay as they are: a copy might not fit."""
+    flat = isinstance(stream, np.ndarray) and stream.ndim == 1 and stream.dtype.kind in "iu"
+    if not (flat and streams.has_tokens(stream)):
+        return checked_corpus(stream, alphabet)
+    streams.check_ids(stream, alphabet)
+    return stream
+
+
+def count_ids(stream: Any, vocabulary: int) -> Float[np.ndarray, " vocabulary"]:
+    counts = np.zeros(vocabulary, np.int64)
+    for _, part in streams.parts(np.asarray(stream)):
+        counts += np.bincount(part - PAD, minlength=vocabulary + 1)[1:]
+    return counts.astype(np.float32)
+
+
+def feed(
+    stream: Any, rounds: Rounds, context: int, key: PRNGKeyArray, first: int, mesh: Mesh | None
+) -> Generator[tuple[Array, Array, Array], None, None]:
+    """Each round's tokens, batches of positions in those, and keys, from the run's round `first`.
+
+    A thread reads the next round, and sends it to the devices, while this one is trained on.
+    """
+    shared_key, starts = replicas.place(key, mesh), None
+    if rounds.count == 1:
+        tokens = replicas.place(stream.astype(np.int32, copy=False), mesh)
+        for epoch in count(first):
+            yield tokens, *shuffle(rounds, shared_key, epoch, 0, starts)
+
+    stream, device = np.asarray(stream), devices.current()
+    starts = replicas.place(context + (context + rounds.block) * np.arange(rounds.blocks), mesh)
+
+    def blocks(number: int) -> list[int]:  # not on the thread, where it would wait for training
+        return deal(rounds, key, *divmod(number, rounds.count)).tolist()
+
+    def fetch(blocks: list[int]) -> Array:
+        with jax.default_device(device):
+            return replicas.place(read_blocks(stream, blocks, rounds.block, context), mesh)
+
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(fetch, blocks(first))
+        for number in count(first):
+            tokens, coming = coming.result(), pool.submit(fetch, blocks(number + 1))
+            yield tokens, *shuffle(rounds, shared_key, *divmod(number, rounds.count), starts)
+
+
+def read_blocks(
+    stream: np.ndarray, blocks: list[int], size: int, context: int
+) -> Int[np.ndarray, " tokens"]:
+    """The blocks end to end, each behind the `context` tokens that precede it."""
+    rows = np.full((len(blocks), context + size), PAD, np.int32)
+    for row, block in zip(rows, blocks, strict=True):
+        start = block * size - context
+        part = stream[max(start, 0) : start + len(row)]
+        row[max(-start, 0) :][: len(part)] = part
+        streams.drop_pages(part)
+    return rows.ravel()
