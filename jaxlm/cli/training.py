@@ -1,9 +1,11 @@
 """What `jaxlm train mlp` and `jaxlm train loglinear` share: their options, and the run."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 from typer import Option
@@ -13,7 +15,7 @@ from jaxlm.cli import models, options
 from jaxlm.cli.corpus import input_paths, read_training_data
 from jaxlm.cli.output import note, print_record, progress_bar
 from jaxlm.cli.runtime import start_cluster
-from jaxlm.errors import check_choice, check_integer
+from jaxlm.errors import InputError, check_choice, check_integer
 from jaxlm.limits import MAX_SEED
 from jaxlm.storage.atomic import check_writable
 
@@ -50,11 +52,18 @@ class Training:
     ] = 3
     seed: options.Seed = 0
     plot: Annotated[str | None, Option(metavar="PNG", help="Draw the loss history.")] = None
+    checkpoint: Annotated[
+        str | None, Option(metavar="DIR", help="Save the run here. The same command resumes it.")
+    ] = None
+    checkpoint_every: Annotated[
+        float | None, Option(metavar="SECONDS", help="Between saves.  [default: about 60]")
+    ] = None
 
     def settings(self) -> dict[str, Any]:
         """The arguments of a `Recipe`."""
         check_choice("--optimizer", self.optimizer, self.RATES)
-        settings = {name: x for name, x in vars(self).items() if name not in ("seed", "plot")}
+        others = "seed", "plot", "checkpoint", "checkpoint_every"
+        settings = {name: x for name, x in vars(self).items() if name not in others}
         for name, defaults in ("learning_rate", self.RATES), ("weight_decay", self.DECAYS):
             if settings[name] is None:
                 settings[name] = defaults[self.optimizer]
@@ -84,6 +93,7 @@ def train_and_save(
 
     from jaxlm import hosts, neural
     from jaxlm.neural.recipe import checked
+    from jaxlm.neural.training import check_saving
     from jaxlm.neural.updates import plan
 
     plot = training.plot if hosts.is_first() else None
@@ -92,28 +102,59 @@ def train_and_save(
         check_writable(plot, [*inputs, out])
     recipe = neural.Recipe(**settings)
     checked(recipe)
-    with progress_bar() as show:
+    check_saving(training.checkpoint, training.checkpoint_every)
+    folder = training.checkpoint if hosts.is_first() else None
+    if folder is not None:
+        _check_folder(folder, inputs, [out, plot or out])
+    with _resumable(folder), progress_bar() as show:
         show("reading", 0, 1)
         data = read_training_data(corpus, valid, reading, tokens, vocabulary, beside=out)
         init_key, train_key = jax.random.split(jax.random.key(training.seed))
         start = partial(make, init_key, data.tokenizer.alphabet)
         plan(jax.eval_shape(start), len(data.stream), recipe, made=False, mesh=mesh)
         show("compiling", 0, 1)
-        report = _reporter(show, training.epochs)
         run = neural.train(
-            start(), data.stream, train_key, recipe, data.valid, report=report, mesh=mesh
-        )
+            start(), data.stream, train_key, recipe, data.valid,
+            report=_reporter(show, training.epochs), mesh=mesh,
+            checkpoint=training.checkpoint, checkpoint_every=training.checkpoint_every,
+        )  # fmt: skip
     notes = {"training_tokens": data.tokens, **settings, "seed": training.seed}
     notes |= {"epochs_run": int(run.epochs), "best_epoch": int(run.best_epoch)}
     if data.valid is not None:
         notes["valid_perplexity"] = _exp(float(run.valid_loss[run.best_epoch - 1]))
     text_model = jaxlm.TextModel(run.model, data.tokenizer, notes)
-    models.save(text_model, out, tokens)
-    if plot is not None:
-        from jaxlm.cli.plots import plot_history
+    with _resumable(folder):
+        models.save(text_model, out, tokens)
+        if plot is not None:
+            from jaxlm.cli.plots import plot_history
 
-        plot_history(run, plot)
+            plot_history(run, plot)
     print_record(models.describe(text_model, out) | {"device": device}, as_json)
+
+
+def _check_folder(folder: str, inputs: list[str], outputs: list[str]) -> None:
+    """Before the corpus is read. Inside a corpus's folder, checkpoints would become its text."""
+    from jaxlm.neural.checkpoints import last_step
+
+    step, place = last_step(folder), Path(folder).resolve()
+    for path in *inputs, *outputs:
+        if place.is_relative_to(Path(path).resolve()):
+            raise InputError(f"--checkpoint {folder} lies at or in {path}; name another folder.")
+    if step is not None:
+        note(f"Found a checkpoint of step {step:,} in {folder}.")
+
+
+@contextlib.contextmanager
+def _resumable(folder: str | None) -> Iterator[None]:
+    """After Ctrl-C or SIGTERM, say how to go on."""
+    from jaxlm.neural.checkpoints import last_step
+
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        if folder is not None and (step := last_step(folder)) is not None:
+            note(f"Stopped. Step {step:,} is saved in {folder}; run the same command to resume.")
+        raise
 
 
 def _reporter(

@@ -1,21 +1,26 @@
 """Training as the host watches it: in calls of a few seconds, between which it can stop."""
 
+import math
+import os
 from collections.abc import Callable, Generator
-from contextlib import closing
+from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxlm import hosts, meshes
-from jaxlm.errors import InputError, check_integer
+from jaxlm.errors import InputError, check_integer, check_interval
 from jaxlm.limits import check_tokens
 from jaxlm.model import is_traced
-from jaxlm.neural import epochs, feeding, replicas
+from jaxlm.neural import epochs, feeding, identity, replicas
 from jaxlm.neural.epochs import Run
 from jaxlm.neural.recipe import Recipe, checked
 from jaxlm.neural.rounds import Rounds
+from jaxlm.neural.saving import saving
 from jaxlm.neural.steps import M
 from jaxlm.neural.updates import HISTORY, plan
 from jaxlm.transfers import checked_corpus
@@ -51,17 +56,21 @@ def train(
     *,
     report: Callable[[Progress], object] | None = None,
     mesh: Any = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint_every: float | None = None,
 ) -> Run[M]:
     """Train on a stream, in a new order each epoch. It may be an `np.memmap` of any length.
 
     With a validation stream, the result holds the model of the best epoch; without, of the last.
     A loss that stops being finite raises an error that names the step. The devices of a `mesh`
-    share each batch.
+    share each batch. The run is saved in the folder `checkpoint`, once in `checkpoint_every`
+    seconds and on Ctrl-C or SIGTERM, and the same call resumes it.
     """
     recipe = recipe or Recipe()
     if is_traced((model, stream, key, recipe, valid)):
         raise InputError("train watches from the host; under jit or vmap, call train_pure.")
     recipe, mesh = checked(recipe), meshes.flat(mesh)
+    check_saving(checkpoint, checkpoint_every)
     stream = feeding.checked_stream(stream, model.alphabet)
     if valid is not None:
         check_tokens(np.size(valid))
@@ -71,14 +80,31 @@ def train(
     per_call = plan(model, len(stream), recipe, mesh=mesh)
 
     sums = np.zeros(-(-rounds.steps_per_epoch // _steps_per_entry(rounds)), np.float32)
-    model = replicas.place(model, mesh)
-    now = State(*epochs.start(model, recipe, rounds, len(sums), mesh), sums, 0)
-    hosts.wait()  # each has read its stream, at its own pace
-    with closing(_calls(now, stream, key, recipe, valid, rounds, per_call, mesh)) as calls:
-        for now, progress in calls:  # noqa: B007
-            if report:
-                report(progress)
-    return replicas.local(now.run, mesh)
+    with ExitStack() as stack:
+        if mesh is not None:
+            stack.enter_context(jax.set_mesh(None))  # one that the caller has set would clash
+        start = epochs.start(replicas.place(model, mesh), recipe, rounds, len(sums), mesh)
+        now, saver = State(*start, sums, 0), None
+        if checkpoint is not None:
+            describe = partial(identity.describe, model, stream, key, recipe, valid)
+            saver = stack.enter_context(saving(os.fspath(checkpoint), checkpoint_every, describe))
+            now = saver.resume(now, mesh)
+        with closing(_calls(now, stream, key, recipe, valid, rounds, per_call, mesh)) as calls:
+            for now, progress in calls:
+                if report:
+                    report(progress)
+                if saver and saver.stops(now):
+                    break
+        if saver:
+            saver.save(now)
+        return replicas.local(now.run, mesh)
+
+
+def check_saving(checkpoint: object, every: float | None) -> None:
+    if every is not None:
+        check_interval("The time between checkpoints", every, 0, math.inf, "[)")
+        if checkpoint is None:
+            raise InputError("A time between checkpoints needs a checkpoint folder; name one.")
 
 
 def _calls(
@@ -101,6 +127,8 @@ def _calls(
     with closing(feed):
         while epochs.continues(run, recipe):
             batches = next(feed)
+            if mesh is not None:
+                hosts.wait()  # each has read its stream, at its own pace
             for first in range(step % rounds.steps, rounds.steps, per_call):
                 size = min(per_call, rounds.steps - first)
                 model, state, values = epochs.advance(
