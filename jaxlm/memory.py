@@ -1,6 +1,7 @@
 """Refuse work that cannot fit. Linux would grant the memory, then kill us without a word."""
 
 import contextlib
+import ctypes
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,6 +27,12 @@ def require(size: int, work: str, remedy: str, free: int | None = None) -> None:
 
 def free() -> int:
     return _free_on_host()
+
+
+def release() -> None:
+    """Hand back what glibc keeps of freed arrays, which may be as much again as is in use."""
+    if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+        library.malloc_trim(0)
 
 
 def peak_on_host() -> int:

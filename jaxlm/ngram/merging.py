@@ -68,6 +68,7 @@ def counts_of(tally: Tally, alphabet: Alphabet) -> Counts:
                 for level, whole in zip(counts._levels, large, strict=True)
             )
             counts = replace(counts, _levels=tuple(levels))
+    memory.release()
     return counts if home == devices.current() else jax.device_put(counts, home)
 
 
@@ -78,6 +79,7 @@ def _tables(tally: Tally, alphabet: Alphabet) -> Iterator[tuple[Rows, Index]]:
         run = tally.runs.pop(0)
         contexts, tokens, counts = run.contexts.copy(), run.tokens, _remainders(run.counts)
         del run
+        memory.release()
         suffixes = suffix_rows(indexes[-1] if indexes else None, suffixes, contexts, tokens)
         no_weights = np.broadcast_to(np.float32(0), len(tokens))
         indexes.append(index_of(Table(contexts, tokens, no_weights, no_weights), indexes, alphabet))

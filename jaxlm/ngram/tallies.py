@@ -87,6 +87,7 @@ def merged(tallies: Sequence[Tally]) -> Tally:
     while tallies[0].runs:
         run, rows = _merge([tally.runs.pop(0) for tally in tallies], rows)
         runs.append(run)
+        memory.release()
     return Tally(unigrams, runs)
 
 
