@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from statistics import fmean
 
 from benchmarks.report import series
 from benchmarks.report.series import Row
@@ -84,7 +85,7 @@ def _measurement(row: Row, several: bool) -> dict[str, str]:
     if row.baseline and row.baseline is not m:
         speed_up = f"{figure(m.rate / row.baseline.rate)} times {m.baseline}"
     transfer = (m.typical("to_device") or 0) + (m.typical("to_host") or 0)
-    ngrams = m.details.get("ngrams")
+    ngrams, loads = m.details.get("ngrams"), m.details.get("loads") or []
     return cells | {
         "Speed-up": speed_up,
         "Of limit": f"{m.floor * m.rate:.0%} of {m.details.get('limit', 'it')}" if m.floor else "",
@@ -95,4 +96,6 @@ def _measurement(row: Row, several: bool) -> dict[str, str]:
         "Memory": scaled("B", peak if (peak := m.typical("peak_bytes") or 0) >= 1e6 else None),
         "File": scaled("B", m.details.get("file_bytes")),
         "N-grams": scaled("", sum(ngrams)).strip() if isinstance(ngrams, list) else "",
+        "Exchanged": scaled("B", m.details.get("exchanged_bytes")),
+        "Busiest device": f"{max(loads) / fmean(loads):.2f} times the mean" if loads[1:] else "",
     }
