@@ -80,7 +80,8 @@ def _joined(table: Array) -> np.ndarray:
     for shard in table.addressable_shards:
         result[shard.index] = to_host(shard.data)
     if not table.is_fully_addressable:
-        for device, rows in table.sharding.devices_indices_map(table.shape).items():
+        places: Any = table.sharding.devices_indices_map(table.shape)
+        for device, rows in places.items():
             own = result[rows] if device.process_index == hosts.index() else result[:0]
             result[rows] = hosts.gather(own)[device.process_index]
     return result

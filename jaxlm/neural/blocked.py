@@ -75,7 +75,7 @@ def _(primals: tuple[Head, Array], tangents: tuple[Head, Any]) -> tuple[Array, A
     zeros = optax.tree.zeros_like((head.features, head.columns))
     slopes, _ = lax.scan(add, zeros, starts, reverse=True)
     terms = jax.tree.map(lambda x, y: jnp.sum(x * y), slopes, (change.features, change.columns))
-    return total, sum(jax.tree.leaves(terms))
+    return total, optax.tree.sum(terms)
 
 
 def _most_logits() -> int:

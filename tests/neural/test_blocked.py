@@ -40,7 +40,7 @@ def test_blocks_give_the_same_loss_and_gradient(name, monkeypatch):
         monkeypatch.setattr(blocked, "block_width", lambda examples, vocabulary: 4)
         return whole, jax.value_and_grad(neural.loss)(model, batch, KEY)
 
-    assert "while" in both.lower(model).as_text()
+    assert "scan" in str(both.trace(model).jaxpr)
     chex.assert_trees_all_close(*both(model), rtol=1e-5, atol=1e-6)
 
 

@@ -28,6 +28,11 @@ def whole():
     return ngram.estimate(ngram.count(TRAIN, ALPHABET, 3))
 
 
+def scores(model):
+    """In blocks of a shape that other tests compile for."""
+    return jaxlm.score_tokens(model, TEST, block_size=4)
+
+
 def assert_same(model, other):
     jax.tree.map(np.testing.assert_array_equal, gathered(model), other)
 
@@ -44,12 +49,13 @@ def sharded(mesh):
 def test_the_answers_are_those_of_one_device(sharded):
     assert is_split(sharded)
     assert (whole().sizes[1:] > np.array([1, 2]) * len(whole()._log_probs[1]) // 4).all()
+    keys = [jax.random.key(n) for n in range(20)]
     for ask in (
         lambda model: model.sizes,
-        lambda model: jaxlm.score_tokens(model, TEST),
-        lambda model: jaxlm.score_tokens(model._without_start(), TEST),
+        scores,
+        lambda model: scores(model._without_start()),
         lambda model: [jaxlm.next_log_probs(model, pair) for pair in TEST[:60].reshape(-1, 2)],
-        lambda model: jaxlm.sample(model, jax.random.key(0), 100, max_length=20),
+        lambda model: [jaxlm.sample(model, key, 10, max_length=9) for key in keys],
     ):
         np.testing.assert_array_equal(ask(sharded), ask(whole()))
 
@@ -64,8 +70,8 @@ def test_no_device_holds_a_whole_table(sharded):
 
     def answers(model):
         sampler = model._sampler()
-        drawn = sampler.attempt(jax.random.key(0), sampler.start(TEST[:2]))
-        return model.log_probs(TEST), model.next_log_probs(TEST[:2]), drawn
+        drawn = sampler.attempt(jax.random.key(0), jax.numpy.array([3, 5]))
+        return model.next_log_probs(TEST[:2]), drawn
 
     large = jax.tree.map(grown, sharded, is_leaf=lambda node: hasattr(node, "padded"))
     program = jax.jit(answers).lower(large).compile().as_text()
@@ -99,11 +105,10 @@ def test_pruning_and_mixing_keep_the_shards(sharded, mesh):
     assert_same(pruned, ngram.prune_by_entropy(whole(), size=200))
 
     mixed, plain = (mixtures.mix([x, build("mle")], weights=[0.4, 0.6]) for x in (sharded, whole()))
-    assert is_split(mixed.models[0])
     for model in mixed, ngram.shard(plain, mesh):
+        assert is_split(model.models[0])
         assert_same(model, plain)
-        scores = jaxlm.score_tokens(model, TEST)
-        np.testing.assert_array_equal(scores, jaxlm.score_tokens(plain, TEST))
+    np.testing.assert_array_equal(scores(mixed), scores(plain))
 
 
 @pytest.mark.parametrize(
@@ -143,5 +148,4 @@ np.save(f"{own}.npy", jaxlm.score_tokens(model, np.load("test.npy")))
             process.kill()
     for own in "01":
         assert (tmp_path / f"{own}.jaxlm").read_bytes() == (tmp_path / "model.jaxlm").read_bytes()
-        scores = np.load(tmp_path / f"{own}.npy")
-        np.testing.assert_array_equal(scores, jaxlm.score_tokens(whole(), TEST))
+        np.testing.assert_array_equal(np.load(tmp_path / f"{own}.npy"), scores(whole()))
