@@ -2,15 +2,21 @@
 
 import itertools
 import sys
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from jaxlm.errors import InputError
+
+# A command's process posts its status under this key and its number, when it is done.
+ENDED = "jaxlm/ended/"
 # A vector up to this size goes through the coordinator, which needs no compilation.
 _NOTE_BYTES = 1 << 16
 # What crosses the devices in one step: the first of these that holds the vector, or the last.
 _BLOCK_BYTES = 1 << 21, 1 << 25
+_REMEDY = "Give all the same command and the same files."
 _rounds = itertools.count()
 
 
@@ -41,6 +47,19 @@ def wait() -> None:
     CPUs give up on their first collective if one is 30 seconds late.
     """
     gather(np.zeros(0, np.uint8))
+
+
+def check_same(what: str, *values: Any) -> None:
+    """Refuse arrays, or values with an exact `repr`, that differ between the processes."""
+    digest = 0
+    for value in values:
+        data = (
+            np.ascontiguousarray(value) if isinstance(value, np.ndarray) else repr(value).encode()
+        )
+        digest = zlib.crc32(memoryview(data), digest)
+    digests = np.concatenate(gather(np.array([digest], np.uint32)))
+    if len(others := np.flatnonzero(digests != digests[0])):
+        raise InputError(f"Processes 0 and {others[0]} have different {what}. {_REMEDY}")
 
 
 def gather(own: np.ndarray) -> list[np.ndarray]:
@@ -81,16 +100,20 @@ def _post(note: bytes) -> list[bytes]:
     """Leave a note with the coordinator, and wait for everyone's."""
     number = next(_rounds)
     coordinator().key_value_set_bytes(f"jaxlm/{number}/{index()}", note)
-    notes = [_read(f"jaxlm/{number}/{process}") for process in range(count())]
+    notes = [_read(number, process) for process in range(count())]
     if number:  # whoever has written in this round has read the last
         coordinator().key_value_delete(f"jaxlm/{number - 1}/{index()}")
     return notes
 
 
-def _read(key: str) -> bytes:
+def _read(number: int, process: int) -> bytes:
+    finished = False
     while True:  # a second at a time, so that Python hears signals
         try:
-            return coordinator().blocking_key_value_get_bytes(key, 1000)
+            return coordinator().blocking_key_value_get_bytes(f"jaxlm/{number}/{process}", 1000)
         except RuntimeError as error:
             if "DEADLINE_EXCEEDED" not in str(error):
                 raise
+        if finished:
+            raise InputError(f"Process {process} finished, and {index()} has work left. {_REMEDY}")
+        finished = (f"{ENDED}{process}", "0 ") in coordinator().key_value_dir_get(ENDED)

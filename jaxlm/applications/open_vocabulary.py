@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from jaxlm.applications.scoring import Scored, following, sum_documents
@@ -54,12 +55,13 @@ class OpenVocabulary:
         if self.unknown_share is not None:
             check_interval("The unknown share", self.unknown_share, 0, 1, "()")
 
-    def evaluate(self, text: TextLike) -> Evaluation:
+    def evaluate(self, text: TextLike, *, mesh: Mesh | None = None) -> Evaluation:
         """Pooled measures over the lines that are not blank. `oov` counts the unknown words."""
         found = documents(text)
         (stream, sizes, _), spelt = self._encode(found, keep_blank=False)
         _check_filled(found, sizes)
-        scores, unknown = self._log_probs(self.words.model, stream, spelt), stream == UNKNOWN
+        scores = self._log_probs(self.words.model, stream, spelt, mesh)
+        unknown = stream == UNKNOWN
         return Evaluation(
             log_likelihood=float(scores.sum()),
             tokens=int(np.count_nonzero(stream != PAD)),
@@ -68,19 +70,27 @@ class OpenVocabulary:
             num_bytes=sum(sizes),
         )
 
-    def score(self, text: TextLike, *, bos: bool = True, eos: bool = True) -> SentenceScores:
+    def score(
+        self, text: TextLike, *, bos: bool = True, eos: bool = True, mesh: Mesh | None = None
+    ) -> SentenceScores:
         """One score for each line, or each record, as in `TextModel.score`."""
         found, model = documents(text), self.words.model if bos else self.words._without_start
-        scored = self._score_documents(model, found, eos)
+        scored = self._score_documents(model, found, eos, mesh=mesh)
         report_skipped(found)
         return scored.rows
 
     def _score_documents(
-        self, model: Model, found: Sequence[Document], eos: bool, context: Any = ()
+        self,
+        model: Model,
+        found: Sequence[Document],
+        eos: bool,
+        context: Any = (),
+        mesh: Mesh | None = None,
     ) -> Scored:
         (stream, _, sentences), spelt = self._encode(found, keep_blank=True)
         whole = following(context, stream)
-        return sum_documents(model, whole, self._log_probs(model, whole, spelt), sentences, eos)
+        log_probs = self._log_probs(model, whole, spelt, mesh)
+        return sum_documents(model, whole, log_probs, sentences, eos)
 
     def _encode(self, found: Sequence[Document], keep_blank: bool) -> tuple[Coded, np.ndarray]:
         """Also each token's `log P_spelling`, for which every distinct word is spelt once."""
@@ -96,12 +106,16 @@ class OpenVocabulary:
         return coded, spelt
 
     def _log_probs(
-        self, model: Model, whole: Int[np.ndarray, " ids"], spelt: Float[np.ndarray, " tokens"]
+        self,
+        model: Model,
+        whole: Int[np.ndarray, " ids"],
+        spelt: Float[np.ndarray, " tokens"],
+        mesh: Mesh | None,
     ) -> Float[np.ndarray, " tokens"]:
         """Of the ids at the end of `whole` that were `spelt`."""
         new = slice(len(whole) - len(spelt), None)
-        known = np.where(whole == UNKNOWN, -np.inf, score_tokens(model, whole))[new]
-        unknown = _unknown_log_probs(model, whole)[new]
+        known = np.where(whole == UNKNOWN, -np.inf, score_tokens(model, whole, mesh=mesh))[new]
+        unknown = _unknown_log_probs(model, whole, mesh)[new]
         if (share := self.unknown_share) is not None:
             rest = -np.expm1(unknown)
             shared = rest > 0  # or else no known word can follow, and there is nothing to rescale
@@ -123,11 +137,13 @@ class OpenVocabulary:
         return math.log1p(-known) if known < 1 else -math.inf
 
 
-def _unknown_log_probs(model: Model, stream: np.ndarray) -> Float[np.ndarray, " tokens"]:
+def _unknown_log_probs(
+    model: Model, stream: np.ndarray, mesh: Mesh | None
+) -> Float[np.ndarray, " tokens"]:
     """`log P(<unk>|h)` at each position: scored alone, or if it is less work, with all tokens."""
     alone, among_all = (model.context_size + 1) * scoring_width(model), distribution_width(model)
     query = _unknown_alone if alone < among_all else _unknown_among_all
-    blocks = each_block(query, min(alone, among_all), model, stream)
+    blocks = each_block(query, min(alone, among_all), model, stream, mesh=mesh)
     return np.concatenate([np.zeros(0), *(rows for _, rows in blocks)])
 
 

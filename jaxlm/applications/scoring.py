@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Bool, Float, Int
 
 from jaxlm.inference.scoring import SentenceScores, score_tokens, sum_sentences
@@ -31,11 +32,12 @@ def score_documents(
     documents: Sequence[Document],
     eos: bool,
     context: Any = (),
+    mesh: Mesh | None = None,
 ) -> Scored:
     """`context` holds the ids that went before, which a model with a cache can see."""
     stream, _, sentences = tokenizer._encode(documents, keep_blank=True)
     whole = following(context, stream)
-    log_probs = score_tokens(model, whole)[len(context) :]
+    log_probs = score_tokens(model, whole, mesh=mesh)[len(context) :]
     return sum_documents(model, whole, log_probs, sentences, eos)
 
 

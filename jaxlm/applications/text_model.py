@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxlm.applications.scoring import score_documents
 from jaxlm.errors import InputError, check_integer
@@ -51,13 +52,15 @@ class TextModel:
         lowercase: bool = False,
         normalize: str | None = None,
         encoding: str | None = None,
+        mesh: Mesh | None = None,
     ) -> "TextModel":
         """Open a model file or an ARPA file onto the default device. No code in it is run.
 
-        The options say what an ARPA file cannot. By default it holds words, in UTF-8.
+        The options say what an ARPA file cannot. By default it holds words, in UTF-8. N-gram
+        tables that outgrow the device are sharded over the `mesh`.
         """
         tokens = Tokens(unit, tokenizer, Normalizer(lowercase, normalize))
-        return cls(*models.load(path, tokens, encoding))
+        return cls(*models.load(path, tokens, encoding, mesh=mesh))
 
     def save(self, path: PathLike) -> None:
         """Write a model file, or ARPA if the name says so. An earlier file is replaced only once
@@ -65,18 +68,20 @@ class TextModel:
         """
         models.save(path, self.model, self.tokenizer, self.notes)
 
-    def evaluate(self, text: TextLike) -> Evaluation:
+    def evaluate(self, text: TextLike, *, mesh: Mesh | None = None) -> Evaluation:
         """Pooled measures over the lines that are not blank."""
         stream, num_bytes = encode_corpus(self.tokenizer, text)
-        return evaluate(self.model, stream, num_bytes=num_bytes)
+        return evaluate(self.model, stream, num_bytes=num_bytes, mesh=mesh)
 
-    def score(self, text: TextLike, *, bos: bool = True, eos: bool = True) -> SentenceScores:
+    def score(
+        self, text: TextLike, *, bos: bool = True, eos: bool = True, mesh: Mesh | None = None
+    ) -> SentenceScores:
         """One score for each line, or each record. A blank one scores as the empty sentence.
 
         Without `bos` a line's first token has no context, and without `eos` its end is not scored.
         """
         text, model = as_text(text), self.model if bos else self._without_start
-        scored = score_documents(model, self.tokenizer, documents(text), eos)
+        scored = score_documents(model, self.tokenizer, documents(text), eos, mesh=mesh)
         report_skipped(documents(text))
         warn_if_unknown(*scored.unknown, str(text))
         return scored.rows

@@ -8,7 +8,7 @@ import jaxlm
 from jaxlm.cli import models, options, spelling
 from jaxlm.cli.corpus import input_paths
 from jaxlm.cli.output import print_record
-from jaxlm.cli.runtime import start_jax
+from jaxlm.cli.runtime import check_shared, start_cluster
 
 _MEASURES = (
     "log_likelihood",
@@ -29,15 +29,17 @@ def evaluate(
     reading: options.Reading,
     tokens: options.Tokens,
     device: options.Device = "auto",
+    cluster: options.Cluster,
     as_json: options.Json = False,
 ) -> None:
     """Measure a model's perplexity on text."""
     unknown_words.check()
+    device, mesh = start_cluster(device, cluster)
+    check_shared(*files)
     text = jaxlm.read_text(*input_paths(files), **vars(reading))
-    device = start_jax(device)
     from jaxlm.text.reading import documents
 
-    text_model = models.load(model, tokens)
+    text_model = models.load(model, tokens, mesh=mesh)
     models.check_numbering(model, tokens, text_model.tokenizer, documents(text))
-    result = (unknown_words.open(text_model, model) or text_model).evaluate(text)
+    result = (unknown_words.open(text_model, model) or text_model).evaluate(text, mesh=mesh)
     print_record({name: getattr(result, name) for name in _MEASURES} | {"device": device}, as_json)

@@ -5,8 +5,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from jaxlm.cli import models, options
-from jaxlm.cli.output import note, to_json, visible
-from jaxlm.cli.runtime import start_jax
+from jaxlm.cli.output import note, print_lines, to_json, visible
+from jaxlm.cli.runtime import start_cluster, start_jax
 
 
 def sample(
@@ -23,10 +23,11 @@ def sample(
     *,
     tokens: options.Tokens,
     device: options.Device = "auto",
+    cluster: options.Cluster,
 ) -> None:
     """Draw sentences from a model, one a line."""
-    device = start_jax(device)
-    sentences = models.load(model, tokens).sample(
+    device, mesh = start_cluster(device, cluster)
+    sentences = models.load(model, tokens, mesh=mesh).sample(
         count,
         prompt=prompt,
         seed=seed,
@@ -34,9 +35,12 @@ def sample(
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,
+        mesh=mesh,
     )
     sentences = [s.replace("\n", "\\n") for s in sentences]  # a subword can hold one
-    print("\n".join(sentences).encode(errors="surrogateescape").decode(errors="backslashreplace"))
+    print_lines(
+        s.encode(errors="surrogateescape").decode(errors="backslashreplace") for s in sentences
+    )
     note(f"Sampled on {device}.")
 
 

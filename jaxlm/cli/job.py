@@ -16,11 +16,12 @@ from typing import NoReturn
 
 from jaxlm.storage import atomic
 
-_ENDED = "jaxlm/ended/"
+_PULSE = "jaxlm/pulse"
 _POLL_SECONDS = 0.25
 # What the error of a collective says when another process has gone.
 _BROKEN = "gloo", "nccl", "unavailable", "coordination"
 _REMEDY = "Check whether it was killed or ran out of memory, and start all the processes again."
+_NO_COORDINATOR = f"Process 0, the coordinator, no longer answers. {_REMEDY}"
 
 
 class _Watcher(threading.Thread):
@@ -34,21 +35,35 @@ class _Watcher(threading.Thread):
         super().__init__(daemon=True)
         self.client, self.own, self.timeout = hosts.coordinator(), state.process_id, timeout
         self.everyone = list(range(state.num_processes))
+        self.posts, self.decided = hosts.ENDED, threading.Event()
+        self.pulse = threading.Thread(target=self._feel_pulse, daemon=True)
 
     def finish(self, status: int, cause: str) -> None:
         with contextlib.suppress(RuntimeError):  # the thread too will find the coordinator gone
-            self.client.key_value_set(f"{_ENDED}{self.own}", f"{status} {cause}", True)
+            self.client.key_value_set(f"{self.posts}{self.own}", f"{status} {cause}", True)
         self.join()
 
     def run(self) -> None:
         try:
             self._watch()
         except RuntimeError:
-            leave(1, f"Process 0, the coordinator, no longer answers. {_REMEDY}")
+            leave(1, _NO_COORDINATOR)
+
+    def _feel_pulse(self) -> None:
+        """A host that loses power closes no connection. JAX would abort after half the timeout."""
+        try:
+            while not self.decided.wait(_POLL_SECONDS):
+                self.client.blocking_key_value_get(_PULSE, 400 * self.timeout)
+        except RuntimeError:
+            leave(1, _NO_COORDINATOR)
 
     def _watch(self) -> None:
+        self.client.key_value_set(_PULSE, "", True)
+        self.pulse.start()
         while (verdict := self._verdict()) is None:
             time.sleep(_POLL_SECONDS)
+        self.decided.set()
+        self.pulse.join()
         status, message = verdict
         if status:
             atomic.abandon()
@@ -62,7 +77,7 @@ class _Watcher(threading.Thread):
 
     def _verdict(self) -> tuple[int, str] | None:
         alive = self.client.get_live_nodes(self.everyone)
-        posts = self.client.key_value_dir_get(_ENDED)
+        posts = self.client.key_value_dir_get(self.posts)
         ended = {int(key.rpartition("/")[2]): post.split(" ", 1) for key, post in posts}
         failed = [process for process in sorted(ended) if ended[process][0] != "0"]
         if self.own in failed:  # and has said why
@@ -76,6 +91,7 @@ class _Watcher(threading.Thread):
 
 
 _watcher: _Watcher | None = None
+_leaving = threading.Lock()
 
 
 def watch(timeout: int) -> None:
@@ -110,6 +126,7 @@ def await_cause(error: Exception) -> None:
 
 def leave(status: int, message: str = "") -> NoReturn:
     """End the process at once, whatever its other threads wait for."""
+    _leaving.acquire()  # for good: of two threads with the same news, one speaks
     if message:
         with contextlib.suppress(OSError):
             print(f"error: {message}", file=sys.stderr, flush=True)

@@ -4,6 +4,7 @@ import os
 import shlex
 from collections.abc import Iterable
 from dataclasses import astuple
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jaxlm
@@ -23,10 +24,10 @@ _OF_IDS = "--boundary", "--unknown", "--vocab-size"
 def load(
     path: str, tokens: Tokens, encoding: str | None = None, mesh: Any = None
 ) -> "jaxlm.TextModel":
+    read = partial(jaxlm.TextModel.load, path, encoding=encoding, mesh=mesh)
     if tokenizer := fixed_tokenizer(tokens):
-        return jaxlm.TextModel.load(path, tokenizer=tokenizer, encoding=encoding)
-    normal: dict[str, Any] = {"lowercase": tokens.lowercase, "normalize": tokens.normalize}
-    text_model = jaxlm.TextModel.load(path, unit=tokens.unit, encoding=encoding, **normal)
+        return read(tokenizer=tokenizer)
+    text_model = read(unit=tokens.unit, lowercase=tokens.lowercase, normalize=tokens.normalize)
     if tokens.unit == "id" and not _is_model(path):
         boundary = text_model.model.alphabet.boundary
         note(f"Taking the id {boundary} as </s>; --boundary and --vocab-size name another.")

@@ -14,6 +14,14 @@ from jaxlm.cli.options import Cluster, flags
 from jaxlm.errors import InputError
 
 
+def check_shared(*paths: str) -> None:
+    """Of input that every process reads whole."""
+    from jaxlm import hosts
+
+    if "-" in paths and hosts.count() > 1:
+        raise InputError("Many processes cannot share standard input; give each the same file.")
+
+
 def start_cluster(name: str, cluster: Cluster) -> tuple[str, Any]:
     """`start_jax`, after joining the job if there is one. Also the mesh, unless of one device."""
     if not flags(cluster):
@@ -37,8 +45,11 @@ def start_cluster(name: str, cluster: Cluster) -> tuple[str, Any]:
     if len(chosen := _choose(wanted)) == 1:
         return description, None
     description = f"{len(chosen)} x {re.sub(':[0-9]+', '', description, count=1)}"
-    description += f" in {hosts.count()} processes" * (hosts.count() > 1)
-    return description, Mesh(chosen, (meshes.AXIS,))
+    mesh = Mesh(chosen, (meshes.AXIS,))
+    if hosts.count() > 1:
+        description += f" in {hosts.count()} processes"
+        _connect(mesh)
+    return description, mesh
 
 
 def start_jax(name: str) -> str:
@@ -94,6 +105,19 @@ def _choose(wanted: str) -> list[Any]:
         )
     in_turns = [device for turn in zip_longest(*owned) for device in turn if device is not None]
     return sorted(in_turns[:count], key=lambda device: device.process_index)
+
+
+def _connect(mesh: Any) -> None:
+    """Now, while the processes are in step: CPUs allow only 30 seconds for their first meeting."""
+    import jax
+    import numpy as np
+
+    from jaxlm import hosts, meshes
+
+    zeros = np.zeros(mesh.size, np.int32)
+    parts = jax.make_array_from_callback(zeros.shape, meshes.split(mesh), zeros.__getitem__)
+    hosts.check_same("--devices", mesh.size)
+    parts.sum().block_until_ready()
 
 
 def _hide_native_output() -> None:

@@ -10,8 +10,8 @@ from typer import Argument, Option
 
 import jaxlm
 from jaxlm.cli import models, options, spelling
-from jaxlm.cli.output import note, to_json, visible
-from jaxlm.cli.runtime import start_jax
+from jaxlm.cli.output import note, print_lines, to_json, visible
+from jaxlm.cli.runtime import check_shared, start_cluster
 from jaxlm.errors import InputError
 
 if TYPE_CHECKING:
@@ -49,6 +49,7 @@ def score(
     reading: options.Reading,
     tokens: options.Tokens,
     device: options.Device = "auto",
+    cluster: options.Cluster,
     as_json: options.Json = False,
 ) -> None:
     """Score each line or record: log_prob (natural log), tokens, oov, perplexity."""
@@ -56,16 +57,18 @@ def score(
         raise InputError("The bounds let nothing pass; give 0 <= --min-perplexity <= the maximum.")
     bounded = (min_perplexity, max_perplexity) != (0, math.inf)
     unknown_words.check()
-    device = start_jax(device)
+    device, mesh = start_cluster(device, cluster)
+    check_shared(file)
+    from jaxlm import meshes
     from jaxlm.applications.scoring import score_documents
     from jaxlm.text.corpora import warn_if_unknown
     from jaxlm.text.documents import Rejects
     from jaxlm.text.reading import read_parts
 
-    text_model, rejects = models.load(model, tokens), Rejects(reading.skip_bad)
+    text_model, rejects = models.load(model, tokens, mesh=mesh), Rejects(reading.skip_bad)
     tokenizer, name = text_model.tokenizer, "standard input" if file == "-" else file
     raw, totals = tokenizer.unit == "byte", _Totals()
-    scorer = text_model.model if bos else text_model._without_start
+    scorer = meshes.replicate(text_model.model if bos else text_model._without_start, mesh)
     opened = unknown_words.open(text_model, model)
     context: Any = ()
     parts = read_parts(file, reading.encoding, reading.field, reading.format, rejects, raw)
@@ -74,9 +77,9 @@ def score(
         if document.first_line == 1:  # a new file, or records, each of which stands alone
             context = ()
         if opened:
-            scored = opened._score_documents(scorer, [document], eos, context)
+            scored = opened._score_documents(scorer, [document], eos, context, mesh)
         else:
-            scored = score_documents(scorer, tokenizer, [document], eos, context)
+            scored = score_documents(scorer, tokenizer, [document], eos, context, mesh)
         context = scored.context
         rows: Any = _rows(scored, tokenizer, per_token)
         perplexities = scored.rows.perplexity
@@ -90,7 +93,7 @@ def score(
                 rows = (row | {"text": text} for row, text in zip(rows, texts, strict=True))
             lines = [*map(to_json if as_json else _tabulate, compress(rows, passed))]
             totals.tabulated = not as_json
-        print("\n".join([*lines, ""]), end="", flush=True)
+        print_lines(lines)
         totals.scored += len(passed)
         totals.kept += len(lines)
         totals.unknown += scored.unknown[0]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxlm.errors import check_integer
 from jaxlm.inference.scoring import score_tokens
@@ -45,12 +46,14 @@ class Evaluation:
         return self.bits_per_token * self.tokens / self.num_bytes if self.num_bytes else None
 
 
-def evaluate(model: Model, stream: Any, *, num_bytes: int | None = None) -> Evaluation:
+def evaluate(
+    model: Model, stream: Any, *, num_bytes: int | None = None, mesh: Mesh | None = None
+) -> Evaluation:
     """Score a stream, summing in float64. `num_bytes` is the size of the text behind it."""
     if num_bytes is not None:
         check_integer("The number of bytes", num_bytes, 1, 2**63 - 1)
     stream = as_corpus(stream, model.alphabet)
-    scores, unknown = score_tokens(model, stream), is_unknown(stream, model.alphabet)
+    scores, unknown = score_tokens(model, stream, mesh=mesh), is_unknown(stream, model.alphabet)
     return Evaluation(
         log_likelihood=float(scores.sum(dtype=np.float64)),
         tokens=int(np.count_nonzero(stream != PAD)),

@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from jaxlm import devices
-from jaxlm.errors import check_integer, check_interval
+from jaxlm.errors import InputError, check_integer, check_interval
+from jaxlm.inference import spreading
 from jaxlm.inference.scoring import context_window
 from jaxlm.inference.shaping import HOTTEST, ShapedSampler
 from jaxlm.model import Ids, Model, Sampler, is_traced, last_tokens, scoring_width, signature
@@ -30,13 +33,19 @@ def sample(
     temperature: float | Array = 1.0,
     top_k: int | None = None,
     top_p: float | Array | None = None,
+    mesh: Mesh | None = None,
 ) -> Int[Array, "count max_length"]:
     """`count` continuations of the ids in `prompt`, one a row, padded after the boundary.
 
     The distribution is tempered, cut to its `top_k` likeliest tokens, then cut to the fewest that
     hold `top_p` of what is left (Holtzman et al. 2020). A temperature of 0 takes the likeliest
-    token. A row depends on the key and its own number, not on `count`.
+    token. A row depends on the key and its own number, not on `count`, nor on the `mesh` whose
+    devices share the rows.
     """
+    traced = is_traced((model, key, prompt, temperature, top_p))
+    if traced and mesh is not None:
+        raise InputError("A mesh is driven from the host; under jit, vmap or grad, leave it out.")
+    mesh = None if traced else spreading.mesh_for(model, mesh)
     check_integer("The number of samples", count, 1)
     check_integer("The maximum length", max_length, 1)
     if top_k is not None:
@@ -56,6 +65,10 @@ def sample(
         context: Any = last_tokens(prompt, model.context_size)
     else:
         context = context_window(model, prompt)
+    if mesh is not None:
+        options = count, max_length, float(temperature), top_k, top_p and float(top_p)
+        bits = np.asarray(jax.random.key_data(key))
+        spreading.check_same(mesh, "keys or options", model, bits, context, options)
     plain = top_k is None and top_p is None and not is_traced(temperature) and temperature == 1
     sampler: Any = model._sampler() if plain and hasattr(model, "_sampler") else None
     if sampler is not None:
@@ -68,6 +81,8 @@ def sample(
     calls = -(-count // (lanes * turns))
     rows = -(-count // calls)
     shape = _Shape(rows, max_length, min(lanes, rows), model.alphabet.boundary)
+    if mesh is not None:
+        return _over_mesh(mesh, shape, count, (sampler, key, context))
     draw = partial(_sentences, signature(sampler), shape, sampler, key, context)
     parts = [draw(0)]
     for first in range(rows, count, rows):
@@ -91,6 +106,14 @@ class _Lane(NamedTuple):
     length: Array
     attempts: Array
     state: Any
+
+
+def _over_mesh(mesh: Mesh, shape: _Shape, count: int, given: tuple[Sampler, Array, Any]) -> Array:
+    """Each device keeps the lanes that one alone would have, so that it rounds alike."""
+    rows = -(-shape.rows // spreading.width(given, mesh))
+    static, firsts = (signature(given[0]), shape._replace(rows=rows)), range(0, count, rows)
+    parts = spreading.each_result(mesh, _sentences, static, given, np.int32, firsts)
+    return jnp.asarray(np.concatenate([*parts])[:count])
 
 
 @jax.jit(static_argnums=(0, 1))

@@ -2,20 +2,21 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 from numpy.lib.stride_tricks import sliding_window_view
 
-from jaxlm import devices, threads
+from jaxlm import devices, meshes, threads
 from jaxlm.errors import check_integer
+from jaxlm.inference import spreading
 from jaxlm.model import Ids, Model, scoring_width, signature
 from jaxlm.text.streams import PAD, Alphabet, as_stream, is_unknown, sentence_spans
 
-# On an accelerator, some blocks are copied while another is scored.
-_BLOCKS_IN_FLIGHT = 3
 # On a CPU each core takes whole blocks, and goes through one in tiles that stay in its cache.
 _CPU_TILE = 4096
 
@@ -35,33 +36,45 @@ class SentenceScores:
 
 
 def score_tokens(
-    model: Model, stream: Any, *, block_size: int | None = None
+    model: Model, stream: Any, *, block_size: int | None = None, mesh: Mesh | None = None
 ) -> Float[np.ndarray, " _tokens"]:
     """The natural log-probability of each token, and 0 for padding.
 
     The device sees `block_size` new tokens at a time, after the context that they need, so its
-    memory is bounded and a few compilations serve every stream.
+    memory is bounded and a few compilations serve every stream. The devices of a `mesh` take the
+    blocks in turn.
     """
-    stream = as_stream(stream, model.alphabet)
+    stream, mesh = as_stream(stream, model.alphabet), spreading.mesh_for(model, mesh)
     if hasattr(model, "_scored_by"):  # a model made of models that need different blocks
-        mixed = model._scored_by(lambda part: score_tokens(part, stream, block_size=block_size))
+        mixed = model._scored_by(
+            partial(score_tokens, stream=stream, block_size=block_size, mesh=mesh)
+        )
         return np.where(stream == PAD, np.float32(0), mixed)
     overlap = model.context_size
     if block_size is None:
-        block_size = _block_size(model, len(stream))
+        block_size = _block_size(model, -(-len(stream) // spreading.width(model, mesh)))
     check_integer("The block size", block_size, 1)
     on_cpu = devices.current().platform == "cpu"
-    tiles = max(block_size // max(_CPU_TILE, 16 * overlap), 1) if on_cpu else 1
+    tiled = on_cpu and not meshes.holding(model)  # whose devices would meet for every tile
+    tiles = max(block_size // max(_CPU_TILE, 16 * overlap), 1) if tiled else 1
     tile = block_size // tiles
     block_size = tiles * tile
-    if not all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(model)):
-        model = jax.device_put(model)
     scores = np.empty(-(-len(stream) // block_size) * block_size, np.float32)
 
     def block(start: int) -> np.ndarray:
         ids = with_context(stream, start, block_size, overlap)
         return sliding_window_view(ids, overlap + tile)[::tile]
 
+    starts = range(0, len(stream), block_size)
+    if mesh is not None:
+        spreading.check_same(mesh, "text", model, stream, block_size)
+        static = (signature(model),)
+        results = spreading.each_result(mesh, _log_probs, static, (model,), block, starts)
+        for start, result in zip(starts, results, strict=True):
+            scores[start : start + block_size] = result
+        return scores[: len(stream)]
+    if not all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(model)):
+        model = jax.device_put(model)
     if len(scores) <= block_size:
         return np.array(_log_probs(signature(model), model, block(0)), np.float32)[: len(stream)]
     # Compiled here, because JAX's settings, the default device among them, belong to one thread.
@@ -70,15 +83,15 @@ def score_tokens(
     def fill(start: int) -> None:
         scores[start : start + block_size] = score(model, block(start))
 
-    with ThreadPoolExecutor(threads.cores() if on_cpu else _BLOCKS_IN_FLIGHT) as pool:
-        list(pool.map(fill, range(0, len(stream), block_size)))
+    with ThreadPoolExecutor(threads.cores() if on_cpu else spreading.IN_FLIGHT) as pool:
+        list(pool.map(fill, starts))
     return scores[: len(stream)]
 
 
-def score_sentences(model: Model, stream: Any) -> SentenceScores:
+def score_sentences(model: Model, stream: Any, *, mesh: Mesh | None = None) -> SentenceScores:
     """The score of each sentence of a stream, its end included, summed in float64."""
     stream = as_stream(stream, model.alphabet)
-    return sum_sentences(score_tokens(model, stream), stream, model.alphabet)
+    return sum_sentences(score_tokens(model, stream, mesh=mesh), stream, model.alphabet)
 
 
 def sum_sentences(scores: np.ndarray, stream: np.ndarray, alphabet: Alphabet) -> SentenceScores:

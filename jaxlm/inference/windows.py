@@ -1,14 +1,17 @@
 """Ask a model about every position of a stream, for work that needs more than `log_probs`."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Int
 
 from jaxlm import devices, threads
+from jaxlm.inference import spreading
 from jaxlm.inference.scoring import with_context
 from jaxlm.model import Ids, Model, scoring_width, signature
 from jaxlm.text.streams import PAD
@@ -39,25 +42,35 @@ def map_positions(query: Query, model: Model, stream: Ids) -> Array:
 
 
 def each_block(
-    query: Query, width: int, model: Model, stream: Int[np.ndarray, " tokens"], *arguments: Any
+    query: Query,
+    width: int,
+    model: Model,
+    stream: Int[np.ndarray, " tokens"],
+    *arguments: Any,
+    mesh: Mesh | None = None,
 ) -> Iterator[tuple[Int[np.ndarray, " _block"], np.ndarray]]:
     """The tokens of a checked stream and their rows, a block at a time, on the host. The query
     holds about `width` numbers for each position.
     """
-    size, block, model = model.context_size, _most(width), jax.device_put(model)
-    while block // 16 >= max(len(stream), 32):
+    size, block, mesh = model.context_size, _most(width), spreading.mesh_for(model, mesh)
+    while block // 16 >= max(len(stream) // spreading.width(model, mesh), 32):
         block //= 16
-    shape = jax.ShapeDtypeStruct((size + block,), np.int32)
+    starts, static = range(0, len(stream), block), (signature(model), query)
+    ids = partial(with_context, stream, size=block, context=size)
+
+    def cut(start: int, rows: Any) -> tuple[np.ndarray, np.ndarray]:
+        tokens = stream[start : start + block]
+        return tokens, np.asarray(rows)[: len(tokens)]
+
+    if mesh is not None:
+        results = spreading.each_result(mesh, _ask_any, static, (model, arguments), ids, starts)
+        return map(cut, starts, results)
+    model, shape = jax.device_put(model), jax.ShapeDtypeStruct((size + block,), np.int32)
     # Compiled here, because JAX's settings, the default device among them, belong to one thread.
-    ask = _ask_any.lower(signature(model), query, model, shape, *arguments).compile()
-
-    def rows(start: int) -> tuple[np.ndarray, np.ndarray]:
-        tokens, ids = stream[start : start + block], with_context(stream, start, block, size)
-        return tokens, np.asarray(ask(model, ids, *arguments))[: len(tokens)]
-
-    starts = range(0, len(stream), block)
+    ask = _ask_any.lower(*static, model, arguments, shape).compile()
     # Several blocks at once keep a CPU's cores busy, and would only fill an accelerator's memory.
-    return (threads.streamed if devices.current().platform == "cpu" else map)(rows, starts)
+    each = threads.streamed if devices.current().platform == "cpu" else map
+    return each(lambda start: cut(start, ask(model, arguments, ids(start))), starts)
 
 
 def _most(width: int) -> int:
@@ -72,5 +85,5 @@ def _ask(query: Query, model: Model, ids: Int[Array, " ids"], *arguments: Any) -
 
 
 @jax.jit(static_argnums=(0, 1))
-def _ask_any(_signature: int, query: Query, model: Model, ids: Array, *arguments: Any) -> Array:
+def _ask_any(_signature: int, query: Query, model: Model, arguments: Any, ids: Array) -> Array:
     return _ask(query, model, ids, *arguments)
