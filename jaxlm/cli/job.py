@@ -18,6 +18,8 @@ from jaxlm.storage import atomic
 
 _PULSE = "jaxlm/pulse"
 _POLL_SECONDS = 0.25
+# A signal mostly comes to every process, and the first may still be saying what it saved.
+_GRACE_SECONDS = 2
 # What the error of a collective says when another process has gone.
 _BROKEN = "gloo", "nccl", "unavailable", "coordination"
 _REMEDY = "Check whether it was killed or ran out of memory, and start all the processes again."
@@ -35,10 +37,11 @@ class _Watcher(threading.Thread):
         super().__init__(daemon=True)
         self.client, self.own, self.timeout = hosts.coordinator(), state.process_id, timeout
         self.everyone = list(range(state.num_processes))
-        self.posts, self.decided = hosts.ENDED, threading.Event()
+        self.posts, self.done, self.decided = hosts.ENDED, threading.Event(), threading.Event()
         self.pulse = threading.Thread(target=self._feel_pulse, daemon=True)
 
     def finish(self, status: int, cause: str) -> None:
+        self.done.set()
         with contextlib.suppress(RuntimeError):  # the thread too will find the coordinator gone
             self.client.key_value_set(f"{self.posts}{self.own}", f"{status} {cause}", True)
         self.join()
@@ -65,6 +68,8 @@ class _Watcher(threading.Thread):
         self.decided.set()
         self.pulse.join()
         status, message = verdict
+        if status > 128 and self.done.wait(_GRACE_SECONDS):
+            message = ""
         if status:
             atomic.abandon()
         # The coordinator lives in process 0, and JAX aborts whoever outlives it.
