@@ -6,6 +6,7 @@ before it removed, so that a whole one remains however the process or the disk's
 
 import contextlib
 import json
+import logging
 import os
 import re
 import shutil
@@ -58,14 +59,18 @@ def claimed(folder: str) -> Iterator[None]:
 
 def write(folder: str, step: int, settings: dict[str, Any], arrays: Arrays) -> None:
     scratch = Path(folder, _UNFINISHED).absolute()
-    record = {"format": FORMAT, "version": VERSION, "settings": settings}
-    record["checksum"] = _checksum(settings, arrays)
     try:
         with _writing(folder):
             _tidy(folder)
             scratch.mkdir()
             with _orbax() as checkpointer:
                 checkpointer.save(scratch / "arrays", arrays)
+            for receipt in scratch.glob("arrays/commit_success.txt"):
+                receipt.write_text("")  # it names this path, which is about to change
+            paths = sorted(path for path in scratch.rglob("*") if path.is_file())
+            files = {path.relative_to(scratch).as_posix(): _digest(path) for path in paths}
+            record = {"format": FORMAT, "version": VERSION, "settings": settings, "files": files}
+            record["checksum"] = _checksum(record)
             (scratch / "run.json").write_text(json.dumps(record, indent=1) + "\n")
             for path in *scratch.rglob("*"), scratch:
                 _flush(path)
@@ -89,10 +94,13 @@ def read(folder: str) -> tuple[dict[str, Any], Arrays] | None:
             )
         if (record["format"], record["version"]) != (FORMAT, VERSION):
             raise ValueError("run.json names no known format")
+        if record["checksum"] != _checksum(record):
+            raise ValueError("run.json has the wrong checksum")
+        for name, digest in record["files"].items():
+            if not (path / name).is_file() or _digest(path / name) != digest:
+                raise ValueError(f"{name} is missing or changed")
         with _orbax() as checkpointer:
             arrays = checkpointer.restore(path.absolute() / "arrays")
-        if record["checksum"] != _checksum(record["settings"], arrays):
-            raise ValueError("its checksum is wrong")
     except (InputError, MemoryError, ImportError):
         raise
     except Exception as error:  # orbax raises many kinds, `Exception` itself among them
@@ -103,20 +111,38 @@ def read(folder: str) -> tuple[dict[str, Any], Arrays] | None:
     return record["settings"], arrays
 
 
-def _orbax() -> Any:
-    """For the first process alone, which holds every array whole."""
+@contextlib.contextmanager
+def _orbax() -> Iterator[Any]:
+    """For the first process alone, which holds every array whole. It fails by one exception."""
     import orbax.checkpoint as ocp
 
     alone = ocp.options.MultiprocessingOptions(active_processes={0})
     handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+    logger, hook = logging.getLogger("absl"), sys.unraisablehook
+
+    def quiet(lost: Any) -> None:
+        if str(lost.exc_value) != "Event loop is closed":
+            hook(lost)
+
+    disabled, logger.disabled, sys.unraisablehook = logger.disabled, True, quiet
+    try:
+        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
+            yield checkpointer
+        sys.unraisablehook = hook  # not after a failure, whose other writes are yet to end
+    finally:
+        logger.disabled = disabled
 
 
-def _checksum(settings: dict[str, Any], arrays: Arrays) -> str:
-    digest = xxhash.xxh3_128(json.dumps(settings, sort_keys=True).encode())
-    for name, array in sorted(arrays.items()):
-        digest.update(f"{name} {array.dtype.name} {list(array.shape)}".encode())
-        digest.update(array.ravel().view(np.uint8).data)
+def _checksum(record: dict[str, Any]) -> str:
+    contents = json.dumps([record["settings"], record["files"]], sort_keys=True)
+    return xxhash.xxh3_128_hexdigest(contents.encode())
+
+
+def _digest(path: Path) -> str:
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
     return digest.hexdigest()
 
 
@@ -166,9 +192,7 @@ def _writing(folder: str) -> Iterator[None]:
 
 def _cause(error: BaseException) -> str:
     """A few words, where TensorStore would give a page."""
-    while error.__cause__:
-        error = error.__cause__
-    if code := re.search(r"OS error (\d+)", str(error)):
+    if code := re.search(r"(?:os_error_code='|OS error )(\d+)", str(error)):
         return os.strerror(int(code[1]))
     if isinstance(error, OSError) and error.strerror:
         return error.strerror

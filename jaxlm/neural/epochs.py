@@ -5,6 +5,7 @@ from typing import Any, Generic
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray
@@ -42,7 +43,8 @@ def train_pure(
     It cannot raise: ids go unchecked, and a divergence ends the run and sets `diverged_at`.
     """
     recipe = checked(recipe or Recipe())
-    return _train(model, stream, key, recipe, valid, Rounds.of(len(stream), recipe.batch_size))
+    rounds = Rounds.of(np.size(stream), recipe.batch_size)
+    return _train(model, stream, key, recipe, valid, rounds)
 
 
 @jax.jit

@@ -18,7 +18,7 @@ from jaxlm.text.streams import PAD, Alphabet
 from jaxlm.transfers import checked_corpus
 
 
-def checked_stream(stream: Any, alphabet: Alphabet) -> Int[np.ndarray | Array, " tokens"]:
+def checked_stream(stream: Any, alphabet: Alphabet) -> Any:
     """`checked_corpus`, except that ids of any width stay as they are: a copy might not fit."""
     flat = isinstance(stream, np.ndarray) and stream.ndim == 1 and stream.dtype.kind in "iu"
     if not (flat and streams.has_tokens(stream)):
@@ -36,7 +36,7 @@ def count_ids(stream: Any, vocabulary: int) -> Float[np.ndarray, " vocabulary"]:
 
 def feed(
     stream: Any, rounds: Rounds, context: int, key: PRNGKeyArray, first: int, mesh: Mesh | None
-) -> Generator[tuple[Array, Array, Array], None, None]:
+) -> Generator[tuple[Array, ...], None, None]:
     """Each round's tokens, batches of positions in those, and keys, from the run's round `first`.
 
     A thread reads the next round, and sends it to the devices, while this one is trained on.

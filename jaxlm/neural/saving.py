@@ -46,7 +46,8 @@ class Saver:
             leaf.delete()
             return replicas.place(array, mesh)
 
-        state = jax.tree.structure(start).unflatten([restore(*pair) for pair in _named(start)])
+        leaves = [restore(name, leaf) for name, leaf in _named(start)]
+        state = jax.tree.unflatten(jax.tree.structure(start), leaves)
         self._note(state.step, began)
         return state
 
@@ -99,9 +100,10 @@ def saving(folder: str, every: float | None, describe: Callable[[], Any]) -> Ite
                 before = signal.signal(number, lambda n, _: setattr(saver, "heard", n))
                 stack.callback(signal.signal, number, before)
         yield saver
-    if number := saver.stopped_by or saver.heard:
-        signal.raise_signal(number)
-        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+    if heard := saver.stopped_by or saver.heard:
+        signal.raise_signal(heard)
+        # Even if its handler returns, the run is unfinished, and must not pass for a result.
+        raise KeyboardInterrupt if heard == signal.SIGINT else SystemExit(128 + heard)
 
 
 def _by_first(work: Callable[[], Any]) -> Any:

@@ -84,7 +84,7 @@ def train(
         if mesh is not None:
             stack.enter_context(jax.set_mesh(None))  # one that the caller has set would clash
         start = epochs.start(replicas.place(model, mesh), recipe, rounds, len(sums), mesh)
-        now, saver = State(*start, sums, 0), None
+        now, saver = State._make((*start, sums, 0)), None
         if checkpoint is not None:
             describe = partial(identity.describe, model, stream, key, recipe, valid)
             saver = stack.enter_context(saving(os.fspath(checkpoint), checkpoint_every, describe))

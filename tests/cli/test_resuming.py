@@ -1,0 +1,59 @@
+import os
+import re
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from jaxlm.neural import checkpoints, epochs
+from tests.cli.running import run
+from tests.cli.test_process import COMMAND, PIPES
+
+TRAIN = "train", "loglinear", "text", "--epochs", "30", "--device", "cpu"
+
+
+def test_a_run_that_is_killed_and_interrupted_ends_as_an_unbroken_one(monkeypatch, request):
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    assert run(*TRAIN, "--out", "unbroken").status == 0
+    command = [*TRAIN, "--out", "new", "--checkpoint", "saved"]
+    with subprocess.Popen([*COMMAND, *command, "--checkpoint-every", "0"], **PIPES) as process:
+        try:
+            assert any(line.startswith("epoch 3/") for line in process.stderr)
+        finally:
+            process.kill()
+    assert (process.returncode, os.path.exists("new")) == (-signal.SIGKILL, False)
+    step = checkpoints.last_step("saved")
+    assert 4 <= step < 58
+
+    def record(*arguments, real=epochs.record):
+        signal.raise_signal(signal.SIGINT)
+        return real(*arguments)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+    with monkeypatch.context() as patch:
+        patch.setattr(epochs, "record", record)
+        done = run(*command)
+    assert (done.status, os.path.exists("new")) == (130, False)
+    assert f"Step {step + 2} is saved in saved; run the same command to resume." in done.err
+
+    assert run(*command).err.count("epoch") == 30 - (step + 2) // 2
+    assert Path("new").read_bytes() == Path("unbroken").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--checkpoint .", "holds model and no checkpoint"),
+        ("--checkpoint text", "Not a directory"),
+        ("--checkpoint new", "lies at or in new"),
+        ("--checkpoint gs://bucket/run", "on a mounted disk"),
+        ("--checkpoint-every 5", "needs a checkpoint folder"),
+        ("--checkpoint saved --checkpoint-every nan", "between checkpoints is nan"),
+    ],
+)
+def test_refusals(flags, message):
+    done = run(*TRAIN, "--out", "new", *flags.split())
+    assert (done.status, bool(re.fullmatch(f"error: .*{message}.*\n", done.err))) == (1, True)
+    assert sorted(os.listdir()) == ["model", "text"]
