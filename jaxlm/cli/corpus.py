@@ -22,12 +22,10 @@ class TrainingData(NamedTuple):
     tokenizer: "jaxlm.Tokenizer"
     stream: "np.ndarray"
     valid: "np.ndarray | None"
-    # Of the whole corpus, as are the counts.
+    # Of the whole corpus.
     tokens: int
     # Whether the ids were chosen here, by falling count.
     ranked: bool
-    # How often each id is used, if a vocabulary was learnt with `beside` or by many processes.
-    counts: "np.ndarray | None" = None
 
 
 def input_paths(corpus: list[str], *others: str | None) -> list[str]:
@@ -86,7 +84,7 @@ def read_training_data(
         own, ranked = spooling.encode_share(share, tokenizer), False
     valid_stream = encode_corpus(own.tokenizer, *held_out)[0] if held_out else None
     stream = own.stream if own_share else spooling.whole_stream(share, own)
-    return TrainingData(own.tokenizer, stream, valid_stream, own.tokens, ranked, own.counts)
+    return TrainingData(own.tokenizer, stream, valid_stream, own.tokens, ranked)
 
 
 def check_unit(tokens: Tokens) -> None:

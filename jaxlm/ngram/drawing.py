@@ -18,7 +18,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
 from jaxlm.meshes import AXIS
 from jaxlm.model import Ids
-from jaxlm.ngram.index import MISSING, Index, context_rows, take
+from jaxlm.ngram.index import MISSING, Index, context_rows, mulhi, take
 from jaxlm.ngram.sharded_table import ShardedTable
 from jaxlm.ngram.sums import cumulative
 from jaxlm.text.streams import PAD
@@ -87,7 +87,7 @@ def _pick(sums: Any, start: Array, size: Array, width: int, bits: Array) -> tupl
     else:
         base, end = take(sums, start), take(sums, start + size)
     mass = end - base
-    query = start, size, base, lax.mulhi(bits, mass)
+    query = start, size, base, mulhi(bits, mass)
     if isinstance(sums, ShardedTable):
         return start + sums.summed(partial(_passed_in_run, width), *query), mass / _ONE
     return start + _passed(width, sums, *query), mass / _ONE

@@ -142,6 +142,16 @@ def scramble(token: Int[Array, "*n"]) -> UInt32[Array, "*n"]:
     return token.astype(jnp.uint32) * jnp.uint32(MULTIPLIER)
 
 
+def mulhi(x: Array, y: Array) -> Array:
+    """The high half of the product of two `uint32`s. JAX 0.10 cannot compile its own for a mesh."""
+    meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(z).sharding.mesh for z in (x, y))
+    if all(mesh.empty for mesh in meshes):
+        return lax.mulhi(x, y)
+    (x1, x0), (y1, y0) = ((z >> 16, z & 0xFFFF) for z in (x, y))
+    middle = x1 * y0 + (x0 * y0 >> 16)
+    return x1 * y1 + (middle >> 16) + (x0 * y1 + (middle & 0xFFFF) >> 16)
+
+
 def take(table: Array | ShardedTable, row: Int[Array, "*n"]) -> Array:
     """`table[row]`, where `MISSING` reads row 0, which costs no cache miss."""
     if isinstance(table, ShardedTable):
@@ -186,7 +196,7 @@ def _search_run(
 
 
 def _bucket(start: Array, size: Array, token: Array) -> Array:
-    return start + lax.mulhi(scramble(token), size.astype(jnp.uint32)).astype(jnp.int32)
+    return start + mulhi(scramble(token), size.astype(jnp.uint32)).astype(jnp.int32)
 
 
 def _offsets(segments: Array, count: int) -> Array:

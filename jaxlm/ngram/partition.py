@@ -19,7 +19,7 @@ from jaxtyping import Array, Int
 from jaxlm import meshes
 from jaxlm.ngram.counts import histogram
 from jaxlm.ngram.grouping import sort_groups
-from jaxlm.ngram.index import scramble, take
+from jaxlm.ngram.index import mulhi, scramble, take
 from jaxlm.text.streams import PAD
 
 # A parcel holds this much more than an even share, so that one turn usually sends everything.
@@ -72,7 +72,7 @@ def _exchange(
         size = len(ids) - order + 1
         head, second = jnp.where(ids[:size] == PAD, boundary, ids[:size]), ids[1 : size + 1]
         pair = scramble((scramble(head) >> 1).astype(jnp.int32) ^ second)
-        owners = jnp.where(second == PAD, mesh.size, lax.mulhi(pair, jnp.uint32(mesh.size)))
+        owners = jnp.where(second == PAD, mesh.size, mulhi(pair, jnp.uint32(mesh.size)))
         zeros = jnp.zeros_like(head)
         positions = sort_groups(zeros, zeros + size, owners)
         due = histogram(owners.astype(jnp.int32), mesh.size)

@@ -23,11 +23,10 @@ class Spooled(NamedTuple):
     tokenizer: Tokenizer
     # Of this process's share. If it is long, a read-only map.
     stream: Stream
-    # The rest is of the whole corpus: its length without padding, the processes whose stream
-    # follows padding in it, and how often each id is used if the vocabulary was learnt from it.
+    # Of the whole corpus: its length without padding, and the processes whose stream follows
+    # padding in it.
     tokens: int
     breaks: list[int]
-    counts: np.ndarray | None = None
 
 
 def tokenize_share(
@@ -52,7 +51,7 @@ def tokenize_share(
     np.add.at(counts, ids, type_counts)
     total = int(counts.sum())
     warn_if_unknown(int(counts[UNKNOWN]), total - int(counts[BOUNDARY]), str(share))
-    return Spooled(Tokenizer._of(unit, tokens, normalizer), stream, total, breaks, counts)
+    return Spooled(Tokenizer._of(unit, tokens, normalizer), stream, total, breaks)
 
 
 def encode_share(share: Share, tokenizer: Tokenizer) -> Spooled:

@@ -21,6 +21,7 @@ WORKS = {
     "devices": 5,
     "limits": 9,
     "peers": 9,
+    "scaling": 3,
     "sweeps": 2,
     "tricks": 3,
 }
@@ -48,7 +49,7 @@ def test_a_built_in_study(study, tmp_path):
     measured = [m for m in run.results if m.status == results.OK and m.device == "cpu"]
     assert len({m.work for m in measured}) == WORKS[study]
     absent = [m for m in run.results if m.status != results.OK]
-    assert all(m.study in ("arpa", "peers") and m.reason for m in absent)
+    assert all(m.study in ("arpa", "peers", "scaling") and m.reason for m in absent)
     if study == "peers":
         systems = {m.system for m in measured}
         assert "NLTK" in systems

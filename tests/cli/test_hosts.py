@@ -35,7 +35,8 @@ with job.together():
         except SystemExit as stop:
             assert not stop.code
     runtime.start_cluster("cpu", options.Cluster(None, address, 2, int(own)))
-    vectors = [np.arange(3), np.arange(20_000) << 40]  # by the coordinator, and by the devices
+    size = 20_000 if commands else 2  # the large one goes by the devices, not the coordinator
+    vectors = [np.arange(3), np.arange(size) << 40]
     assert all(map(np.array_equal, hosts.gather(vectors[int(own)]), vectors))
     with atomic.replacing(f"{own}/unfinished"):
         hosts.wait()
@@ -114,6 +115,9 @@ def test_the_first_is_killed():
     with pair([]) as (first, second):
         until_writing(first), until_writing(second)
         first.kill()
+        if jax.__version_info__ < (0, 12):  # which aborts the process before Python can act
+            assert second.wait(timeout=60) != 0
+            return
         assert last_words(second).startswith("error: Process 0, the coordinator, no longer answers")
     assert os.listdir("1") == []
 

@@ -11,6 +11,7 @@ import pytest
 
 import jaxlm
 from jaxlm import devices, mixtures, ngram
+from jaxlm.ngram.index import mulhi
 from jaxlm.ngram.sharding import gathered
 from jaxlm.storage import models
 from jaxlm.storage.arpa.vocabulary import Tokens
@@ -58,6 +59,13 @@ def test_the_answers_are_those_of_one_device(sharded):
         lambda model: [jaxlm.sample(model, key, 10, max_length=9) for key in keys],
     ):
         np.testing.assert_array_equal(ask(sharded), ask(whole()))
+
+
+def test_high_products_are_exact_on_a_mesh(mesh):
+    x, y = np.random.default_rng(0).integers(2**32, size=(2, 1000), dtype=np.uint32)
+    x[0] = y[0] = 2**32 - 1
+    with jax.set_mesh(mesh):
+        np.testing.assert_array_equal(jax.jit(mulhi)(x, y), x.astype(np.uint64) * y >> 32)
 
 
 def test_no_device_holds_a_whole_table(sharded):

@@ -160,8 +160,6 @@ def test_parts_and_shares_give_what_the_whole_does(corpus, options):
     assert sorted(os.listdir()) == files
     found, given = with_warnings(lambda: in_processes(3, lambda: read(corpus, options, **SMALL)))
     assert ([summary(each) for each in found], given) == ([whole] * 3, warned)
-    for each in [data, *found] * data.ranked:
-        assert each.counts.tolist() == np.bincount(data.stream[data.stream >= 0]).tolist()
 
 
 @pytest.mark.parametrize(
@@ -228,7 +226,7 @@ def test_an_unranked_vocabulary_is_in_order_of_first_use():
 
 def test_rare_tokens_go_by_their_counts():
     data = read("plain", **SMALL)
-    kept = without_rare_tokens(data.tokenizer, data.counts, 2)
+    kept = without_rare_tokens(data.tokenizer, np.bincount(data.stream), 2)
     assert names(kept) == names(read("plain", {"min_count": 3}).tokenizer)
 
 
