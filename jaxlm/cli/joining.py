@@ -106,7 +106,7 @@ def _check_port(address: str) -> None:
     try:
         socket.create_server((host.strip("[]"), int(port)), family=family).close()
     except OSError as error:
-        cause = os.strerror(error.errno) if (error.errno or 0) > 0 else error
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
         raise InputError(
             f"Cannot listen on port {port}: {cause}. Give --coordinator another port."
         ) from None

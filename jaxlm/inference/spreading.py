@@ -54,8 +54,8 @@ def each_result(
     layout = meshes.split(mesh) if size > 1 else meshes.replicated(mesh)
     shared, shape = meshes.replicate(shared, mesh), (size, *example.shape)
     with jax.set_mesh(mesh):  # in place of any that the caller has set
-        inputs = jax.ShapeDtypeStruct(shape, example.dtype, sharding=layout)
-        step = _step.lower(function, static, mesh, shared, inputs).compile()
+        like = jax.ShapeDtypeStruct(shape, example.dtype, sharding=layout)
+        step = _step.lower(function, static, mesh, shared, like).compile()
     if mesh.is_multi_process:
         hosts.wait()
 
