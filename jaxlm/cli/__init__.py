@@ -137,7 +137,6 @@ def run(arguments: Sequence[str]) -> None:
     except (MemoryError, RuntimeError, ValueError) as error:
         exhausted = any(sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory"))
         if not exhausted and not isinstance(error, MemoryError):
-            job.await_cause(error)
             raise
         _fail("Out of memory. Use less text, a smaller model or batch, or a larger device.")
 

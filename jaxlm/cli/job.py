@@ -46,6 +46,11 @@ class _Watcher(threading.Thread):
             self.client.key_value_set(f"{self.posts}{self.own}", f"{status} {cause}", True)
         self.join()
 
+    def await_cause(self, error: Exception) -> None:
+        """If the error may only follow from the job's end, let the thread name the cause."""
+        if self.decided.is_set() or any(sign in str(error).lower() for sign in _BROKEN):
+            self.join(self.timeout + 5)
+
     def run(self) -> None:
         try:
             self._watch()
@@ -119,14 +124,10 @@ def together() -> Iterator[None]:
             _watcher.finish(0, "")
     except BaseException as error:
         if _watcher and _watcher.is_alive():
+            if isinstance(error, Exception):
+                _watcher.await_cause(error)
             _watcher.finish(*_explain(error))
         raise
-
-
-def await_cause(error: Exception) -> None:
-    """If the error may only follow from another process's end, let the watcher say so instead."""
-    if _watcher and any(sign in str(error).lower() for sign in _BROKEN):
-        _watcher.join(_watcher.timeout + 5)
 
 
 def leave(status: int, message: str = "") -> NoReturn:

@@ -109,7 +109,7 @@ def test_one_clear_line_and_nothing_lost(folder, command, message):
     "error", [MemoryError(), jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: allocating")]
 )
 def test_running_out_of_memory_midway(monkeypatch, error):
-    def exhaust(*arguments):
+    def exhaust(*arguments, **options):
         raise error
 
     monkeypatch.setattr("jaxlm.ngram.count", exhaust)

@@ -84,7 +84,7 @@ def until_writing(process):
 def last_words(process):
     assert process.wait(timeout=60) == 1
     errors = process.stderr.read()
-    assert "Traceback" not in errors
+    assert "Traceback" not in errors, errors
     return errors.splitlines()[-1]
 
 

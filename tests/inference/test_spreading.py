@@ -36,7 +36,7 @@ def test_scores(name, mesh, steps):
     assert (inputs.shape[0], inputs.sharding.shard_shape(inputs.shape)[0]) == (4, 1)
 
 
-@pytest.mark.parametrize(("name", "options"), [("kneser-ney", {}), ("cache", {"top_p": 0.9})])
+@pytest.mark.parametrize(("name", "options"), [("kneser-ney", {}), ("mlp", {"top_p": 0.9})])
 def test_samples(name, options, mesh, steps):
     options |= {"prompt": HELD_OUT[:1], "max_length": 9}
     alone = jaxlm.sample(build(name), KEY, 10, **options)
