@@ -122,7 +122,7 @@ def _connect(mesh: Any) -> None:
 
 def _hide_native_output() -> None:
     """Gloo, which links CPUs, announces its connections on standard output, among the results."""
-    if sys.stdout and sys.stdout is sys.__stdout__:
-        sys.stdout.flush()
+    sys.stdout.flush()
+    if sys.stdout is sys.__stdout__:
         sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8", errors="backslashreplace")
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
