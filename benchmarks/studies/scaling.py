@@ -52,7 +52,8 @@ def _budgets(bench: Bench) -> None:
         f"ten copies, --memory {large}": training(tenfold, 10 * len(corpus), large, whole=False),
     }
     bench.race("train on copies of it", variants, order=order)
-    grown = corpus.sized(10 * len(corpus))
+    # Ten copies with words redrawn, and so without the first, which has none.
+    grown = Corpus(corpus.sized(11 * len(corpus)).stream[len(corpus) :], corpus.words)
     tokens = len(grown)
     grown.write(tenfold)
     del grown

@@ -160,19 +160,22 @@ class Chunks:
         """Of the n-grams that start at `size` positions, `step` apart. It has no unigrams."""
         runs = []
         if self.order > 1:
-            groups = group_starts(ids, size, step, self.alphabet.boundary)
+            groups, heads = group_starts(ids, size, step, self.alphabet.boundary)
             rows = Rows._make([*(jnp.empty_like(groups.positions) for _ in range(3)), None])
             for _ in range(self.order - 1):
                 groups, rows = extend(groups, rows, ids, self.alphabet.boundary)
-                runs.append(_run(rows))
+                runs.append(_run(rows, None if runs else heads))
         return Tally(np.broadcast_to(np.int64(0), self.alphabet.size), runs)
 
 
-def _run(rows: Rows) -> Run:
+def _run(rows: Rows, heads: Array | None) -> Run:
+    """The contexts of bigrams become ids, by `heads`."""
     counts = to_host(rows.counts)
     size = np.count_nonzero(counts)
-    keys = keys_of(to_host(rows.contexts)[:size], to_host(rows.tokens)[:size])
-    return Run(keys, counts[:size].copy())
+    contexts = to_host(rows.contexts)[:size]
+    if heads is not None:
+        contexts = to_host(heads).take(contexts)
+    return Run(keys_of(contexts, to_host(rows.tokens)[:size]), counts[:size].copy())
 
 
 def _collected(own: Tally, everywhere: bool) -> list[Tally]:

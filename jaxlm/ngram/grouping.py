@@ -41,7 +41,7 @@ class Rows(NamedTuple):
 
 @jax.jit
 def group_unigrams(stream: Int[Array, " slots"], boundary: int | Array) -> Groups:
-    """Group by id. Padding opens a sentence, as the boundary does."""
+    """Group by id, with a slot for every id at least. Padding opens a sentence, as the boundary does."""
     rows = jnp.where(stream == PAD, boundary, stream)
     zeros = jnp.zeros_like(stream)
     positions = sort_groups(zeros, zeros + len(stream), rows.astype(jnp.uint32))
@@ -50,10 +50,17 @@ def group_unigrams(stream: Int[Array, " slots"], boundary: int | Array) -> Group
 
 
 @jax.jit(static_argnums=(1, 2))
-def group_starts(stream: Int[Array, " ids"], size: int, step: int, boundary: int | Array) -> Groups:
-    """`group_unigrams` for only `size` positions, `step` apart."""
-    groups = group_unigrams(stream[: size * step : step], boundary)
-    return groups._replace(positions=groups.positions * step, rows=None)
+def group_starts(
+    stream: Int[Array, " ids"], size: int, step: int, boundary: int | Array
+) -> tuple[Groups, Int[Array, " slots"]]:
+    """`group_unigrams` for only `size` positions, `step` apart, and the id of each row.
+
+    There may be fewer slots than ids, so only the ids that occur get a row.
+    """
+    positions, ids, *_ = group_unigrams(stream[: size * step : step], boundary)
+    rows = cumulative((jnp.diff(ids, prepend=ids[:1]) != 0).astype(jnp.int32))
+    firsts, sizes = _runs(rows)
+    return Groups(positions * step, rows, firsts, sizes, None), take(ids, firsts)
 
 
 @jax.jit(donate_argnames=("groups", "spare"), keep_unused=True)

@@ -1,8 +1,8 @@
 """Send each n-gram to the one device that counts it.
 
 A window is the `order` tokens from a position on. Its first two choose the device, which so gets
-every n-gram that starts there together with its contexts. No pair of words is common enough to
-overload a device, as one word would be.
+every n-gram that starts there together with its contexts. The commonest pair of words is far
+rarer than the commonest word, which evens the load.
 """
 
 from collections.abc import Iterator, Sequence

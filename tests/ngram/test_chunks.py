@@ -61,6 +61,13 @@ def test_every_device_counts_a_share_in_every_round(mesh):
     assert seen[-1].exchanged_bytes >= 0.75 * 4 * 4 * sum(seen[-1].loads)
 
 
+def test_a_vocabulary_larger_than_a_chunk(mesh):
+    stream, words = np.where(ZIPF > 3, ZIPF * 100, ZIPF), jaxlm.Alphabet(4000, boundary=3)
+    whole = ngram.count(stream, words, 4)
+    assert_same(ngram.count(stream, words, 4, memory=SMALL), whole)
+    assert_same(ngram.count(stream, words, 4, mesh=mesh), whole)
+
+
 def test_counts_are_the_references():
     sentences = [RANDOM.integers(1, 9, RANDOM.integers(9)).tolist() for _ in range(200)]
     counts = ngram.count(reference.stream(sentences), jaxlm.Alphabet(40), 4, memory=SMALL)
