@@ -158,7 +158,7 @@ class Chunks:
 
     def _count(self, ids: Array, size: int, step: int) -> Tally:
         """Of the n-grams that start at `size` positions, `step` apart. It has no unigrams."""
-        runs = []
+        runs: list[Run] = []
         if self.order > 1:
             groups, heads = group_starts(ids, size, step, self.alphabet.boundary)
             rows = Rows._make([*(jnp.empty_like(groups.positions) for _ in range(3)), None])

@@ -41,7 +41,7 @@ class Rows(NamedTuple):
 
 @jax.jit
 def group_unigrams(stream: Int[Array, " slots"], boundary: int | Array) -> Groups:
-    """Group by id, with a slot for every id at least. Padding opens a sentence, as the boundary does."""
+    """Group by id, given at least a slot an id. Padding opens a sentence, as the boundary does."""
     rows = jnp.where(stream == PAD, boundary, stream)
     zeros = jnp.zeros_like(stream)
     positions = sort_groups(zeros, zeros + len(stream), rows.astype(jnp.uint32))
