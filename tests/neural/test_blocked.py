@@ -58,7 +58,8 @@ def test_a_step_holds_a_small_part_of_the_logits(make, size, shared, mesh, monke
     step = choose_step(model, None, recipe, 10, row)
     batch = Examples(ids(size, model.context_size), ids(size))
     logits = 4 * size * model.alphabet.size
-    assert working_bytes(step, model, state, batch, KEY) < logits / (64 if shared else 3)
+    alone = 3 if jax.__version_info__ >= (0, 12) else 2  # JAX 0.10 keeps more temporaries
+    assert working_bytes(step, model, state, batch, KEY) < logits / (64 if shared else alone)
     monkeypatch.setattr(memory, "_free_on_host", lambda: logits)
     assert plan(model, size, recipe)
 
