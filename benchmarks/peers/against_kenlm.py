@@ -1,6 +1,7 @@
 """Build, score and sample a modified Kneser-Ney model of words, beside KenLM."""
 
 import json
+import os
 import sys
 import tempfile
 from dataclasses import replace
@@ -76,7 +77,8 @@ def probe_of(kenlm: KenLM, corpus: Corpus) -> Path:
 def command(bench: Bench, *arguments: object) -> processes.Finished:
     """From an empty compilation cache, unless the run only checks that it works."""
     with tempfile.TemporaryDirectory() as empty:
-        cache = str(bench.folder / "compiled") if bench.scale == "tiny" else empty
+        shared = os.environ.get("JAX_COMPILATION_CACHE_DIR") or str(bench.folder / "compiled")
+        cache = shared if bench.scale == "tiny" else empty
         program = sys.executable, "-m", "jaxlm", *arguments, "--device", bench.device, "--json"
         return processes.run(*program, JAX_COMPILATION_CACHE_DIR=cache)
 
