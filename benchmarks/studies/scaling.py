@@ -32,7 +32,7 @@ def run(bench: Bench) -> None:
 
 def _budgets(bench: Bench) -> None:
     corpus, order = bench.corpus, workloads.order(bench)
-    small, large = bench.pick(("64K", "1M"), ("8M", "16M"), ("1G", "2G"))
+    small, large = bench.pick("64K", "8M", "1G"), "2G"
     once, tenfold = corpus.write(bench.folder / "once.txt"), bench.folder / "tenfold.txt"
 
     def training(text: Path, tokens: int, budget: str | None = None, whole: bool = True) -> Variant:
@@ -44,7 +44,7 @@ def _budgets(bench: Bench) -> None:
         f"--memory {small}": training(once, len(corpus), small),
     }
     bench.race("train on the corpus", variants, order=order)
-    if bench.scale == "tiny":  # the rest are the same commands on more text
+    if bench.scale != "full":  # the rest are the same commands, and on little text time JAX's start
         return
     tenfold.write_bytes(once.read_bytes() * 10)
     variants = {
