@@ -41,10 +41,8 @@ class Rows(NamedTuple):
 
 @jax.jit
 def group_unigrams(stream: Int[Array, " slots"], boundary: int | Array) -> Groups:
-    """Group by id, given at least a slot an id. Padding opens a sentence, as the boundary does."""
-    rows = jnp.where(stream == PAD, boundary, stream)
-    zeros = jnp.zeros_like(stream)
-    positions = sort_groups(zeros, zeros + len(stream), rows.astype(jnp.uint32))
+    """Group by id. An id is its own row, so there must be as many slots as ids."""
+    rows, positions = _sort_by_id(stream, boundary)
     contexts = take(rows, positions)
     return Groups(positions, contexts, *_runs(contexts), rows)
 
@@ -57,7 +55,8 @@ def group_starts(
 
     There may be fewer slots than ids, so only the ids that occur get a row.
     """
-    positions, ids, *_ = group_unigrams(stream[: size * step : step], boundary)
+    unsorted, positions = _sort_by_id(stream[: size * step : step], boundary)
+    ids = take(unsorted, positions)
     rows = cumulative((jnp.diff(ids, prepend=ids[:1]) != 0).astype(jnp.int32))
     firsts, sizes = _runs(rows)
     return Groups(positions * step, rows, firsts, sizes, None), take(ids, firsts)
@@ -119,6 +118,12 @@ def sort_groups(
         packed = (wide_first << 33) + (wide_keys << wide_bits) + wide_offset
         low = lax.sort(packed, is_stable=False).astype(jnp.int32)
     return first + (low & ((1 << bits) - 1))
+
+
+def _sort_by_id(stream: Array, boundary: int | Array) -> tuple[Array, Array]:
+    """Each position's id, and the positions by id. Padding opens a sentence, like the boundary."""
+    ids, zeros = jnp.where(stream == PAD, boundary, stream), jnp.zeros_like(stream)
+    return ids, sort_groups(zeros, zeros + len(stream), ids.astype(jnp.uint32))
 
 
 def _runs(rows: Int[Array, " slots"]) -> tuple[Int[Array, " slots"], Int[Array, " slots"]]:

@@ -47,10 +47,9 @@ def tokenize_share(
         tokens, ids = most_frequent(types, type_counts, min_count, max_size, ranked=ranked)
         discovery.renumber(ids[places])
         stream = spool.array()
-    counts = np.zeros(len(tokens), np.int64)
-    np.add.at(counts, ids, type_counts)
-    total = int(counts.sum())
-    warn_if_unknown(int(counts[UNKNOWN]), total - int(counts[BOUNDARY]), str(share))
+    total = int(type_counts.sum())
+    unknown, ends = (int(type_counts[ids == special].sum()) for special in (UNKNOWN, BOUNDARY))
+    warn_if_unknown(unknown, total - ends, str(share))
     return Spooled(Tokenizer._of(unit, tokens, normalizer), stream, total, breaks)
 
 
