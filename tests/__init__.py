@@ -2,8 +2,15 @@
 
 from beartype import BeartypeConf, beartype
 
+_CHECKERS = {}
 
-def check_shapes(function):
-    if function.__name__ == "__init__":  # JAX rebuilds a pytree around leaves of any type
-        return function
-    return beartype(function, conf=BeartypeConf(is_pep484_tower=True))
+
+def check_shapes(stub):
+    """Check calls of `stub`, which jaxtyping makes from a function's signature alone."""
+    if stub.__name__ == "__init__":  # JAX rebuilds a pytree around leaves of any type
+        return stub
+    # An inner function is decorated whenever its `def` runs, and beartype takes milliseconds.
+    signature = stub.__module__, stub.__qualname__, *stub.__annotations__.items()
+    if signature not in _CHECKERS:
+        _CHECKERS[signature] = beartype(stub, conf=BeartypeConf(is_pep484_tower=True))
+    return _CHECKERS[signature]
