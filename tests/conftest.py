@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -14,6 +15,7 @@ settings.load_profile("seeded")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "float32")  # a GPU would round to TF32
 jax.config.update("jax_disable_most_optimizations", True)  # tiny tests are mostly compilation
+gc.set_threshold(100_000)  # JAX's caches keep most objects alive, so frequent passes free little
 
 
 @pytest.fixture(scope="session", autouse=True)
