@@ -53,16 +53,6 @@ def has_nvidia_gpu() -> bool:
     return Path("/dev/nvidiactl").exists() or shutil.which("nvidia-smi") is not None
 
 
-def working_set() -> int:
-    """How many numbers one call should work on: few for a CPU's cache, many to fill a GPU."""
-    return 1 << (22 if current().platform == "cpu" else 28)
-
-
-def work_per_call() -> int:
-    """Parameters times tokens that take a few seconds to train on."""
-    return 1 << (36 if current().platform == "cpu" else 46)
-
-
 def peak_memory() -> int:
     """The most that this process has held on the current device; for a CPU, all that it has."""
     return (current().memory_stats() or {}).get("peak_bytes_in_use") or memory.peak_on_host()

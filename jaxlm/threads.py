@@ -20,13 +20,16 @@ def each(function: Callable[..., Any], items: Sequence[Any], *others: Iterable[A
         return list(pool.map(function, items, *others))
 
 
-def streamed(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+def streamed(
+    function: Callable[[Any], Any], items: Iterable[Any], workers: int | None = None
+) -> Iterator[Any]:
     """`map`, in order, with only a few items taken ahead of the results."""
-    with ThreadPoolExecutor(cores()) as pool:
+    workers = workers or cores()
+    with ThreadPoolExecutor(workers) as pool:
         running: deque[Future[Any]] = deque()
         for item in items:
             running.append(pool.submit(function, item))
-            if len(running) > 2 * cores():
+            if len(running) > 2 * workers:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()

@@ -7,11 +7,10 @@ import jax
 import numpy as np
 from jaxtyping import Array, Shaped
 
-from jaxlm import devices, hosts
+from jaxlm import devices, hosts, tuning
 from jaxlm.model import Ids
 from jaxlm.text.streams import PAD, Alphabet, as_corpus
 
-_STAGE_BYTES = 1 << 25
 _STAGES = 8
 
 
@@ -32,9 +31,15 @@ def to_host(table: Shaped[Array | np.ndarray, " rows"]) -> Shaped[np.ndarray, " 
     """
     if isinstance(table, jax.Array) and table.ndim == 1 and not table.is_fully_replicated:
         return _joined(table)
-    if isinstance(table, np.ndarray) or table.nbytes <= _STAGE_BYTES or not _is_staged(table):
+    stage = tuning.current().stage_bytes
+    if (
+        isinstance(table, np.ndarray)
+        or not stage
+        or table.nbytes <= stage
+        or len(table.devices()) > 1
+    ):
         return np.asarray(table)
-    size = _STAGE_BYTES // table.itemsize
+    size = stage // table.itemsize
     # Committed, or the threads' own default device would draw the table to it.
     source = jax.device_put(table, table.sharding)
     pinned = table.sharding.with_memory_kind("pinned_host")
@@ -85,10 +90,6 @@ def _joined(table: Array) -> np.ndarray:
             own = result[rows] if device.process_index == hosts.index() else result[:0]
             result[rows] = hosts.gather(own)[device.process_index]
     return result
-
-
-def _is_staged(table: Array) -> bool:
-    return [device.platform for device in table.devices()] == ["gpu"]
 
 
 @jax.jit

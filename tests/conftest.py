@@ -1,10 +1,14 @@
+import contextlib
 import gc
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import jax
 import pytest
 from hypothesis import settings
+
+from jaxlm import tuning
 
 DATA = Path(os.environ.get("JAXLM_DATA", "")).resolve()  # before any test changes folder
 
@@ -33,6 +37,20 @@ def compilation_cache(tmp_path_factory):
 def mesh():
     """Four simulated devices."""
     return jax.make_mesh((2, 2), ("x", "y"), devices=jax.devices("cpu"))
+
+
+@pytest.fixture
+def tune():
+    """`tune(name=value)` changes the tuning for the rest of the test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda **new: stack.enter_context(tuning.using(replace(tuning.current(), **new)))
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def each_tuning(request):
+    """Runs a test twice, so that the accelerator's code paths are executed on any device."""
+    with tuning.using({"cpu": tuning.CPU, "gpu": tuning.H100}[request.param]):
+        yield
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import jaxlm
 LAYERS = [
     {"errors", "hosts", "limits", "memory", "threads"},
     {"text"},
-    {"model", "devices", "meshes", "transfers"},
+    {"model", "devices", "meshes", "transfers", "tuning"},
     {"inference"},
     {"ngram", "neural"},
     {"mixtures"},

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -21,12 +23,11 @@ def test_bad_ids_on_the_device_are_refused(ids):
         ngram.count(jnp.array(ids, jnp.int32), ALPHABET, 2)
 
 
-def test_a_model_saved_through_pinned_memory_is_the_same_file(tmp_path, monkeypatch):
+def test_a_model_saved_through_pinned_memory_is_the_same_file(tmp_path, monkeypatch, tune):
     model = jaxlm.TextModel(build("kneser-ney"), TOKENIZER)
     model.save(tmp_path / "direct")
-    staged = []
-    monkeypatch.setattr(transfers, "_STAGE_BYTES", 4 * 7)
-    monkeypatch.setattr(transfers, "_is_staged", lambda table: not staged.append(table))
+    tune(stage_bytes=4 * 7)
+    monkeypatch.setattr(transfers, "_block", blocks := mock.Mock(wraps=transfers._block))
     model.save(tmp_path / "staged")
-    assert len(staged) == 11
+    assert len({id(call.args[0]) for call in blocks.mock_calls}) == 11
     assert (tmp_path / "staged").read_bytes() == (tmp_path / "direct").read_bytes()

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from jaxlm import devices, threads
+from jaxlm import tuning
 from jaxlm.inference import range_coder
 from jaxlm.inference.range_coder import MAX_DIGITS, UNKNOWN, WORD, Predictor, State, Steps
 
@@ -29,9 +29,10 @@ class AstrayError(ValueError):
 
 def batch_size(predictor: Predictor, lanes: int) -> int:
     """How many lanes a call takes: a power of 4, so that few shapes are compiled."""
-    on_cpu = 64 if lanes >= 128 * threads.cores() else 16
-    most = on_cpu if devices.current().platform == "cpu" else 4096
-    most = min(most, devices.working_set() // (256 * max(predictor.context_size, 1)))
+    tuned = tuning.current()
+    few, many = tuned.coder_lanes
+    most = many if lanes >= 2 * many * tuned.threads else few
+    most = min(most, tuned.working_set // (256 * max(predictor.context_size, 1)))
     size = 1
     while size < lanes and 4 * size <= most:
         size *= 4
@@ -97,7 +98,7 @@ def _in_batches(
     work: Callable[[Advance, slice], list[bytes]],
     progress: Progress | None,
 ) -> list[bytes]:
-    """On a CPU each core takes whole batches. An error or Ctrl-C stops all at their next call."""
+    """Each thread takes whole batches. An error or Ctrl-C stops all at their next call."""
     if not lanes:
         return []
     start, stopped = range_coder.start(batch, predictor.context_size), threading.Event()
@@ -114,7 +115,7 @@ def _in_batches(
         return state, jax.device_get(steps)
 
     results: list[bytes] = []
-    with ThreadPoolExecutor(threads.cores() if devices.current().platform == "cpu" else 2) as pool:
+    with ThreadPoolExecutor(tuning.current().threads) as pool:
         try:
             for some in pool.map(
                 lambda n: work(advance, slice(n, n + batch)), range(0, lanes, batch)

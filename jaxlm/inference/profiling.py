@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlm import devices
+from jaxlm import devices, tuning
 from jaxlm.inference.sampling import sample
 from jaxlm.inference.scoring import score_tokens
 from jaxlm.model import Model, scoring_width
@@ -40,7 +40,7 @@ def profile(model: Model, sentences: int, max_length: int, seed: int) -> dict[st
     last = timed(lambda key: sample(model, key, max_length=max_length))
     drawn = timed(lambda key: sample(model, key, sentences, max_length=max_length))
     texts = [ids[ids != PAD] for ids, _ in drawn]
-    size = max(_SCORED_SETS * devices.working_set() // scoring_width(model), 1)
+    size = max(_SCORED_SETS * tuning.current().working_set // scoring_width(model), 1)
     stream = np.resize(np.concatenate(texts), size)
     scored = timed(lambda _: score_tokens(model, stream))
     return {

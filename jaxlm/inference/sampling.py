@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from jaxlm import devices
+from jaxlm import devices, tuning
 from jaxlm.errors import InputError, check_integer, check_interval
 from jaxlm.inference import spreading
 from jaxlm.inference.scoring import context_window
@@ -76,7 +76,7 @@ def sample(
     else:
         sampler = ShapedSampler(model, temperature, top_p, top_k)
         width, turns = max(scoring_width(model), model.alphabet.size, _LANE_WIDTH), 8
-    lanes = max(devices.working_set() // width, 1)
+    lanes = max(tuning.current().working_set // width, 1)
     # A lane draws `turns` sentences in one call, and between calls the host hears Ctrl-C.
     calls = -(-count // (lanes * turns))
     rows = -(-count // calls)

@@ -11,14 +11,11 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 from numpy.lib.stride_tricks import sliding_window_view
 
-from jaxlm import devices, meshes, threads
+from jaxlm import meshes, tuning
 from jaxlm.errors import check_integer
 from jaxlm.inference import spreading
 from jaxlm.model import Ids, Model, scoring_width, signature
 from jaxlm.text.streams import PAD, Alphabet, as_stream, is_unknown, sentence_spans
-
-# On a CPU each core takes whole blocks, and goes through one in tiles that stay in its cache.
-_CPU_TILE = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,9 +51,9 @@ def score_tokens(
     if block_size is None:
         block_size = _block_size(model, -(-len(stream) // spreading.width(model, mesh)))
     check_integer("The block size", block_size, 1)
-    on_cpu = devices.current().platform == "cpu"
-    tiled = on_cpu and not meshes.holding(model)  # whose devices would meet for every tile
-    tiles = max(block_size // max(_CPU_TILE, 16 * overlap), 1) if tiled else 1
+    tuned, tiles = tuning.current(), 1
+    if tuned.scoring_tile and not meshes.holding(model):  # whose devices would meet for every tile
+        tiles = max(block_size // max(tuned.scoring_tile, 16 * overlap), 1)
     tile = block_size // tiles
     block_size = tiles * tile
     scores = np.empty(-(-len(stream) // block_size) * block_size, np.float32)
@@ -83,7 +80,7 @@ def score_tokens(
     def fill(start: int) -> None:
         scores[start : start + block_size] = score(model, block(start))
 
-    with ThreadPoolExecutor(threads.cores() if on_cpu else spreading.IN_FLIGHT) as pool:
+    with ThreadPoolExecutor(tuned.threads) as pool:
         list(pool.map(fill, starts))
     return scores[: len(stream)]
 
@@ -125,12 +122,10 @@ def with_context(stream: np.ndarray, start: int, size: int, context: int) -> np.
 
 
 def _block_size(model: Model, tokens: int) -> int:
-    """What suits the device, or less if that holds the stream. A CPU loses little by padding, so
-    it has fewer sizes to compile.
-    """
-    step = 16 if devices.current().platform == "cpu" else 4
+    """What suits the device, or less if that holds the stream."""
+    step = tuning.current().block_ratio
     least = max(model.context_size, 32)
-    size = max(devices.working_set() // scoring_width(model), least)
+    size = max(tuning.current().working_set // scoring_width(model), least)
     while size // step >= max(tokens, least):
         size //= step
     return size

@@ -5,7 +5,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from numpy.lib.stride_tricks import sliding_window_view
 
-from jaxlm import devices
+from jaxlm import tuning
 from jaxlm.inference.decoding import score_next
 from jaxlm.inference.scoring import score_tokens
 from jaxlm.model import Model, scoring_width, signature
@@ -46,7 +46,7 @@ def likeliest(
 ) -> Int[np.ndarray, "places _count"]:
     """The `count` likeliest tokens for the middle of each window, by what comes before it."""
     count, size = min(count, model.alphabet.size), model.alphabet.size
-    block = min(max(devices.working_set() // max(size, scoring_width(model)), 1), 256)
+    block = min(max(tuning.current().working_set // max(size, scoring_width(model)), 1), 256)
     contexts = np.pad(rows[:, : rows.shape[1] // 2], [(0, -len(rows) % block), (0, 0)])
     blocks = contexts.reshape(-1, block, contexts.shape[1])
     found = [_likeliest(signature(model), count, model, each) for each in blocks]

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Int
 
-from jaxlm import devices, threads
+from jaxlm import threads, tuning
 from jaxlm.inference import spreading
 from jaxlm.inference.scoring import with_context
 from jaxlm.model import Ids, Model, scoring_width, signature
@@ -68,13 +68,15 @@ def each_block(
     model, shape = jax.device_put(model), jax.ShapeDtypeStruct((size + block,), np.int32)
     # Compiled here, because JAX's settings, the default device among them, belong to one thread.
     ask = _ask_any.lower(*static, model, arguments, shape).compile()
-    # Several blocks at once keep a CPU's cores busy, and would only fill an accelerator's memory.
-    each = threads.streamed if devices.current().platform == "cpu" else map
-    return each(lambda start: cut(start, ask(model, arguments, ids(start))), starts)
+    return threads.streamed(
+        lambda start: cut(start, ask(model, arguments, ids(start))),
+        starts,
+        tuning.current().threads,
+    )
 
 
 def _most(width: int) -> int:
-    return max(devices.working_set() // width, 1)
+    return max(tuning.current().working_set // width, 1)
 
 
 def _ask(query: Query, model: Model, ids: Int[Array, " ids"], *arguments: Any) -> Array:

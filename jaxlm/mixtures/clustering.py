@@ -14,7 +14,7 @@ import numpy as np
 from jax.scipy.special import xlogy
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxlm import devices
+from jaxlm import devices, tuning
 from jaxlm.errors import check_integer
 from jaxlm.limits import check_tokens
 from jaxlm.ngram.counting import count
@@ -46,7 +46,7 @@ def induce_classes(
 
     ranks = jnp.argsort(jnp.argsort(-words.counts.at[alphabet.boundary].set(-1)))
     classes = (1 + ranks % size).astype(jnp.int32).at[alphabet.boundary].set(0)
-    chunk = max(devices.working_set() // (16 * (size + 1)), 1)
+    chunk = max(tuning.current().working_set // (16 * (size + 1)), 1)
     best, highest = classes, -jnp.inf
     for n in range(steps + 1):
         share = _FIRST_SHARE + (_LAST_SHARE - _FIRST_SHARE) * n / steps

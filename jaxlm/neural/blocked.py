@@ -13,11 +13,9 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxlm import devices
+from jaxlm import tuning
 from jaxlm.text.streams import PAD
 
-# Up to this many logits, making them twice would cost a CPU more than holding them does.
-_FEW_LOGITS = 50_000_000
 # Narrower blocks make slow products.
 _NARROWEST = 512
 
@@ -34,17 +32,17 @@ class Head(NamedTuple):
 
 def block_width(examples: int, vocabulary: int) -> int:
     """How many tokens' logits are made at a time: all, unless they are too many."""
-    if examples * vocabulary <= _most_logits():
+    if examples * vocabulary <= tuning.current().most_logits:
         return vocabulary
-    width = devices.working_set() // (4 * examples * _NARROWEST) * _NARROWEST
+    width = tuning.current().working_set // (4 * examples * _NARROWEST) * _NARROWEST
     return min(max(width, _NARROWEST), vocabulary)
 
 
 def scoring_batch(examples: int, vocabulary: int) -> int:
     """Without a gradient to add up, a batch with too many logits can simply be smaller."""
-    if examples * vocabulary <= _most_logits():
+    if examples * vocabulary <= tuning.current().most_logits:
         return examples
-    return max(_most_logits() // (4 * vocabulary), 1)
+    return max(tuning.current().most_logits // (4 * vocabulary), 1)
 
 
 @jax.custom_jvp
@@ -76,10 +74,6 @@ def _(primals: tuple[Head, Array], tangents: tuple[Head, Any]) -> tuple[Array, A
     slopes, _ = lax.scan(add, zeros, starts, reverse=True)
     terms = jax.tree.map(lambda x, y: jnp.sum(x * y), slopes, (change.features, change.columns))
     return total, optax.tree.sum(terms)
-
-
-def _most_logits() -> int:
-    return max(devices.working_set(), _FEW_LOGITS)
 
 
 def _normalised(head: Head, targets: Array) -> tuple[Array, Array]:

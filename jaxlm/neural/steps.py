@@ -10,7 +10,7 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxlm import devices
+from jaxlm import tuning
 from jaxlm.model import Ids, Model
 from jaxlm.neural import replicas
 from jaxlm.neural.blocked import scoring_batch
@@ -86,7 +86,7 @@ def scan_steps(
 ) -> tuple[M, Any, Float[Array, " steps"]]:
     """One step for each row of positions in the stream."""
     # One gather for all the steps is faster than a small one in each, where it fits.
-    early = positions.size * model.context_size <= devices.working_set()
+    early = positions.size * model.context_size <= tuning.current().working_set
     gather = partial(examples_at, model, stream)
 
     def body(carry: tuple[M, Any], inputs: tuple[Any, Array]) -> tuple[tuple[M, Any], Array]:

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from jaxlm import devices
+from jaxlm import devices, tuning
 from jaxlm.errors import InputError
 from jaxlm.model import scoring_width
 from jaxlm.neural.feedforward import FeedForward
@@ -78,7 +78,7 @@ def plan(
     )
     # Between calls the host reports progress, sees a divergence, and hears Ctrl-C.
     most = _STEPS_PER_CALL if mesh is None else _SHARED_STEPS_PER_CALL
-    return min(max(devices.work_per_call() // (work * batch), 1), most)
+    return min(max(tuning.current().work_per_call // (work * batch), 1), most)
 
 
 def _by_rows(model: Trainable, recipe: Recipe) -> bool:

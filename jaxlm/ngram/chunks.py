@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Int
 
-from jaxlm import devices, hosts, memory, threads
+from jaxlm import devices, hosts, memory, threads, tuning
 from jaxlm.errors import InputError
 from jaxlm.limits import MAX_ROWS, check_rows
 from jaxlm.ngram import forecast, partition
@@ -72,7 +72,7 @@ class Chunks:
     def distinct(self) -> list[int]:
         """About how many n-grams each order from 2 has."""
         least = forecast.blank(self.order)
-        for ids in self.cut(min(self.size, devices.working_set())):
+        for ids in self.cut(min(self.size, tuning.current().working_set)):
             least = np.asarray(forecast.sketch(least, ids, self.alphabet.boundary))
         return forecast.distinct(self.gather(least).min(axis=0))
 
@@ -129,10 +129,10 @@ class Chunks:
         each = _COUNTING_BYTES + _ROW_BYTES * (self.order - 1)
         if self.mesh:
             each += each // 8 + 9 * self.order
-        sharing = local if devices.current().platform == "cpu" else 1
+        sharing = local if tuning.current().host_memory else 1
         budget = min(self.budget or 1 << 62, devices.free_memory() // (2 * sharing))
         # Past the cap a chunk is no faster, and its windows would outgrow 32-bit positions.
-        most = min(budget // each, 4 * devices.working_set(), (1 << 30) // self.order)
+        most = min(budget // each, tuning.current().chunk_tokens, (1 << 30) // self.order)
         most = max(int(self.gather(most).min()), 1)
         rounds = -(-self.tokens // (most * count))
         return capacity(-(-self.tokens // (rounds * count)))

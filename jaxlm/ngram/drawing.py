@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
+from jaxlm import tuning
 from jaxlm.meshes import AXIS
 from jaxlm.model import Ids
 from jaxlm.ngram.index import MISSING, Index, context_rows, mulhi, take
@@ -104,8 +105,7 @@ def _passed(width: int, sums: Array, start: Array, size: Array, base: Array, poi
     def search(unroll: bool) -> Callable[[], Array]:
         return lambda: lax.fori_loop(0, levels, halve, jnp.int32(0), unroll=unroll)
 
-    # Unrolled, the search is one kernel on a GPU, but takes a CPU's compiler seconds.
-    return lax.platform_dependent(cpu=search(False), default=search(True))
+    return tuning.select(lambda t: t.unrolled_search, search(True), search(False))
 
 
 def _passed_in_run(

@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, UInt32
 
+from jaxlm import tuning
 from jaxlm.model import Ids, last_tokens
 from jaxlm.ngram.sharded_table import ShardedTable
 from jaxlm.ngram.sums import cumulative, widest_step
@@ -172,8 +173,8 @@ def capacity(size: int) -> int:
 
 @jax.jit(inline=True)
 def _unfused(x: Array) -> Array:
-    """A barrier to fusion on a CPU. An accelerator hides latency by itself, and gains by fusing."""
-    return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
+    """A barrier to fusion, on a device that gains from one."""
+    return tuning.select(lambda t: t.separate_gathers, lax.optimization_barrier, lambda x: x, x)
 
 
 def _search(

@@ -1,20 +1,22 @@
-"""Sums over whole tables.
+"""Sums over whole tables, each as one plain loop and in a parallel form."""
 
-On a CPU, XLA splits a long sum into a tree of kernels. Each takes time to compile and memory to
-fill, so one plain loop is sooner on both counts. Accelerators need the tree.
-"""
+from operator import attrgetter
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, Integer
 
+from jaxlm import tuning
+
+_serial = attrgetter("serial_sums")
+
 
 def cumulative(values: Integer[Array, " n"]) -> Integer[Array, " n"]:
     def loop(values: Array) -> Array:
         return lax.scan(lambda total, x: (total + x,) * 2, jnp.zeros((), values.dtype), values)[1]
 
-    return lax.platform_dependent(values, cpu=loop, default=lax.cumsum)
+    return tuning.select(_serial, loop, lax.cumsum, values)
 
 
 def widest_step(offsets: Int[Array, " n"]) -> Int[Array, ""]:
@@ -26,7 +28,7 @@ def widest_step(offsets: Int[Array, " n"]) -> Int[Array, ""]:
 
         return lax.fori_loop(1, len(offsets), step, jnp.int32(0))
 
-    return lax.platform_dependent(offsets, cpu=loop, default=lambda x: jnp.diff(x).max())
+    return tuning.select(_serial, loop, lambda x: jnp.diff(x).max(), offsets)
 
 
 def tally(values: Int[Array, " n"], size: int) -> Int[Array, " size"]:
@@ -38,4 +40,4 @@ def tally(values: Int[Array, " n"], size: int) -> Int[Array, " size"]:
     def compare(values: Array) -> Array:
         return jnp.stack([jnp.sum(values == k, dtype=jnp.int32) for k in range(size)])
 
-    return lax.platform_dependent(values, cpu=scatter, default=compare)
+    return tuning.select(_serial, scatter, compare, values)

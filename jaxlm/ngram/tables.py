@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxlm import devices, threads
+from jaxlm import devices, threads, tuning
 from jaxlm.errors import InputError
 from jaxlm.ngram.index import MISSING, MULTIPLIER, Index, capacity, with_bounds
 from jaxlm.ngram.model import BackoffModel
@@ -102,7 +102,7 @@ def restricted(tables: Sequence[Table], kept: Sequence[Bool[np.ndarray, " _rows"
 
 def find_rows(index: Index, contexts: Rows, tokens: Rows) -> Rows:
     """`Index.find` for any number of n-grams, in blocks of one shape."""
-    size = min(devices.working_set() >> 7, capacity(len(index.tokens)))
+    size = min(tuning.current().working_set >> 7, capacity(len(index.tokens)))
     rows = np.empty(len(tokens), np.int32)
 
     def block(column: np.ndarray, start: int) -> np.ndarray:

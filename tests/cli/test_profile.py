@@ -3,18 +3,17 @@ from itertools import count
 import pytest
 
 import jaxlm
-from jaxlm import devices
 from jaxlm.inference import profiling
 from tests.cli.running import run
 from tests.models import ALPHABET, TOKENIZER, build
 
 
 @pytest.mark.parametrize("name", ["kneser-ney", "mlp"])
-def test_the_figures_follow_from_the_clock(name, monkeypatch):
+def test_the_figures_follow_from_the_clock(name, monkeypatch, tune):
     """Every call takes two seconds on this clock."""
     jaxlm.TextModel(model := build(name), TOKENIZER).save("model")
     monkeypatch.setattr(profiling, "time", type("", (), {"perf_counter": count(0, 2).__next__}))
-    monkeypatch.setattr(devices, "working_set", lambda: 10 * model.scoring_width)
+    tune(working_set=10 * model.scoring_width)
     (record,) = run("profile", "model", "--json", "--count", 6, "--max-length", 1).rows
     size = ALPHABET.size
     # The text has 10 unigrams, 18 bigrams and 19 trigrams.

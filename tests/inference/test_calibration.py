@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm import PAD, devices
+from jaxlm import PAD
 from jaxlm.inference import calibration
 from tests.models import HELD_OUT, Table, build
 
@@ -31,10 +31,10 @@ def test_a_count_by_hand():
     assert result.perplexity == pytest.approx(likelihood ** (-1 / 9))
 
 
-def test_blocks_carry_their_context(monkeypatch):
+def test_blocks_carry_their_context(tune):
     model = build("kneser-ney")
     rows = np.array([jaxlm.next_log_probs(model, HELD_OUT[:n]) for n in range(len(HELD_OUT))])
-    monkeypatch.setattr(devices, "working_set", lambda: 300)
+    tune(working_set=300)
     result = jaxlm.calibration(model, HELD_OUT, bins=1)
     assert result.accuracy == pytest.approx(np.mean(rows.argmax(1) == HELD_OUT))
     assert result.confidence == pytest.approx(np.exp(rows.max(1)).mean())

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm import devices
 from tests.models import Table, build
 
 KEY = jax.random.key(0)
@@ -46,17 +45,17 @@ def test_positions_are_independent():
     assert lengths.mean() == pytest.approx(1 / P[0], rel=0.05)
 
 
-def test_a_row_depends_on_the_key_alone(monkeypatch):
+def test_a_row_depends_on_the_key_alone(tune):
     rows = jaxlm.sample(MODEL, KEY, 7)
     assert not np.array_equal(rows, jaxlm.sample(MODEL, jax.random.key(1), 7))
-    monkeypatch.setattr(devices, "working_set", lambda: 10)
+    tune(working_set=10)
     np.testing.assert_array_equal(jaxlm.sample(MODEL, KEY, 5), rows[:5])
 
 
 @pytest.mark.parametrize("name", ["kneser-ney", "mlp"])
-def test_lanes_that_take_turns_draw_the_same_sentences(name, monkeypatch):
+def test_lanes_that_take_turns_draw_the_same_sentences(name, tune):
     rows = jaxlm.sample(build(name), KEY, 300, max_length=6)
-    monkeypatch.setattr(devices, "working_set", lambda: 3 * 8192)
+    tune(working_set=3 * 8192)
     np.testing.assert_array_equal(jaxlm.sample(build(name), KEY, 299, max_length=6), rows[:299])
 
 

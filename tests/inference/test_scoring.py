@@ -53,8 +53,8 @@ def test_any_length_takes_one_of_a_few_compilations(monkeypatch):
 
 
 @pytest.mark.parametrize("block_size", [5, 48, 50, 1000])
-def test_tiles_change_no_score(block_size, monkeypatch):
-    monkeypatch.setattr("jaxlm.inference.scoring._CPU_TILE", 1)
+def test_tiles_change_no_score(block_size, tune):
+    tune(scoring_tile=1)
     stream = np.random.RandomState(0).randint(-1, 3, 200)
     scores = jaxlm.score_tokens(MODEL, stream, block_size=block_size)
     np.testing.assert_array_equal(scores, MODEL.log_probs(stream))

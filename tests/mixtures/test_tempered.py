@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm import PAD, devices
+from jaxlm import PAD
 from jaxlm.mixtures.tempered import Tempered
 from tests.models import TOKENIZER, Table, build
 
@@ -13,8 +13,8 @@ MODEL = Table(jnp.array([[9 / 25, 16 / 25, 0], [1 / 3, 1 / 3, 1 / 3], [1 / 9, 4 
 
 
 @pytest.mark.parametrize(("working_set", "length"), [(1 << 22, 7), (12, 8)])
-def test_probabilities_by_hand_at_once_and_in_a_loop(working_set, length, monkeypatch):
-    monkeypatch.setattr(devices, "working_set", lambda: working_set)
+def test_probabilities_by_hand_at_once_and_in_a_loop(working_set, length, tune):
+    tune(working_set=working_set)
     scores = Tempered(MODEL, 2).log_probs(np.array([1, 2, 2, 0, 2, PAD, 0, 1])[:length])
     expected = [4 / 7, 1 / 3, 2 / 5, 1 / 5, 0, 1, 3 / 7, 4 / 7]
     np.testing.assert_allclose(np.exp(scores), expected[:length], rtol=1e-6)

@@ -12,7 +12,7 @@ import numpy as np
 import optax
 import pytest
 
-from jaxlm import InputError, devices, neural
+from jaxlm import InputError, neural
 from jaxlm.neural import checkpoints, identity
 from tests.models import HELD_OUT, STREAM, build
 from tests.neural.test_training import assert_same
@@ -23,9 +23,9 @@ STORED = Path(__file__).parents[1] / "stored/checkpoint-v1"
 
 
 @pytest.fixture(autouse=True)
-def two_steps_a_call(monkeypatch):
+def two_steps_a_call(tune):
     """On a CPU, where a run repeats bit for bit."""
-    monkeypatch.setattr(devices, "work_per_call", lambda: 4096)
+    tune(work_per_call=4096)
     with jax.default_device(jax.devices("cpu")[0]):
         yield
 

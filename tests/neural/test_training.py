@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import jaxlm
-from jaxlm import devices, neural
+from jaxlm import neural
 from jaxlm.neural.recipe import make_optimizer
 from tests.models import ALPHABET, HELD_OUT, STREAM, build
 
@@ -99,11 +99,10 @@ def test_stops_early_with_the_best_model():
     assert_same(run, neural.train_pure(network(), STREAM, KEY, recipe, HELD_OUT))
 
 
-def test_an_epoch_in_many_calls_is_the_same(monkeypatch):
+def test_an_epoch_in_many_calls_is_the_same(tune):
     model, reports = build("mlp"), []
     whole = neural.train(model, STREAM, KEY, RECIPE, HELD_OUT)
-    monkeypatch.setattr(devices, "working_set", lambda: 1)
-    monkeypatch.setattr(devices, "work_per_call", lambda: 4096)
+    tune(working_set=1, work_per_call=4096)
     assert_same(whole, neural.train(model, STREAM, KEY, RECIPE, HELD_OUT, report=reports.append))
     assert [(p.epoch, p.step, p.valid_loss is None) for p in reports[:3]] == [
         (1, 2, True),

@@ -2,14 +2,12 @@
 
 import jax.numpy as jnp
 import pytest
-from jax import lax
 
 from jaxlm.ngram import sums
 
 
-@pytest.mark.parametrize("form", ["cpu", "default"])
-def test_by_hand(form, monkeypatch):
-    monkeypatch.setattr(lax, "platform_dependent", lambda x, **forms: forms[form](x))
+@pytest.mark.usefixtures("each_tuning")
+def test_by_hand():
     values = jnp.array([1, 1, -1, 6, 2, 0], jnp.int32)
     assert sums.cumulative(values).tolist() == [1, 2, 1, 7, 9, 9]
     assert sums.widest_step(values) == 7
