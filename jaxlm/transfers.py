@@ -1,72 +1,75 @@
 """Keep large arrays from crossing between host and device, or make them cross quickly."""
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Array, Shaped
 
-from jaxlm import devices, hosts, tuning
+from jaxlm import devices, hosts, threads, tuning
 from jaxlm.model import Ids
-from jaxlm.text.streams import PAD, Alphabet, as_corpus
-
-_STAGES = 8
+from jaxlm.text.streams import PAD, Alphabet, as_corpus, as_stream
 
 
 def checked_corpus(stream: Any, alphabet: Alphabet) -> Ids:
-    """`as_corpus`, except that sound ids on the current device are checked there, and stay."""
-    if (
-        isinstance(stream, jax.Array)
-        and (stream.ndim, stream.dtype, stream.devices()) == (1, np.int32, {devices.current()})
-        and _in_range(stream, alphabet.size)
-    ):
-        return stream
-    return as_corpus(stream, alphabet)
+    """`as_corpus`, except that valid ids on the current device are checked there, and stay."""
+    return stream if _can_stay(stream, alphabet) else as_corpus(stream, alphabet)
+
+
+def checked_stream(stream: Any, alphabet: Alphabet) -> Array | np.ndarray:
+    """The same for `as_stream`. Few ids come to the host, where a new length compiles nothing."""
+    many = isinstance(stream, jax.Array) and stream.nbytes > tuning.current().direct_bytes
+    return stream if many and _can_stay(stream, alphabet) else as_stream(stream, alphabet)
 
 
 def to_host(table: Shaped[Array | np.ndarray, " rows"]) -> Shaped[np.ndarray, " rows"]:
-    """From a GPU, a large table goes in blocks through pinned memory. That is fast once it has
-    been allocated, so a few small stages serve all the blocks.
-    """
+    """A table as a NumPy array, by the fastest way for its size."""
     if isinstance(table, jax.Array) and table.ndim == 1 and not table.is_fully_replicated:
         return _joined(table)
-    stage = tuning.current().stage_bytes
-    if (
-        isinstance(table, np.ndarray)
-        or not stage
-        or table.nbytes <= stage
-        or len(table.devices()) > 1
-    ):
+    if not _is_staged(table):
         return np.asarray(table)
-    size = stage // table.itemsize
-    # Committed, or the threads' own default device would draw the table to it.
-    source = jax.device_put(table, table.sharding)
-    pinned = table.sharding.with_memory_kind("pinned_host")
     result = np.empty(table.shape, table.dtype)
-
-    def copy(start: int) -> None:
-        result[start : start + size] = jax.device_put(_block(source, start, size), pinned)
-
-    # Blocks are of one size, so the last overlaps the one before it.
-    starts = [*range(0, len(table) - size, size), len(table) - size]
-    with ThreadPoolExecutor(_STAGES) as pool:
-        list(pool.map(copy, starts))
+    copy_to_host(table, result)
     return result
 
 
+def tree_to_host(tree: Any) -> Any:
+    """`to_host` for every table of a pytree."""
+    return jax.tree.map(to_host, tree)
+
+
+def copy_to_host(table: Any, target: np.ndarray) -> None:
+    """From a GPU, a large table goes in blocks through pinned memory. That is fast once it has
+    been allocated, so a few small stages serve all the blocks.
+    """
+    if not _is_staged(table):
+        target[:] = table
+        return
+    size = min((tuning.current().stage_bytes or 0) // table.itemsize, len(table))
+    # Committed, or the threads' own default device would draw the table to it.
+    source = jax.device_put(table, table.sharding)
+    pinned = table.sharding.with_memory_kind("pinned_host")
+
+    def copy(start: int) -> None:
+        block = source if size == len(table) else _block(source, start, size)
+        target[start : start + size] = jax.device_put(block, pinned)
+
+    # Blocks are of one size, so the last overlaps the one before it.
+    threads.each(copy, [*range(0, len(table) - size, size), len(table) - size])
+
+
 def to_device(
-    table: Shaped[np.ndarray, " rows"], size: int, padding: Any
+    table: Shaped[np.ndarray, " rows"], size: int, padding: Any, before: int = 0
 ) -> Shaped[Array, " size"]:
-    """A table padded to `size` rows."""
-    return jax.device_put(padded(table, size, padding), may_alias=True)
+    """A table padded to `size` rows, `before` of which precede it."""
+    return jax.device_put(padded(table, size, padding, before), may_alias=True)
 
 
 def padded(
-    table: Shaped[np.ndarray, " rows"], size: int, padding: Any
+    table: Shaped[np.ndarray, " rows"], size: int, padding: Any, before: int = 0
 ) -> Shaped[np.ndarray, " size"]:
-    result = adoptable(size, table.dtype)
-    result[: len(table)], result[len(table) :] = table, padding
+    result, stop = adoptable(size, table.dtype), before + len(table)
+    result[:before], result[before:stop], result[stop:] = padding, table, padding
     return result
 
 
@@ -90,6 +93,20 @@ def _joined(table: Array) -> np.ndarray:
             own = result[rows] if device.process_index == hosts.index() else result[:0]
             result[rows] = hosts.gather(own)[device.process_index]
     return result
+
+
+def _can_stay(stream: Any, alphabet: Alphabet) -> bool:
+    return (
+        isinstance(stream, jax.Array)
+        and (stream.ndim, stream.dtype, stream.devices()) == (1, np.int32, {devices.current()})
+        and bool(_in_range(stream, alphabet.size))
+    )
+
+
+def _is_staged(table: Array | np.ndarray) -> bool:
+    tuned = tuning.current()
+    alone = isinstance(table, jax.Array) and len(table.devices()) == 1
+    return alone and tuned.stage_bytes is not None and table.nbytes > tuned.direct_bytes
 
 
 @jax.jit

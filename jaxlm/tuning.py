@@ -5,6 +5,7 @@ accelerator's code paths: enter `using(H100)`, or set the variable `JAXLM_TUNING
 """
 
 import os
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -41,12 +42,16 @@ class Tuning:
     chunk_tokens: int
     # Up to this size, work arrays are padded to a power of two, so that corpora share programs.
     coarse_size: int
+    # Up to this many rows of all orders wait at full length, to be indexed by a single program.
+    most_padded_rows: int
     # Whether the counts of chunks are added up and indexed on the device, while they fit there.
     merges_on_device: bool
 
     # Whether the device's memory is the host's, so that all local devices draw on one supply.
     host_memory: bool
-    # Large arrays reach the host in blocks of this many bytes of pinned memory, or directly.
+    # An array up to this size is simply copied to the host, which costs less than avoiding that.
+    direct_bytes: int
+    # A larger one goes through pinned memory in blocks of this size, if the device has such memory.
     stage_bytes: int | None
 
     # Whether long sums are one plain loop. On a CPU, XLA's tree of kernels is slower to compile
@@ -69,8 +74,10 @@ CPU = Tuning(
     work_per_call=1 << 36,
     chunk_tokens=1 << 24,
     coarse_size=1 << 20,
+    most_padded_rows=1 << 23,
     merges_on_device=False,
     host_memory=True,
+    direct_bytes=sys.maxsize,
     stage_bytes=None,
     serial_sums=True,
     separate_gathers=True,
@@ -94,8 +101,10 @@ def accelerator(memory: int, *, pinned: bool = True) -> Tuning:
         work_per_call=1 << 46,
         chunk_tokens=1 << 30,
         coarse_size=min(size // 512, 1 << 26),
+        most_padded_rows=size // 64,
         merges_on_device=True,
         host_memory=False,
+        direct_bytes=1 << 20,
         stage_bytes=1 << 25 if pinned else None,
         serial_sums=False,
         separate_gathers=False,

@@ -26,7 +26,7 @@ def test_bad_ids_on_the_device_are_refused(ids):
 def test_a_model_saved_through_pinned_memory_is_the_same_file(tmp_path, monkeypatch, tune):
     model = jaxlm.TextModel(build("kneser-ney"), TOKENIZER)
     model.save(tmp_path / "direct")
-    tune(stage_bytes=4 * 7)
+    tune(stage_bytes=4 * 7, direct_bytes=0)
     monkeypatch.setattr(transfers, "_block", blocks := mock.Mock(wraps=transfers._block))
     model.save(tmp_path / "staged")
     assert len({id(call.args[0]) for call in blocks.mock_calls}) == 11

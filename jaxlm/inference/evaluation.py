@@ -8,9 +8,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxlm.errors import check_integer
-from jaxlm.inference.scoring import score_tokens
+from jaxlm.inference.scoring import score_checked
 from jaxlm.model import Model
-from jaxlm.text.streams import PAD, as_corpus, is_unknown
+from jaxlm.text.streams import PAD, check_has_tokens, is_unknown
+from jaxlm.transfers import checked_stream, to_host
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,9 @@ def evaluate(
     """Score a stream, summing in float64. `num_bytes` is the size of the text behind it."""
     if num_bytes is not None:
         check_integer("The number of bytes", num_bytes, 1, 2**63 - 1)
-    stream = as_corpus(stream, model.alphabet)
-    scores, unknown = score_tokens(model, stream, mesh=mesh), is_unknown(stream, model.alphabet)
+    ids = checked_stream(stream, model.alphabet)
+    stream = check_has_tokens(to_host(ids))
+    scores, unknown = score_checked(model, ids, mesh=mesh), is_unknown(stream, model.alphabet)
     return Evaluation(
         log_likelihood=float(scores.sum(dtype=np.float64)),
         tokens=int(np.count_nonzero(stream != PAD)),

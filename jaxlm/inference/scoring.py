@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
@@ -16,6 +17,7 @@ from jaxlm.errors import check_integer
 from jaxlm.inference import spreading
 from jaxlm.model import Ids, Model, scoring_width, signature
 from jaxlm.text.streams import PAD, Alphabet, as_stream, is_unknown, sentence_spans
+from jaxlm.transfers import checked_stream, copy_to_host, to_host
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,12 +43,19 @@ def score_tokens(
     memory is bounded and a few compilations serve every stream. The devices of a `mesh` take the
     blocks in turn.
     """
-    stream, mesh = as_stream(stream, model.alphabet), spreading.mesh_for(model, mesh)
+    return score_checked(model, checked_stream(stream, model.alphabet), block_size, mesh)
+
+
+def score_checked(
+    model: Model, stream: Any, block_size: int | None = None, mesh: Mesh | None = None
+) -> Float[np.ndarray, " _tokens"]:
+    """`score_tokens` of what `checked_stream` returns. Ids on the device are cut up there."""
+    mesh = spreading.mesh_for(model, mesh)
     if hasattr(model, "_scored_by"):  # a model made of models that need different blocks
         mixed = model._scored_by(
-            partial(score_tokens, stream=stream, block_size=block_size, mesh=mesh)
+            partial(score_checked, stream=stream, block_size=block_size, mesh=mesh)
         )
-        return np.where(stream == PAD, np.float32(0), mixed)
+        return np.where(to_host(stream) == PAD, np.float32(0), mixed)
     overlap = model.context_size
     if block_size is None:
         block_size = _block_size(model, -(-len(stream) // spreading.width(model, mesh)))
@@ -57,8 +66,12 @@ def score_tokens(
     tile = block_size // tiles
     block_size = tiles * tile
     scores = np.empty(-(-len(stream) // block_size) * block_size, np.float32)
+    if mesh is not None or tiles > 1:
+        stream = to_host(stream)
 
-    def block(start: int) -> np.ndarray:
+    def block(start: int) -> Any:
+        if isinstance(stream, jax.Array):
+            return _block_on_device(stream, start, block_size, overlap)
         ids = with_context(stream, start, block_size, overlap)
         return sliding_window_view(ids, overlap + tile)[::tile]
 
@@ -72,23 +85,26 @@ def score_tokens(
         return scores[: len(stream)]
     if not all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(model)):
         model = jax.device_put(model)
-    if len(scores) <= block_size:
-        return np.array(_log_probs(signature(model), model, block(0)), np.float32)[: len(stream)]
-    # Compiled here, because JAX's settings, the default device among them, belong to one thread.
+    if not len(stream):
+        return scores
+    if len(scores) == block_size:
+        copy_to_host(_log_probs(signature(model), model, block(0)), scores)
+        return scores[: len(stream)]
+    # Compiled here, because JAX's settings, such as the matmul precision, belong to one thread.
     score = _log_probs.lower(signature(model), model, block(0)).compile()
 
     def fill(start: int) -> None:
-        scores[start : start + block_size] = score(model, block(start))
+        copy_to_host(score(model, block(start)), scores[start : start + block_size])
 
     with ThreadPoolExecutor(tuned.threads) as pool:
-        list(pool.map(fill, starts))
+        list(pool.map(tuning.carried(fill), starts))
     return scores[: len(stream)]
 
 
 def score_sentences(model: Model, stream: Any, *, mesh: Mesh | None = None) -> SentenceScores:
     """The score of each sentence of a stream, its end included, summed in float64."""
-    stream = as_stream(stream, model.alphabet)
-    return sum_sentences(score_tokens(model, stream, mesh=mesh), stream, model.alphabet)
+    stream = checked_stream(stream, model.alphabet)
+    return sum_sentences(score_checked(model, stream, mesh=mesh), to_host(stream), model.alphabet)
 
 
 def sum_sentences(scores: np.ndarray, stream: np.ndarray, alphabet: Alphabet) -> SentenceScores:
@@ -129,6 +145,13 @@ def _block_size(model: Model, tokens: int) -> int:
     while size // step >= max(tokens, least):
         size //= step
     return size
+
+
+@jax.jit(static_argnums=(2, 3))
+def _block_on_device(stream: Array, start: int | Array, size: int, context: int) -> Array:
+    """`with_context`, as one tile."""
+    places = start + jnp.arange(-context, size, dtype=jnp.int32)
+    return stream.at[places[None]].get(mode="fill", fill_value=PAD, wrap_negative_indices=False)
 
 
 @jax.jit(static_argnums=0)

@@ -126,7 +126,10 @@ def as_stream(ids: Any, alphabet: Alphabet) -> Int[np.ndarray, " tokens"]:
 
 def as_corpus(ids: Any, alphabet: Alphabet) -> Int[np.ndarray, " tokens"]:
     """`as_stream`, for work that needs at least one token."""
-    stream = as_stream(ids, alphabet)
+    return check_has_tokens(as_stream(ids, alphabet))
+
+
+def check_has_tokens(stream: np.ndarray) -> np.ndarray:
     if not has_tokens(stream):
         raise InputError("The stream holds no tokens; give at least one sentence.")
     return stream
