@@ -1,7 +1,9 @@
 """Holds the checker that pytest applies to every annotated function of the package."""
 
-from beartype import BeartypeConf, beartype
+import importlib.util
 
+# Without it the tests still run, as on a GPU host that has little installed, but check no shapes.
+_HAS_BEARTYPE = bool(importlib.util.find_spec("beartype"))
 _CHECKERS = {}
 
 
@@ -9,6 +11,10 @@ def check_shapes(stub):
     """Check calls of `stub`, which jaxtyping makes from a function's signature alone."""
     if stub.__name__ == "__init__":  # JAX rebuilds a pytree around leaves of any type
         return stub
+    if not _HAS_BEARTYPE:
+        return stub
+    from beartype import BeartypeConf, beartype
+
     # An inner function is decorated whenever its `def` runs, and beartype takes milliseconds.
     signature = stub.__module__, stub.__qualname__, *stub.__annotations__.items()
     if signature not in _CHECKERS:

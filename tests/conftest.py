@@ -8,12 +8,17 @@ import jax
 import pytest
 from hypothesis import settings
 
+import jaxlm
 from jaxlm import tuning
 
 DATA = Path(os.environ.get("JAXLM_DATA", "")).resolve()  # before any test changes folder
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers fill the cores, so XLA's threads would spin
     os.environ.setdefault("PJRT_NPROC", "1")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # many processes share a GPU
+# Child processes must import this same jaxlm from any folder, though it may not be installed.
+_PATHS = str(Path(jaxlm.__file__).parents[1]), os.environ.get("PYTHONPATH")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 jax.config.update("jax_num_cpu_devices", 4)
