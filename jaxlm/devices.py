@@ -1,13 +1,18 @@
 """Which device runs the work, and whether the work fits on it."""
 
+import contextlib
+import ctypes
+import math
 import os
 import shutil
+from collections.abc import Iterator
+from ctypes import byref
 from pathlib import Path
 
 import jax
 
 from jaxlm import memory
-from jaxlm.errors import InputError
+from jaxlm.errors import InputError, is_exhaustion
 
 INSTALL = {
     "gpu": 'pip install "jax[cuda13]" (or "jax[cuda12]" for an NVIDIA driver older than 580)',
@@ -60,10 +65,45 @@ def peak_memory() -> int:
 
 def free_memory() -> int:
     """On the current device. A CPU reports no memory of its own, and has the host's."""
-    stats = current().memory_stats() or {}
-    return stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else memory.free()
+    device = current()
+    if "bytes_limit" not in (stats := device.memory_stats() or {}):
+        return memory.free()
+    # XLA's limit is a share of the whole card, even if other processes hold most of it.
+    unclaimed = _unclaimed(device) if device.platform == "gpu" else None
+    reachable = math.inf if unclaimed is None else stats.get("pool_bytes", 0) + unclaimed
+    return max(int(min(stats["bytes_limit"], reachable)) - stats["bytes_in_use"], 0)
+
+
+@contextlib.contextmanager
+def unless_exhausted() -> Iterator[None]:
+    """Leave the block quietly if the device runs out of memory, so that the code after it can
+    take a leaner way. JAX is asynchronous, so the block must wait for its results.
+    """
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        if not is_exhaustion(error):
+            raise
 
 
 def require_memory(size: int, work: str, remedy: str) -> None:
     """Refuse work that cannot fit on the current device."""
     memory.require(size, f"{work} on {describe(current())}", remedy, free_memory())
+
+
+def _unclaimed(device: jax.Device) -> int | None:
+    """The bytes of an NVIDIA card that no process holds. Only its driver knows them."""
+    try:
+        cuda = ctypes.CDLL("libcuda.so.1")
+    except OSError:  # another maker's GPU
+        return None
+    card, context, free = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_size_t()
+    if cuda.cuDeviceGet(byref(card), device.local_hardware_id):
+        return None
+    if cuda.cuDevicePrimaryCtxRetain(byref(context), card):  # the context that XLA has opened
+        return None
+    cuda.cuCtxPushCurrent_v2(context)
+    failed = cuda.cuMemGetInfo_v2(byref(free), byref(ctypes.c_size_t()))
+    cuda.cuCtxPopCurrent_v2(byref(context))
+    cuda.cuDevicePrimaryCtxRelease_v2(card)
+    return None if failed else free.value

@@ -9,6 +9,12 @@ class InputError(ValueError):
     """A file or an argument that cannot be used. The message gives the cause and a remedy."""
 
 
+def is_exhaustion(error: BaseException) -> bool:
+    """Whether JAX raised this because a device ran out of memory."""
+    signs = "RESOURCE_EXHAUSTED", "Out of memory"
+    return not isinstance(error, InputError) and any(sign in str(error) for sign in signs)
+
+
 def check_integer(name: str, value: object, low: int, high: int = 2**31 - 1) -> None:
     if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
         raise InputError(f"{name} is {value}; give a whole number from {low:,} to {high:,}.")

@@ -37,7 +37,7 @@ from jaxlm.cli import (
 )
 from jaxlm.cli.options import with_groups
 from jaxlm.cli.output import note
-from jaxlm.errors import InputError
+from jaxlm.errors import InputError, is_exhaustion
 
 app = typer.Typer(
     help="Classic language models as pure JAX functions, at accelerator speed.",
@@ -135,8 +135,7 @@ def run(arguments: Sequence[str]) -> None:
             sys.exit(_CLOSED_PIPE)
         _fail(f"{error}. Check the path, its permissions and the free space.")
     except (MemoryError, RuntimeError, ValueError) as error:
-        exhausted = any(sign in str(error) for sign in ("RESOURCE_EXHAUSTED", "Out of memory"))
-        if not exhausted and not isinstance(error, MemoryError):
+        if not is_exhaustion(error) and not isinstance(error, MemoryError):
             raise
         _fail("Out of memory. Use less text, a smaller model or batch, or a larger device.")
 

@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -46,9 +47,11 @@ def read_training_data(
     memory: int | None = None,
     ranked: bool = True,
     own_share: bool = False,
+    expect: Callable[[int], object] | None = None,
 ) -> TrainingData:
     """With `beside`, the path of the output, a long stream is a map of a file on that disk, and
     `memory` bounds the text that is held. A vocabulary that is not `ranked` is by first use.
+    While the text is read, `expect` hears estimates of the stream's length.
 
     Each of many processes reads a share of the files, and with `own_share` gets only its stream.
     """
@@ -70,7 +73,7 @@ def read_training_data(
             return data
         return data._replace(stream=spooling.set_aside(data.stream, beside, memory))
 
-    share = Share(corpus, beside=beside, memory=memory, **vars(reading))
+    share = Share(corpus, beside=beside, memory=memory, expect=expect, **vars(reading))
     if vocabulary.bpe is not None:
         with warnings.catch_warnings(action="ignore"):  # the share gives them
             tokenizer = _bpe(read_whole(), tokens, vocabulary)

@@ -1,8 +1,9 @@
 """`jaxlm train ngram`."""
 
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from importlib import import_module
+from queue import LifoQueue
 from typing import Annotated, Any
 
 from typer import Option
@@ -64,13 +65,21 @@ def train_ngram(
             started.result()
         show("reading", 0, 1)
         how: dict[str, Any] = {"beside": out, "memory": budget, "own_share": True}
-        data = None
-        if not count_files.has_counts(*corpus):
-            data = read_training_data(corpus, valid, reading, tokens, vocabulary, **how)
+        data, lengths = None, LifoQueue[int]()
+        compiled = pool.submit(_compile_ahead, started, lengths, order, budget)
+        try:
+            if not count_files.has_counts(*corpus):
+                how["expect"] = lengths.put
+                data = read_training_data(corpus, valid, reading, tokens, vocabulary, **how)
+        finally:
+            lengths.put(0 if data is None else len(data.stream))
         (device_name, mesh), smoother, thresholds = started.result()
+        compiled.result()
         import jax
 
+        from jaxlm import devices
         from jaxlm.ngram.merging import MODEL_BYTES
+        from jaxlm.transfers import tree_to_host
 
         counter = counting.Counter(order, budget, mesh, MODEL_BYTES, show)
         if data is None:
@@ -83,12 +92,28 @@ def train_ngram(
             return
         data = data._replace(stream=data.stream[:0].copy())
         show("smoothing", 0, 1)
-        with jax.default_device(*counts._levels[0].counts.devices()):
+        (home,) = counts._levels[0].counts.devices()
+        if home.platform != devices.current().platform:
+            device_name = f"{device_name} for counting, then {devices.describe(home)}"
+            note("The counts do not fit the accelerator, so the CPU smooths them.")
+        with jax.default_device(home):
             text_model = _smoothed(counts, data, smoothing, smoother, thresholds)
             del counts
             show("saving", 0, 1)
+            text_model = replace(text_model, model=tree_to_host(text_model.model))
             models.save(text_model, out, tokens)
     print_record(models.describe(text_model, out) | {"device": device_name}, as_json)
+
+
+def _compile_ahead(
+    started: Future[Any], lengths: LifoQueue[int], order: int, budget: int | None
+) -> None:
+    """Once JAX is up, compile for the newest estimate of the stream's length."""
+    (_, mesh), *_ = started.result()
+    from jaxlm.ngram.counting import prepare
+
+    if (tokens := lengths.get()) and mesh is None:
+        prepare(tokens, order, budget)
 
 
 def _added_up(
@@ -128,23 +153,24 @@ def _smoothed(
     thresholds: list[int] | None,
 ) -> "jaxlm.TextModel":
     from jaxlm import ngram
+    from jaxlm.ngram.estimation import smooth
     from jaxlm.ngram.fitting import is_fittable
 
-    if isinstance(smoother, ngram.ModifiedKneserNey):
-        smoother = ngram.ModifiedKneserNey(ngram.modified_discounts(counts))
     if data.valid is not None:
         if not is_fittable(smoother):
             note(f"{smoothing} has no parameter to fit, so --valid is only scored.")
         smoother = ngram.fit(counts, smoother, data.valid)
     if thresholds is None:
-        model = ngram.estimate(counts, smoother)
+        model, smoother = smooth(counts, smoother)
     else:
+        if isinstance(smoother, ngram.ModifiedKneserNey):
+            smoother = ngram.ModifiedKneserNey(ngram.modified_discounts(counts))
         data = _without_rare_words(data, counts, thresholds[0])
         size = data.tokenizer.alphabet.size
         model = ngram.prune_by_count(counts, thresholds, smoother, vocabulary_size=size)
     notes: dict[str, Any] = {"training_tokens": data.tokens, "smoothing": smoothing}
     notes |= {"prune": thresholds} if thresholds else {}
-    for name, value in asdict(smoother).items():
+    for name, value in vars(smoother).items():
         notes[name] = value.tolist() if hasattr(value, "tolist") else value
     if data.valid is not None:
         notes["valid_perplexity"] = jaxlm.evaluate(model, data.valid).perplexity

@@ -72,7 +72,7 @@ def skip_gram(
         _written_out(stream, distances, alphabet), [(0, 0), (0, 1)], constant_values=PAD
     )
     counts = _of_targets(count(grams.ravel(), doubled(alphabet), order), alphabet.size)
-    return SkipGram(smooth(counts, smoother, alphabet.size, [None] * order), distances, alphabet)
+    return SkipGram(smooth(counts, smoother, alphabet.size)[0], distances, alphabet)
 
 
 def checked_distances(distances: Sequence[int]) -> tuple[int, ...]:

@@ -1,23 +1,27 @@
 """Count a stream a chunk at a time, on one device or many, and add the chunks up."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice
 from typing import NamedTuple
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Int
 
 from jaxlm import devices, hosts, memory, threads, tuning
 from jaxlm.errors import InputError
-from jaxlm.limits import MAX_ROWS, check_rows
+from jaxlm.limits import MAX_ROWS, MIN_MEMORY, check_rows
 from jaxlm.ngram import forecast, partition
-from jaxlm.ngram.grouping import Rows, extend, group_starts
-from jaxlm.ngram.index import capacity
-from jaxlm.ngram.tallies import REMEDY, Run, Tally, keys_of, merged, total
+from jaxlm.ngram.device_runs import DeviceRun, on_host, trimmed
+from jaxlm.ngram.grouping import Rows, extend, group_starts, spare_rows
+from jaxlm.ngram.host_runs import REMEDY, Run, keys_of
+from jaxlm.ngram.index import capacity, work_size
+from jaxlm.ngram.partition import Turn
+from jaxlm.ngram.tallies import Tally, Total, merged, total
 from jaxlm.text.coding import histogram
 from jaxlm.text.streams import PAD, Alphabet, drop_pages
 from jaxlm.transfers import to_host
@@ -77,25 +81,18 @@ class Chunks:
         return forecast.distinct(self.gather(least).min(axis=0))
 
     def tally(self, report: Callable[[Progress], object] | None, everywhere: bool = True) -> Tally:
-        """The whole corpus's. Unless it is wanted `everywhere`, only the first process gets it."""
-        unigrams = np.zeros(self.alphabet.size, np.int64)
+        """The whole corpus's. Unless it is wanted `everywhere`, only the first process gets it.
 
-        def chunks() -> Iterator[np.ndarray]:
-            for ids in self.cut(self.size):
-                unigrams[:] += histogram(ids[1 : self.size + 1], len(unigrams))
-                yield ids
-
-        def counted() -> Iterator[Tally]:
-            loads, exchanged = np.zeros(1, np.int64), 0
-            for tally, load, sent in self._alone(chunks()) if alone else self._shared(chunks()):
-                loads, exchanged = loads + load, exchanged + sent
-                if report:
-                    report(Progress(tuple(loads.tolist()), self.tokens, exchanged))
-                yield tally
-
-        alone = self.mesh is None or self.order == 1
-        own = Tally(unigrams, total(counted()).runs)
-        return total(_collected(own, everywhere)) if self.spans else own
+        If the device runs out of memory, a process that works alone starts again with smaller
+        chunks.
+        """
+        if self.spans:
+            return total(_collected(self._own_tally(report), everywhere))
+        if (smaller := self.size * self._token_bytes // 4) < MIN_MEMORY:
+            return self._own_tally(report)
+        with devices.unless_exhausted():
+            return self._own_tally(report)
+        return replace(self, budget=smaller).tally(report)
 
     def cut(self, size: int) -> Iterator[Int[np.ndarray, " _ids"]]:
         """This process's chunks. Each has `size` tokens, the one before, and some after."""
@@ -126,56 +123,83 @@ class Chunks:
     def size(self) -> int:
         """The tokens in a chunk: as many as the budget allows, evened out over the devices."""
         count, local = (self.mesh.size, len(self.mesh.local_devices)) if self.mesh else (1, 1)
-        each = _COUNTING_BYTES + _ROW_BYTES * (self.order - 1)
-        if self.mesh:
-            each += each // 8 + 9 * self.order
-        sharing = local if tuning.current().host_memory else 1
+        tuned = tuning.current()
+        sharing = local if tuned.host_memory else 1
         budget = min(self.budget or 1 << 62, devices.free_memory() // (2 * sharing))
-        # Past the cap a chunk is no faster, and its windows would outgrow 32-bit positions.
-        most = min(budget // each, tuning.current().chunk_tokens, (1 << 30) // self.order)
+        # A chunk's windows must not outgrow 32-bit positions.
+        most = min(budget // self._token_bytes, tuned.chunk_tokens, (1 << 30) // self.order)
         most = max(int(self.gather(most).min()), 1)
         rounds = -(-self.tokens // (most * count))
-        return capacity(-(-self.tokens // (rounds * count)))
+        even = -(-self.tokens // (rounds * count))
+        return work_size(even) if rounds == 1 and work_size(even) <= most else capacity(even)
 
-    def _alone(self, chunks: Iterator[np.ndarray]) -> Iterator[tuple[Tally, np.ndarray, int]]:
+    @property
+    def _token_bytes(self) -> int:
+        """The peak for each token of a chunk."""
+        each = _COUNTING_BYTES + _ROW_BYTES * (self.order - 1)
+        return each + each // 8 + 9 * self.order if self.mesh else each
+
+    def _own_tally(self, report: Callable[[Progress], object] | None) -> Tally:
+        """Of this process's n-grams. Each device adds up its own, and they meet once at the end."""
+        unigrams = np.zeros(self.alphabet.size, np.int64)
+
+        def chunks() -> Iterator[np.ndarray]:
+            for ids in self.cut(self.size):
+                unigrams[:] += histogram(ids[1 : self.size + 1], len(unigrams))
+                yield ids
+
+        alone = self.mesh is None or self.order == 1
+        totals: defaultdict[jax.Device, Total] = defaultdict(Total)
+        loads, exchanged = np.zeros(1, np.int64), 0
+        for turn in self._alone(chunks()) if alone else self._shared(chunks()):
+            add = partial(self._add, step=1 if alone else self.order)
+            own = [totals[ids.device] for ids in turn.windows]
+            threads.each(tuning.carried(add), turn.windows, own)
+            loads, exchanged = loads + turn.loads, exchanged + turn.sent_bytes
+            if report:
+                report(Progress(tuple(loads.tolist()), self.tokens, exchanged))
+        found = [tally for each in totals.values() for tally in each.stack]
+        return Tally(unigrams, merged(found).runs if found else [])
+
+    def _alone(self, chunks: Iterator[np.ndarray]) -> Iterator[Turn]:
         for ids in chunks:
             load = np.array([np.count_nonzero(ids[1 : self.size + 1] != PAD)])
-            yield self._count(jnp.asarray(ids), self.size, 1), load, 0
-        if self.order == 1:  # a process may have had no chunk
-            yield Tally(np.zeros(0, np.int64), []), np.zeros(1, np.int64), 0
+            yield Turn([jax.device_put(ids)] if self.order > 1 else [], load, 0)
 
-    def _shared(self, chunks: Iterator[np.ndarray]) -> Iterator[tuple[Tally, np.ndarray, int]]:
+    def _shared(self, chunks: Iterator[np.ndarray]) -> Iterator[Turn]:
         assert self.mesh
         local, empty = len(self.mesh.local_devices), np.full(self.size + self.order - 1, PAD, "i4")
         while self.gather(len(some := [*islice(chunks, local)])).any():
             some += [empty] * (local - len(some))
-            for turn in partition.turns(some, self.mesh, self.order, self.alphabet.boundary):
-                count = partial(
-                    self._count, size=len(turn.windows[0]) // self.order, step=self.order
-                )
-                found = threads.each(count, turn.windows)
-                yield merged(found), turn.loads, turn.sent_bytes
+            yield from partition.turns(some, self.mesh, self.order, self.alphabet.boundary)
+
+    def _add(self, ids: Array, running: Total, step: int) -> None:
+        """Count the n-grams that start at every `step`-th position, on the device that has them."""
+        size = self.size if step == 1 else len(ids) // step
+        with jax.default_device(ids.device):
+            if devices.free_memory() < size * self._token_bytes:
+                for tally in running.stack:
+                    tally.move_to_host()
+            running.add(self._count(ids, size, step))
 
     def _count(self, ids: Array, size: int, step: int) -> Tally:
-        """Of the n-grams that start at `size` positions, `step` apart. It has no unigrams."""
-        runs: list[Run] = []
-        if self.order > 1:
-            groups, heads = group_starts(ids, size, step, self.alphabet.boundary)
-            rows = Rows._make([*(jnp.empty_like(groups.positions) for _ in range(3)), None])
-            for _ in range(self.order - 1):
-                groups, rows = extend(groups, rows, ids, self.alphabet.boundary)
-                runs.append(_run(rows, None if runs else heads))
+        runs: list[Run | DeviceRun] = []
+        groups, heads = group_starts(ids, size, step, self.alphabet.boundary)
+        rows = spare_rows(groups)
+        for _ in range(self.order - 1):
+            groups, rows, real = extend(groups, rows, ids, self.alphabet.boundary)
+            runs.append(_run(rows, int(real), None if runs else heads))
         return Tally(np.broadcast_to(np.int64(0), self.alphabet.size), runs)
 
 
-def _run(rows: Rows, heads: Array | None) -> Run:
-    """The contexts of bigrams become ids, by `heads`."""
-    counts = to_host(rows.counts)
-    size = np.count_nonzero(counts)
-    contexts = to_host(rows.contexts)[:size]
+def _run(rows: Rows, size: int, heads: Array | None) -> Run | DeviceRun:
+    """A copy of the real rows. The contexts of bigrams become ids, by `heads`."""
+    if tuning.current().merges_on_device:
+        return trimmed(rows, size, heads)
+    contexts, tokens, counts = DeviceRun(rows, size).columns()
     if heads is not None:
         contexts = to_host(heads).take(contexts)
-    return Run(keys_of(contexts, to_host(rows.tokens)[:size]), counts[:size].copy())
+    return Run(keys_of(contexts, tokens), counts.copy())
 
 
 def _collected(own: Tally, everywhere: bool) -> list[Tally]:
@@ -190,7 +214,7 @@ def _collected(own: Tally, everywhere: bool) -> list[Tally]:
 
     tallies = [Tally(unigrams, []) for unigrams in hosts.gather(own.unigrams)]
     while own.runs:
-        keys, counts = own.runs.pop(0)
+        keys, counts = on_host(own.runs.pop(0))
         widest = max(hosts.gather(np.array([counts.itemsize])))[0]
         columns = gather(keys), gather(counts.astype(f"i{widest}", copy=False))
         for tally, *run in zip(tallies, *columns, strict=True):

@@ -1,6 +1,8 @@
 """Count the n-grams of a stream."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import jax
@@ -9,20 +11,20 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from jaxlm import devices, meshes
+from jaxlm import devices, meshes, threads, tuning
 from jaxlm.errors import InputError, check_integer
 from jaxlm.limits import MAX_ORDER, MAX_TOKENS, MIN_MEMORY, check_tokens
 from jaxlm.model import Ids, is_traced
 from jaxlm.ngram.chunks import Chunks, Progress
-from jaxlm.ngram.counts import Counts, histogram, linked
-from jaxlm.ngram.grouping import Rows, extend, group_unigrams
-from jaxlm.ngram.index import Index, build_index, capacity, tighten
+from jaxlm.ngram.counts import Counts, Linked, assemble, histogram, link
+from jaxlm.ngram.grouping import Groups, Rows, extend, group_unigrams, spare_rows
+from jaxlm.ngram.index import capacity, work_size
 from jaxlm.ngram.merging import MODEL_BYTES, counts_of
 from jaxlm.text.streams import PAD, Alphabet
-from jaxlm.transfers import checked_corpus
+from jaxlm.transfers import checked_corpus, to_device, to_host
 
-# Peak bytes of counting at once: for each token, and for each row.
-_GROUPING_BYTES, _ROW_BYTES = 80, 24
+# Peak bytes of counting at once: for each token, each row that waits, and each finished row.
+_GROUPING_BYTES, _WAITING_BYTES, _ROW_BYTES = 80, 16, 28
 
 
 def count(
@@ -37,7 +39,8 @@ def count(
     """Count the n-grams of every order up to `order`, into tables sized to fit them.
 
     A stream that needs more than `memory` bytes, by default what the device has, is counted in
-    chunks. With a mesh, each device counts a share of the n-grams. The result is the same.
+    chunks, and so is one for which the device turns out to have no room. With a mesh, each device
+    counts a share of the n-grams. The result is the same.
     """
     check_integer("The order", order, 1, MAX_ORDER)
     if memory is not None:
@@ -45,12 +48,14 @@ def count(
     if is_traced(stream):
         raise InputError("count sizes its tables on the host; under jit, call count_padded.")
     stream, mesh = checked_corpus(stream, alphabet), meshes.flat(mesh)
-    if mesh is None and fits_at_once(len(stream), alphabet, order, memory):
-        counts = _at_once(stream, alphabet, order)
-        if report:
-            report(Progress((int((stream != PAD).sum()),), len(stream), 0))
-        return counts
-    chunks = Chunks(np.asarray(stream), alphabet, order, memory, mesh)
+    if mesh is None and fits_at_once(len(stream), alphabet.size, order, memory):
+        with devices.unless_exhausted():
+            counts = jax.block_until_ready(_at_once(stream, alphabet, order))
+            if report:
+                report(Progress((int(to_host(counts._levels[0].counts).sum()),), len(stream), 0))
+            return counts
+        memory = max(planned_bytes(len(stream), alphabet.size, order) // 4, MIN_MEMORY)
+    chunks = Chunks(to_host(stream), alphabet, order, memory, mesh)
     chunks.check_size(MODEL_BYTES)
     return counts_of(chunks.tally(report), alphabet)
 
@@ -65,54 +70,96 @@ def count_padded(stream: Ids, alphabet: Alphabet, order: int) -> Counts:
     check_tokens(tokens)
     slots = max(tokens + 2, alphabet.size)
     padded = jnp.pad(jnp.asarray(stream, jnp.int32), (1, slots - tokens - 1), constant_values=PAD)
-    tables = [
-        _table(rows, slots, slots if n else alphabet.size, alphabet.size)
-        for n, rows in enumerate(_rows(padded, alphabet, order))
-    ]
-    return linked(histogram(padded, alphabet.size), tables, alphabet)
+    sizes = alphabet.size, *[slots] * (order - 1)
+    rows = [rows for rows, _ in _orders(padded, alphabet.boundary, order, reuse=False)]
+    unigrams, orders = _linked(padded, rows, sizes, alphabet.size, top=True)
+    return assemble(unigrams, [replace(each, bounds=None) for each in orders], alphabet)
 
 
-def fits_at_once(tokens: int, alphabet: Alphabet, order: int, memory: int | None) -> bool:
-    """Whether it would, within the budget and the device, though no n-gram were to repeat."""
-    slots = max(tokens, alphabet.size)
-    rows = alphabet.size + sum(min(tokens, alphabet.size**n) for n in range(2, order + 1))
-    peak = max(slots * _GROUPING_BYTES + rows * _ROW_BYTES, rows * MODEL_BYTES)
+def prepare(tokens: int, order: int, memory: int | None) -> None:
+    """Compile what `count` needs for a stream of about this length, while its text is being read.
+
+    These programs depend on neither the vocabulary nor the number of distinct n-grams.
+    """
+    if order == 1 or not fits_at_once(tokens, tokens, order, memory):
+        return
+    slots = _slots(tokens, 0)
+    column = jax.ShapeDtypeStruct((slots,), jnp.int32)
+    spare = None if _waits(slots, order) else Rows._make([column] * len(Rows._fields))
+    programs = (
+        lambda: group_unigrams.lower(column, 0),
+        lambda: extend.lower(Groups._make([column] * len(Groups._fields)), spare, column, 0),
+    )
+    threads.each(tuning.carried(lambda lower: lower().compile()), programs)
+
+
+def planned_bytes(tokens: int, vocabulary: int, order: int) -> int:
+    """The peak of counting at once and smoothing, if no n-gram were to repeat."""
+    slots = _slots(tokens, vocabulary)
+    rows = vocabulary + sum(min(tokens, vocabulary**n) for n in range(2, order + 1))
+    waiting = slots * (order - 1) if _waits(slots, order) else 0
+    counting = slots * _GROUPING_BYTES + waiting * _WAITING_BYTES + rows * _ROW_BYTES
+    return max(counting, rows * MODEL_BYTES)
+
+
+def fits_at_once(tokens: int, vocabulary: int, order: int, memory: int | None) -> bool:
+    peak = planned_bytes(tokens, vocabulary, order)
     return tokens <= MAX_TOKENS and peak <= min(memory or peak, devices.free_memory())
 
 
+def _slots(tokens: int, vocabulary: int) -> int:
+    return work_size(max(tokens + 2, vocabulary))
+
+
+def _waits(slots: int, order: int) -> bool:
+    """Whether all orders wait to be linked by one program. Otherwise each is linked at once, which
+    compiles more, but lets the next order reuse its memory.
+    """
+    return slots * (order - 1) <= tuning.current().most_padded_rows
+
+
 def _at_once(stream: Array | np.ndarray, alphabet: Alphabet, order: int) -> Counts:
-    slots = capacity(max(len(stream) + 2, alphabet.size))
-    arrays: Any = np if isinstance(stream, np.ndarray) else jnp
-    padded = jnp.asarray(arrays.pad(stream, (1, slots - len(stream) - 1), constant_values=PAD))
-    tables, sizes = [], [alphabet.size]
-    for rows in _rows(padded, alphabet, order):
-        sizes.append(capacity(int(_size(rows))))
-        rows, index = _table(rows, sizes[-1], sizes[-2], alphabet.size)
-        tables.append((rows, tighten(index)))
-    return linked(histogram(padded, alphabet.size), tables, alphabet)
+    slots = _slots(len(stream), alphabet.size)
+    if isinstance(stream, np.ndarray):
+        padded = to_device(stream, slots, PAD, before=1)
+    else:
+        padded = jnp.pad(stream, (1, slots - len(stream) - 1), constant_values=PAD)
+    if _waits(slots, order):
+        found = [*_orders(padded, alphabet.boundary, order, reuse=False)]
+        sizes = alphabet.size, *(capacity(int(size)) for _, size in found)
+        unigrams, orders = _linked(
+            padded, [rows for rows, _ in found], sizes, alphabet.size, top=True
+        )
+        return assemble(unigrams, orders, alphabet)
+    unigrams, orders, below = histogram(padded, alphabet.size), [], alphabet.size
+    for n, (rows, size) in enumerate(_orders(padded, alphabet.boundary, order, reuse=True), 2):
+        sizes = below, capacity(int(size))
+        orders += _linked(None, [rows], sizes, alphabet.size, top=n == order)[1]
+        below = sizes[1]
+    return assemble(unigrams, orders, alphabet)
 
 
-def _rows(padded: Array, alphabet: Alphabet, order: int) -> Iterator[Rows]:
-    """The rows of orders 2 and up, from a stream that starts and ends with padding.
-
-    Each order's rows are overwritten by the next's.
+def _orders(padded: Array, boundary: int, order: int, reuse: bool) -> Iterator[tuple[Rows, Array]]:
+    """The rows of orders 2 and up and their number, from a stream that starts and ends with
+    padding. With `reuse`, each order's rows are overwritten by the next order's.
     """
     if order > 1:
-        groups = group_unigrams(padded, alphabet.boundary)
-        rows = Rows(*(jnp.empty_like(padded) for _ in Rows._fields))
+        groups = group_unigrams(padded, boundary)
+        rows = spare_rows(groups) if reuse else None
         for _ in range(order - 1):
-            groups, rows = extend(groups, rows, padded, alphabet.boundary)
-            yield rows
+            groups, rows, size = extend(groups, rows if reuse else None, padded, boundary)
+            yield rows, size
 
 
-@jax.jit
-def _size(rows: Rows) -> Array:
-    return jnp.count_nonzero(rows.counts)
-
-
-@jax.jit(static_argnums=(1, 2, 3))
-def _table(rows: Rows, size: int, num_contexts: int, vocabulary: int) -> tuple[Rows, Index]:
-    """The first `size` rows and their index, which takes over their tokens."""
-    rows = jax.tree.map(lambda column: column[:size], rows)
-    index = build_index(rows.contexts, rows.tokens, num_contexts, vocabulary)
-    return rows._replace(tokens=rows.tokens[:0]), index
+@jax.jit(static_argnames=("sizes", "vocabulary", "top"))
+def _linked(
+    stream: Array | None, orders: list[Rows], sizes: tuple[int, ...], vocabulary: int, top: bool
+) -> tuple[Any, list[Linked]]:
+    """The unigram counts of the stream, if there is one, and consecutive orders cut to size and
+    linked. The `sizes` start with that of the order below. `top` says that no order follows.
+    """
+    linked = [
+        link(rows.resized(size), below, vocabulary, top and rows is orders[-1])
+        for rows, (below, size) in zip(orders, pairwise(sizes), strict=True)
+    ]
+    return None if stream is None else histogram(stream, vocabulary), linked

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Int
 
 from jaxlm.ngram.grouping import Rows
-from jaxlm.ngram.index import Index
+from jaxlm.ngram.index import Index, bounds, build_index, with_bounds
 from jaxlm.text.streams import Alphabet
 
 # What one carry is worth, as a power of two.
@@ -21,7 +22,7 @@ class Level(NamedTuple):
 
     counts: Int[Array, " rows"]
     # How many distinct tokens precede the n-gram: none at the top order, or if it starts with <s>.
-    predecessors: Int[Array, " rows"]
+    predecessors: Int[Array, " _rows"]
     # Rows one order down: the n-gram without its newest token, and without its oldest.
     contexts: Int[Array, " rows"]
     suffixes: Int[Array, " rows"]
@@ -49,16 +50,37 @@ class Counts:
         return jnp.array([self.alphabet.size, *(index.size for index in self._indexes)])
 
 
-def linked(unigrams: Array, tables: Sequence[tuple[Rows, Index]], alphabet: Alphabet) -> Counts:
-    """From the count of each id, and the rows and index of each higher order."""
-    empty = jnp.zeros(alphabet.size, jnp.int32)
-    orders = [Rows(empty, empty, unigrams, empty), *(rows for rows, _ in tables)]
-    links = [rows.suffixes for rows in orders if rows.suffixes is not None]
-    levels = tuple(
-        Level(rows.counts, histogram(above, len(rows.counts)), rows.contexts, suffixes)
-        for rows, suffixes, above in zip(orders, links, [*links[1:], empty[:0]], strict=True)
-    )
-    return Counts(levels, tuple(index for _, index in tables), alphabet)
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Linked:
+    """What `link` makes of one order above the first."""
+
+    predecessors_below: Int[Array, " below"]
+    # Below the top order, its predecessors are left for the order above to give.
+    level: Level
+    index: Index
+    # The true bounds of the index, unless it is to keep those of the worst case.
+    bounds: Int[Array, " 2"] | None
+
+
+def link(rows: Rows, below: int, vocabulary: int, top: bool) -> Linked:
+    """Index the rows of an order, which has `below` rows under it."""
+    assert rows.suffixes is not None
+    index = build_index(rows.contexts, rows.tokens, below, vocabulary)
+    none = jnp.zeros_like(rows.counts if top else rows.counts[:0])
+    level = Level(rows.counts, none, rows.contexts, rows.suffixes)
+    return Linked(histogram(rows.suffixes, below), level, index, bounds(index))
+
+
+def assemble(unigrams: Array, orders: Sequence[Linked], alphabet: Alphabet) -> Counts:
+    """From the count of each id, and each higher order. This runs no program."""
+    zeros = jax.device_put(np.zeros(alphabet.size, np.int32))
+    levels, indexes = [Level(unigrams, zeros, zeros, zeros)], []
+    for each in orders:
+        levels[-1:] = levels[-1]._replace(predecessors=each.predecessors_below), each.level
+        found = each.bounds
+        indexes.append(each.index if found is None else with_bounds(each.index, *found.tolist()))
+    return Counts(tuple(levels), tuple(indexes), alphabet)
 
 
 @jax.jit(static_argnums=1)

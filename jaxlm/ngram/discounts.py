@@ -1,6 +1,7 @@
 """The closed-form discounts of modified Kneser-Ney."""
 
 import warnings
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,11 +9,29 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxlm.model import is_traced
-from jaxlm.ngram.counts import Counts
+from jaxlm.ngram.counts import Counts, Level
 from jaxlm.ngram.smoothers import adjusted_counts
 from jaxlm.ngram.sums import tally
 
 _FALLBACK = (0.5, 1.0, 1.5)
+
+
+class Discounts(NamedTuple):
+    """The discounts of each order, and whether they could be estimated from its counts."""
+
+    values: Float[Array, "order 3"]
+    usable: Bool[Array, " order"]
+
+    def checked(self) -> Float[Array, "order 3"]:
+        """The values. Outside `jit`, a warning names the orders that fell back."""
+        if not is_traced(self.usable) and len(orders := np.flatnonzero(~np.asarray(self.usable))):
+            warnings.warn(
+                f"Using the discounts 0.5, 1 and 1.5 at order {', '.join(map(str, orders + 1))}: "
+                "too few rare n-grams to estimate them, as is usual for characters and small "
+                "corpora.",
+                stacklevel=3,
+            )
+        return self.values
 
 
 def modified_discounts(counts: Counts) -> Float[Array, "order 3"]:
@@ -21,19 +40,12 @@ def modified_discounts(counts: Counts) -> Float[Array, "order 3"]:
     `n_k` n-grams have the adjusted count `k`. An order whose discounts are undefined or outside
     `(0, k]` takes 0.5, 1 and 1.5; outside `jit`, a warning names those orders.
     """
-    discounts, usable = _discounts(counts)
-    if not is_traced(usable) and len(orders := np.flatnonzero(~np.asarray(usable)) + 1):
-        warnings.warn(
-            f"Using the discounts 0.5, 1 and 1.5 at order {', '.join(map(str, orders))}: too few "
-            "rare n-grams to estimate them, as is usual for characters and small corpora.",
-            stacklevel=2,
-        )
-    return discounts
+    return discounts_of(counts._levels).checked()
 
 
-@jax.jit
-def _discounts(counts: Counts) -> tuple[Float[Array, "order 3"], Bool[Array, " order"]]:
-    adjusted = [adjusted_counts(level.counts, level.predecessors) for level in counts._levels]
+@jax.jit(inline=True)
+def discounts_of(levels: tuple[Level, ...]) -> Discounts:
+    adjusted = [adjusted_counts(level.counts, level.predecessors) for level in levels]
     n = jnp.array([tally(a - 1, 4) for a in adjusted], "float32")
     k = jnp.arange(1, 4, dtype=jnp.float32)
     # Over one denominator, a discount of exactly 0 cannot round to a tiny positive one.
@@ -41,4 +53,5 @@ def _discounts(counts: Counts) -> tuple[Float[Array, "order 3"], Bool[Array, " o
     above = k * below - (k + 1) * n[:, :1] * n[:, 1:]
     usable = jnp.all((n[:, :3] > 0) & (above > 0), axis=1)
     estimated = jnp.minimum(above / jnp.maximum(below, 1), k)
-    return jnp.where(usable[:, None], estimated, jnp.array(_FALLBACK, jnp.float32)), usable
+    fallback = jnp.array(_FALLBACK, jnp.float32)
+    return Discounts(jnp.where(usable[:, None], estimated, fallback), usable)

@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import fields, replace
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import jax
@@ -14,7 +15,7 @@ from jaxtyping import Array, Float, Real
 from jaxlm.errors import InputError, check_interval
 from jaxlm.model import is_traced
 from jaxlm.ngram.counts import CARRY_BITS, Counts, Level
-from jaxlm.ngram.discounts import modified_discounts
+from jaxlm.ngram.discounts import Discounts, discounts_of
 from jaxlm.ngram.index import take, take_alone
 from jaxlm.ngram.model import BackoffModel
 from jaxlm.ngram.smoothers import SMOOTHERS, Context, ModifiedKneserNey, Smoother
@@ -27,25 +28,29 @@ def estimate(counts: Counts, smoother: Smoother | None = None) -> BackoffModel:
 
     This is pure: sweep the smoother's parameters with `vmap`, or differentiate through them.
     """
-    return smooth(counts, smoother, counts.alphabet.size, [None] * counts.order)
+    return smooth(counts, smoother)[0]
 
 
 def smooth(
-    counts: Counts, smoother: Smoother | None, size: int, dropped: Sequence[Array | None]
-) -> BackoffModel:
-    """Over a uniform distribution of `size` ids. Dropped rows lend all that they have."""
+    counts: Counts,
+    smoother: Smoother | None,
+    size: int | None = None,
+    dropped: Sequence[Array | None] | None = None,
+) -> tuple[BackoffModel, Smoother]:
+    """The model, and the smoother with the discounts that were estimated for it, if any were.
+
+    The recursion ends in a uniform distribution of `size` ids. Dropped rows lend all they have.
+    """
     smoother = ModifiedKneserNey() if smoother is None else smoother
-    if isinstance(smoother, ModifiedKneserNey) and smoother.discounts is None:
-        smoother = ModifiedKneserNey(modified_discounts(counts))
-    smoother = per_order(smoother, counts.order)
-    log_probs, log_backoffs = [jnp.full(1, -math.log(size), jnp.float32)], []
-    for n, level in enumerate(counts._levels):
-        probs, backoffs = _weights(smoother, n, level, dropped[n], log_probs[-1], size)
-        log_probs.append(probs)
-        log_backoffs.append(backoffs)
-    return BackoffModel(
-        counts._indexes, tuple(log_probs[1:]), tuple(log_backoffs[1:]), counts.alphabet
+    log_probs, log_backoffs, estimated = _smooth(
+        counts._levels,
+        per_order(smoother, counts.order),
+        dropped or [None] * counts.order,
+        size or counts.alphabet.size,
     )
+    if estimated is not None:
+        smoother = ModifiedKneserNey(estimated.checked())
+    return BackoffModel(counts._indexes, log_probs, log_backoffs, counts.alphabet), smoother
 
 
 def per_order(smoother: S, order: int) -> S:
@@ -119,16 +124,31 @@ def interpolate(smoother: Smoother, counts: Array, total: Array, log_lower: Arra
 
 
 @jax.jit(static_argnames="vocabulary")
+def _smooth(
+    levels: tuple[Level, ...], smoother: Smoother, dropped: Sequence[Array | None], vocabulary: int
+) -> tuple[tuple[Array, ...], tuple[Array, ...], Discounts | None]:
+    """All orders in one program, because every corpus has its own sizes and compiles it anew."""
+    estimated = None
+    if isinstance(smoother, ModifiedKneserNey) and smoother.discounts is None:
+        estimated = discounts_of(levels)
+        smoother = ModifiedKneserNey(estimated.values)
+    log_probs, log_backoffs = [jnp.full(1, -math.log(vocabulary), jnp.float32)], []
+    for n, level in enumerate(levels):
+        own = jax.tree.map(itemgetter(n), smoother)
+        probs, backoffs = _weights(own, level, dropped[n], log_probs[-1], vocabulary)
+        log_probs.append(probs)
+        log_backoffs.append(backoffs)
+    return tuple(log_probs[1:]), tuple(log_backoffs[1:]), estimated
+
+
 def _weights(
     smoother: Smoother,
-    n: int | Array,
     level: Level,
     dropped: Array | None,
     lower: Float[Array, " below"],
     vocabulary: int,
 ) -> tuple[Float[Array, " rows"], Float[Array, " below"]]:
     """The log-probabilities of one order, and the log back-off weights of its contexts."""
-    smoother = jax.tree.map(lambda values: values[n], smoother)
     counts, h = statistics(smoother, level, len(lower))
     lost = None
     if dropped is not None:

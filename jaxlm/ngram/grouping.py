@@ -33,10 +33,24 @@ class Rows(NamedTuple):
     """The distinct n-grams of an order, sorted by context and then by scrambled token."""
 
     contexts: Int[Array, " slots"]
-    tokens: Int[Array, " _slots"]
+    tokens: Int[Array, " slots"]
     counts: Int[Array, " slots"]
     # The row, one order down, of the n-gram without its oldest token, if the groups have `rows`.
     suffixes: Int[Array, " slots"] | None
+
+    def resized(self, size: int) -> "Rows":
+        """With more or less padding."""
+
+        def resize(column: Array | None, padding: int) -> Array | None:
+            if column is None:
+                return None
+            return jnp.pad(column[:size], (0, max(size - len(column), 0)), constant_values=padding)
+
+        return Rows._make(map(resize, self, PADDING))
+
+
+# What fills each column of `Rows` after the real rows.
+PADDING = MISSING, PAD, 0, MISSING
 
 
 @jax.jit
@@ -64,9 +78,10 @@ def group_starts(
 
 @jax.jit(donate_argnames=("groups", "spare"), keep_unused=True)
 def extend(
-    groups: Groups, spare: Rows, stream: Int[Array, " ids"], boundary: int | Array
-) -> tuple[Groups, Rows]:
-    """Grow every n-gram by the token after it, which the stream must hold.
+    groups: Groups, spare: Rows | None, stream: Int[Array, " ids"], boundary: int | Array
+) -> tuple[Groups, Rows, Int[Array, ""]]:
+    """Grow every n-gram by the token after it, which the stream must hold. Return the new groups,
+    their rows, and how many of those are real.
 
     The new rows take the memory of `spare`, because a CPU is slow to touch fresh pages.
     """
@@ -81,7 +96,8 @@ def extend(
 
     real = tokens != PAD
     opens = real & ((slots == first) | (tokens != jnp.roll(tokens, 1)))
-    rows = jnp.where(real, cumulative(opens.astype(jnp.int32)) - 1, MISSING)
+    opened = cumulative(opens.astype(jnp.int32))
+    rows = jnp.where(real, opened - 1, MISSING)
     firsts, counts = _runs(rows)
 
     def by_row(values: Array, padding: int) -> Array:
@@ -97,7 +113,13 @@ def extend(
         ends = jnp.where(rows < 0, len(rows), positions)
         by_position = by_position.at[ends].set(rows, mode="drop")
     contexts = jnp.where(tokens == boundary, MISSING, rows)
-    return Groups(positions, contexts, firsts, counts, by_position), table
+    return Groups(positions, contexts, firsts, counts, by_position), table, opened[-1]
+
+
+def spare_rows(groups: Groups) -> Rows:
+    """Memory for the first `extend` to write over."""
+    like = groups.positions
+    return jax.tree.map(jnp.empty_like, Rows(like, like, like, groups.rows))
 
 
 def sort_groups(
@@ -127,9 +149,16 @@ def _sort_by_id(stream: Array, boundary: int | Array) -> tuple[Array, Array]:
 
 
 def _runs(rows: Int[Array, " slots"]) -> tuple[Int[Array, " slots"], Int[Array, " slots"]]:
-    """The first slot and the number of slots of each row."""
+    """The first slot and the number of slots of each row.
+
+    Only the two ends of a run write, so a common n-gram does not make a GPU's threads queue.
+    """
     slots = jnp.arange(len(rows), dtype=jnp.int32)
-    return (
-        jax.ops.segment_min(slots, rows, len(rows)),
-        jax.ops.segment_sum(jnp.ones_like(rows), rows, len(rows)),
-    )
+    padded = jnp.pad(rows, 1, constant_values=MISSING)
+
+    def written(values: Array, neighbours: Array) -> Array:
+        places = jnp.where(rows == neighbours, MISSING, rows)
+        return jnp.zeros_like(rows).at[places].set(values, mode="drop", wrap_negative_indices=False)
+
+    firsts = written(slots, padded[:-2])
+    return firsts, written(slots + 1, padded[2:]) - firsts

@@ -12,7 +12,6 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, UInt32
 
@@ -27,6 +26,7 @@ MISSING = -1
 # Model files record this, and it changes whenever the layout or `scramble` does.
 LAYOUT_VERSION = 1
 MULTIPLIER = 0x9E3779B1
+INVERSE = pow(MULTIPLIER, -1, 1 << 32)
 # Holds nearly any bucket, since they average one row.
 _WINDOW = 8
 
@@ -47,7 +47,7 @@ class Index:
     width: int = field(metadata={"static": True})
 
     @property
-    def size(self) -> Int[Array, ""]:
+    def size(self) -> Int[Array | np.integer, ""]:
         """The number of real rows."""
         if isinstance(self.starts, ShardedTable):
             return self.starts.take(jnp.int32(len(self.starts) - 1))
@@ -127,13 +127,13 @@ def build_index(
     return Index(tokens, starts, buckets, window=None, width=vocabulary)
 
 
-def tighten(index: Index) -> Index:
-    """On the host, replace worst-case bounds by the true ones, or just above."""
-    return with_bounds(index, *np.asarray(_largest(index.buckets, index.starts)).tolist())
+def bounds(index: Index) -> Int[Array, " 2"]:
+    """The most rows in a bucket and in a context, for `with_bounds`."""
+    return jnp.array([widest_step(index.buckets), widest_step(index.starts)])
 
 
 def with_bounds(index: Index, bucket: int, context: int) -> Index:
-    """Given the most rows in a bucket, and in a context."""
+    """Replace the worst-case bounds by the true ones, or by sizes just above them."""
     window = max(bucket, _WINDOW)
     return replace(index, window=window, width=min(capacity(context), index.width))
 
@@ -171,6 +171,14 @@ def capacity(size: int) -> int:
     return max(-(-size // step), 1) * step
 
 
+def work_size(size: int) -> int:
+    """`capacity` for an array that is not kept. While compiling takes longer than the work, more
+    padding costs less than another program would.
+    """
+    coarse = size <= tuning.current().coarse_size
+    return capacity(1 << (size - 1).bit_length() if coarse else size)
+
+
 @jax.jit(inline=True)
 def _unfused(x: Array) -> Array:
     """A barrier to fusion, on a device that gains from one."""
@@ -204,8 +212,3 @@ def _offsets(segments: Array, count: int) -> Array:
     """Where each run of sorted segment ids starts, and where the last one stops."""
     sizes = jax.ops.segment_sum(jnp.ones_like(segments), segments + 1, count + 1, True)
     return cumulative(sizes)
-
-
-@jax.jit
-def _largest(*offsets: Array) -> Array:
-    return jnp.array([widest_step(table) for table in offsets])

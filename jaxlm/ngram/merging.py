@@ -1,4 +1,4 @@
-"""Between the counts on a device and the tallies that add up on the host."""
+"""Between the linked counts that smoothing reads and the tallies that can be added up."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,16 +6,20 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxlm import devices, memory
+from jaxlm import devices, memory, tuning
 from jaxlm.errors import InputError
 from jaxlm.model import is_traced
-from jaxlm.ngram.counts import CARRY_BITS, Counts, Level, linked
+from jaxlm.ngram import device_runs
+from jaxlm.ngram.counts import CARRY_BITS, Counts, Level, Linked, assemble, histogram, link
+from jaxlm.ngram.device_runs import DeviceRun
 from jaxlm.ngram.grouping import Rows
-from jaxlm.ngram.index import MISSING, Index
+from jaxlm.ngram.host_runs import REMEDY, Run, keys_of
+from jaxlm.ngram.index import MISSING, Index, capacity, take
 from jaxlm.ngram.tables import Table, index_of, suffix_rows
-from jaxlm.ngram.tallies import REMEDY, Run, Tally, keys_of, total
+from jaxlm.ngram.tallies import Tally, total
 from jaxlm.text.streams import Alphabet
 from jaxlm.transfers import to_device, to_host
 
@@ -37,11 +41,15 @@ def merge(counts: Any, *others: Any) -> Counts:
 
 
 def tally_of(counts: Counts) -> Tally:
-    runs = []
+    runs: list[Run | DeviceRun] = []
     for level, index in zip(counts._levels[1:], counts._indexes, strict=True):
         size = int(index.size)
-        keys = keys_of(to_host(level.contexts)[:size], to_host(index.tokens)[:size])
-        runs.append(Run(keys, _whole(level)[:size]))
+        if level.carries is None and tuning.current().merges_on_device:
+            rows = Rows(level.contexts, index.tokens, level.counts, None)
+            runs.append(device_runs.trimmed(rows, size))
+        else:
+            keys = keys_of(to_host(level.contexts)[:size], to_host(index.tokens)[:size])
+            runs.append(Run(keys, _whole(level)[:size]))
     return Tally(_whole(counts._levels[0]).astype(np.int64), runs)
 
 
@@ -50,43 +58,92 @@ def counts_of(tally: Tally, alphabet: Alphabet) -> Counts:
     left with the host's CPU.
     """
     rows, wide = sum(tally.sizes), tally.unigrams.sum() >= 2**31
-    held = sum(run.keys.nbytes + run.counts.nbytes for run in tally.runs)
     size, work = rows * (MODEL_BYTES + 16 * bool(wide)), f"a model of {rows:,} n-grams"
-    home = devices.current()
-    if home.platform != "cpu" and size > devices.free_memory():
-        with contextlib.suppress(RuntimeError):  # JAX was told to leave the CPU alone
-            home = jax.local_devices(backend="cpu")[0]
-    with jax.default_device(home):
-        room = devices.free_memory() + held * (home.platform == "cpu")
-        memory.require(size, work, REMEDY, room)
-        large = [tally.unigrams, *(run.counts for run in tally.runs)] if wide else []
-        tables = [*_tables(tally, alphabet)]
-        counts = linked(to_device(_remainders(tally.unigrams), alphabet.size, 0), tables, alphabet)
+    carries = _split_off_carries(tally) if wide else []
+    tuned, home = tuning.current(), devices.current()
+    with contextlib.ExitStack() as stack:
+        orders = None
+        if tuned.merges_on_device and size <= devices.free_memory() + _held(tally, DeviceRun):
+            with devices.unless_exhausted():
+                orders = _link_on_device(tally, alphabet)
+        if orders is None:
+            tally.move_to_host()
+            if not tuned.host_memory:
+                with contextlib.suppress(RuntimeError):  # JAX was told to leave the CPU alone
+                    home = jax.local_devices(backend="cpu")[0]
+                stack.enter_context(jax.default_device(home))
+            held = _held(tally, Run) if tuning.current().host_memory else 0
+            memory.require(size, work, REMEDY, devices.free_memory() + held)
+            orders = [*_link_on_host(tally, alphabet)]
+        counts = assemble(
+            to_device(_remainders(tally.unigrams), alphabet.size, 0), orders, alphabet
+        )
         if wide:
             levels = (
-                level._replace(carries=to_device(_carries(whole), len(level.counts), 0))
-                for level, whole in zip(counts._levels, large, strict=True)
+                level._replace(carries=to_device(own, len(level.counts), 0))
+                for level, own in zip(counts._levels, carries, strict=True)
             )
             counts = replace(counts, _levels=tuple(levels))
     memory.release()
     return counts if home == devices.current() else jax.device_put(counts, home)
 
 
-def _tables(tally: Tally, alphabet: Alphabet) -> Iterator[tuple[Rows, Index]]:
+def _held(tally: Tally, kind: type) -> int:
+    """The bytes of the runs of one kind, which linking frees."""
+    return sum(12 * run.size for run in tally.runs if isinstance(run, kind))
+
+
+def _link_on_device(tally: Tally, alphabet: Alphabet) -> list[Linked]:
+    """The tally is left whole until the last order has succeeded."""
+    orders: list[Linked] = []
+    for n, run in enumerate(tally.runs, 1):
+        rows, below = device_runs.on_device(run), orders[-1] if orders else None
+        top = n == len(tally.runs)
+        orders.append(_link(rows, below, capacity(run.size), alphabet.size, top))
+    jax.block_until_ready(orders)
+    tally.runs.clear()
+    return orders
+
+
+@jax.jit(static_argnums=(2, 3, 4))
+def _link(rows: Rows, below: Linked | None, size: int, vocabulary: int, top: bool) -> Linked:
+    """An n-gram's suffix is its context's suffix with the same last token."""
+    rows = rows.resized(size)
+    if below is None:
+        return link(rows._replace(suffixes=rows.tokens), vocabulary, vocabulary, top)
+    shorter = jnp.where(rows.counts > 0, take(below.level.suffixes, rows.contexts), MISSING)
+    rows = rows._replace(suffixes=below.index.find(shorter, rows.tokens))
+    return link(rows, len(below.level.counts), vocabulary, top)
+
+
+def _link_on_host(tally: Tally, alphabet: Alphabet) -> Iterator[Linked]:
     indexes: list[Index] = []
-    suffixes = np.zeros(0, np.int32)
+    suffixes, below = np.zeros(0, np.int32), alphabet.size
     while tally.runs:
-        run = tally.runs.pop(0)
-        contexts, tokens, counts = run.contexts.copy(), run.tokens, _remainders(run.counts)
-        del run
+        contexts, tokens, counts = tally.runs.pop(0).columns()
         memory.release()
         suffixes = suffix_rows(indexes[-1] if indexes else None, suffixes, contexts, tokens)
         no_weights = np.broadcast_to(np.float32(0), len(tokens))
         indexes.append(index_of(Table(contexts, tokens, no_weights, no_weights), indexes, alphabet))
         size = len(indexes[-1].tokens)
-        columns = (contexts, MISSING), (counts, 0), (suffixes, MISSING)
-        placed = [to_device(column, size, padding) for column, padding in columns]
-        yield Rows(placed[0], indexes[-1].tokens, *placed[1:]), indexes[-1]
+        level = Level(
+            to_device(_remainders(counts), size, 0),
+            jnp.zeros(0 if tally.runs else size, jnp.int32),
+            to_device(contexts, size, MISSING),
+            to_device(suffixes, size, MISSING),
+        )
+        yield Linked(histogram(level.suffixes, below), level, indexes[-1], None)
+        below = size
+
+
+def _split_off_carries(tally: Tally) -> list[np.ndarray]:
+    """Each order's carries. The runs keep what remains, which fits 32 bits."""
+    carries = [_carries(tally.unigrams)]
+    for n, run in enumerate(tally.runs):
+        carries.append(_carries(run.counts) if isinstance(run, Run) else np.zeros(0, np.int32))
+        if isinstance(run, Run):
+            tally.runs[n] = run._replace(counts=_remainders(run.counts))
+    return carries
 
 
 def _carries(counts: np.ndarray) -> np.ndarray:

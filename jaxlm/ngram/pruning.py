@@ -47,7 +47,7 @@ def prune_by_count(
         least = int(np.flatnonzero(~to_host(dropped[0]))[-1]) + 1
         check_integer("The vocabulary size", vocabulary_size, least, alphabet.size)
         alphabet = replace(alphabet, size=vocabulary_size)
-    tables = tables_of(smooth(counts, smoother, alphabet.size, dropped))
+    tables = tables_of(smooth(counts, smoother, alphabet.size, dropped)[0])
     kept = [~to_host(gone)[: len(t.tokens)] for gone, t in zip(dropped, tables, strict=True)]
     kept[0] = tables[0].tokens < alphabet.size
     return model_of(restricted(tables, kept), alphabet)

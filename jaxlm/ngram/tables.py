@@ -67,7 +67,7 @@ def model_of(
 
 
 def index_of(table: Table, lower: Sequence[Index], alphabet: Alphabet) -> Index:
-    """`build_index` and `tighten` on the host, where no new size needs a compilation."""
+    """`build_index` and `with_bounds` on the host, where no new size needs a compilation."""
     rows, contexts = len(table.tokens), len(lower[-1].tokens) if lower else alphabet.size
     size = capacity(rows)
     devices.require_memory(20 * size, f"indexing {rows:,} n-grams", "Use a smaller model.")

@@ -53,7 +53,7 @@ def decode(settings: Header, arrays: Arrays, alphabet: Alphabet) -> BackoffModel
 
 def summarize(model: BackoffModel) -> Header:
     """Each n-gram has a probability, and below the top order a back-off weight."""
-    sizes = model.sizes.tolist()
+    sizes = [model.alphabet.size, *(int(index.size) for index in model._indexes)]
     return {"order": model.order, "ngrams": sizes, "parameters": 2 * sum(sizes) - sizes[-1]}
 
 

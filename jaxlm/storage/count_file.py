@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlm.limits import MAX_ORDER
-from jaxlm.ngram.tallies import Run, Tally, keys_of
+from jaxlm.ngram.host_runs import Run, keys_of
+from jaxlm.ngram.tallies import Tally
 from jaxlm.storage import container, tokenizers
 from jaxlm.storage.atomic import PathLike
 from jaxlm.storage.container import COUNTS, Arrays, Header, check_known
@@ -32,9 +33,8 @@ def save(path: PathLike, counted: Counted) -> None:
     header = {"order": len(runs) + 1, "alphabet": alphabet, "tokenizer": settings}
     arrays = under("tokenizer", arrays) | {"1/counts": unigrams}
     for n in range(2, len(runs) + 2):
-        run = runs.pop(0)
-        columns = {"contexts": run.contexts.copy(), "tokens": run.tokens, "counts": run.counts}
-        arrays |= under(str(n), columns)
+        columns = zip(("contexts", "tokens", "counts"), runs.pop(0).columns(), strict=True)
+        arrays |= under(str(n), dict(columns))
     container.write(path, header, arrays, COUNTS)
 
 

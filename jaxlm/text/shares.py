@@ -1,8 +1,9 @@
 """The files of a corpus that fall to this process, read once and a batch at a time."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import cached_property
 from itertools import chain
 
 import numpy as np
@@ -12,7 +13,7 @@ from jaxlm.text.arrays import largest_id, load_array
 from jaxlm.text.corpora import check_filled
 from jaxlm.text.decoding import is_utf8, not_text
 from jaxlm.text.documents import Document, Rejects
-from jaxlm.text.sources import files_of, name_of
+from jaxlm.text.sources import files_of, name_of, size_of
 from jaxlm.text.spans import Span, from_all, own_spans
 from jaxlm.text.tables import File
 
@@ -29,8 +30,9 @@ _Names = dict[str, dict[str, None]]
 class Share:
     """A run of the files under `paths`. The runs of all processes, in order, are the corpus.
 
-    `memory` is a budget in bytes. What does not fit goes to the disk of the path `beside`. The
-    other arguments are those of `read_text`.
+    `memory` is a budget in bytes. What does not fit goes to the disk of the path `beside`.
+    After each batch, `expect` hears how long the whole stream will probably be. The other arguments
+    are those of `read_text`.
     """
 
     def __init__(
@@ -39,6 +41,7 @@ class Share:
         *,
         beside: str | None = None,
         memory: int | None = None,
+        expect: Callable[[int], object] | None = None,
         encoding: str | None = None,
         field: str | None = None,
         format: str | None = None,
@@ -46,6 +49,7 @@ class Share:
     ) -> None:
         reading.check_options(encoding, format)
         self.beside, self.size = beside, batch_bytes(memory)
+        self._expect, self._bytes_read = expect, 0
         self._options = encoding, field, format
         self._listed = {named: files_of(named) for named in paths}
         self._paths = [path for named in paths for path in self._listed[named]]
@@ -117,6 +121,12 @@ class Share:
         filled = (document.origin for document, size in zip(batch, sizes, strict=True) if size)
         self._names["filled"].update(dict.fromkeys(filled))
 
+    def note_length(self, batch: list[Document], length: int) -> None:
+        """How long the stream is after this batch. The rest of the files should be like these."""
+        self._bytes_read += sum(len(document.data) for document in batch)
+        if self._expect:
+            self._expect(int(length * max(self._bytes_in_all / max(self._bytes_read, 1), 1)))
+
     def finish(self) -> list[int]:
         """Give the warnings and errors of the whole corpus.
 
@@ -138,6 +148,10 @@ class Share:
         check_filled(list(map(name_of, self._listed)), names["filled"])
         readers = [n for n, each in enumerate(found) if each["texts"] or each["arrays"]]
         return [process for process in readers[1:] if not continuing[process]]
+
+    @cached_property
+    def _bytes_in_all(self) -> int:
+        return sum(map(size_of, self._paths))
 
     def _note_kind(self, document: Document) -> None:
         self._names["texts" if document.ids is None else "arrays"][document.name] = None

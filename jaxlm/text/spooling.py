@@ -114,3 +114,4 @@ def _append(spool: Spool, share: Share, batch: list[Document], coded: Coded, fir
     if not (first or batch[0].continues):
         spool.append(np.array([PAD]))
     spool.append(coded.stream)
+    share.note_length(batch, len(spool))

@@ -1,6 +1,7 @@
 """Counting in chunks, on many devices, or by merging, gives the counts of one pass."""
 
 import functools
+import itertools
 import re
 
 import jax
@@ -8,8 +9,8 @@ import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm import devices, memory, ngram
-from jaxlm.ngram import chunks, tallies
+from jaxlm import devices, memory, ngram, tuning
+from jaxlm.ngram import chunks, counting, device_runs, host_runs, merging, tallies
 from jaxlm.ngram.merging import counts_of, tally_of
 from tests import reference
 from tests.models import ALPHABET, HELD_OUT, STREAM
@@ -32,14 +33,15 @@ def spelt(tally):
     grams = [(token,) for token in range(len(tally.unigrams))]
     found = {gram: int(n) for gram, n in zip(grams, tally.unigrams, strict=True) if n}
     for run in tally.runs:
-        grams = [(*grams[c], int(t)) for c, t in zip(run.contexts, run.tokens, strict=True)]
-        found |= dict(zip(grams, run.counts.tolist(), strict=True))
+        contexts, tokens, counts = run.columns()
+        grams = [(*grams[c], int(t)) for c, t in zip(contexts, tokens, strict=True)]
+        found |= dict(zip(grams, counts.tolist(), strict=True))
     return found
 
 
 @pytest.fixture(autouse=True)
-def small_blocks(monkeypatch):
-    monkeypatch.setattr(tallies, "_BLOCK", 16)
+def small_blocks(monkeypatch, each_tuning):
+    monkeypatch.setattr(host_runs, "_BLOCK", 16)
 
 
 @pytest.mark.parametrize(("name", "order"), [("zipf", 1), *((name, 4) for name in STREAMS)])
@@ -68,6 +70,67 @@ def test_a_vocabulary_larger_than_a_chunk(mesh):
     assert_same(ngram.count(stream, words, 4, mesh=mesh), whole)
 
 
+def test_orders_linked_one_by_one_are_the_same(tune):
+    whole = ngram.count(ZIPF, WORDS, 4)
+    tune(most_padded_rows=0)
+    assert_same(ngram.count(ZIPF, WORDS, 4), whole)
+
+
+def test_only_the_chosen_side_merges_and_indexes(mesh, monkeypatch):
+    whole = ngram.count(ZIPF, WORDS, 4)
+    if tuning.current().merges_on_device:
+        unused = (host_runs, "merge"), (host_runs, "relabel"), (merging, "_link_on_host")
+    else:
+        unused = (device_runs, "merge"), (merging, "_link_on_device")
+    for module, name in unused:
+        monkeypatch.setattr(module, name, None)
+    assert_same(ngram.count(ZIPF, WORDS, 4, memory=SMALL), whole)
+    assert_same(ngram.count(ZIPF, WORDS, 4, mesh=mesh), whole)
+    swapped = np.int32([1, 0, *range(2, 40)])
+    there = tallies.relabelled(tally_of(whole), swapped, 40)
+    assert_same(counts_of(tallies.relabelled(there, swapped, 40), WORDS), whole)
+
+
+def failing(function, calls):
+    """`function`, except that the device has no memory for the calls with these numbers."""
+    numbers = itertools.count()
+
+    def call(*arguments, **options):
+        if (number := next(numbers)) in calls:
+            call.failed.append(number)
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return function(*arguments, **options)
+
+    call.failed = []
+    return call
+
+
+def test_running_out_of_memory_leads_to_smaller_chunks(monkeypatch):
+    stream, seen = np.tile(ZIPF, 10), []
+    whole = ngram.count(stream, WORDS, 4)
+    monkeypatch.setattr(counting, "extend", at_once := failing(counting.extend, {1}))
+    monkeypatch.setattr(chunks, "extend", in_chunks := failing(chunks.extend, {2}))
+    assert_same(ngram.count(stream, WORDS, 4, report=seen.append), whole)
+    assert (at_once.failed, in_chunks.failed) == ([1], [2])
+    assert len(seen) > 2
+
+
+def test_a_device_with_no_memory_at_all_is_reported(monkeypatch):
+    for module in counting, chunks:
+        monkeypatch.setattr(module, "extend", failing(None, range(100)))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED"):
+        ngram.count(np.tile(ZIPF, 10), WORDS, 4)
+
+
+def test_the_host_takes_over_what_the_device_cannot_merge_or_index(monkeypatch, tune):
+    whole = ngram.count(ZIPF, WORDS, 4)
+    tune(merges_on_device=True)
+    monkeypatch.setattr(device_runs, "_merge", merge := failing(device_runs._merge, {0, 4}))
+    monkeypatch.setattr(merging, "_link", link := failing(merging._link, {1}))
+    assert_same(ngram.count(ZIPF, WORDS, 4, memory=SMALL), whole)
+    assert (merge.failed, link.failed) == ([0, 4], [1])
+
+
 def test_counts_are_the_references():
     sentences = [RANDOM.integers(1, 9, RANDOM.integers(9)).tolist() for _ in range(200)]
     counts = ngram.count(reference.stream(sentences), jaxlm.Alphabet(40), 4, memory=SMALL)
@@ -94,8 +157,12 @@ def test_tokens_that_come_to_share_an_id_share_their_counts():
     assert_same(counts_of(tally, WORDS), ngram.count(np.append(ids, -1)[ZIPF], WORDS, 4))
 
 
-@functools.cache
 def many_times(doublings):
+    return _many_times(doublings, tuning.current())
+
+
+@functools.cache
+def _many_times(doublings, _tuning):
     """The corpus 2**doublings + 1 times over, which no float32 can tell from one time fewer."""
     once = counts = ngram.count(STREAM, ALPHABET, 3)
     for _ in range(doublings):
