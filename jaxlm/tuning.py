@@ -57,6 +57,9 @@ class Tuning:
     separate_gathers: bool
     # Whether a binary search is unrolled: one kernel on a GPU, but seconds for a CPU's compiler.
     unrolled_search: bool
+    # Whether a scatter adds its updates in order. A GPU uses atomic additions, so a floating-point
+    # scatter-add can round differently on every call.
+    ordered_scatters: bool
 
 
 CPU = Tuning(
@@ -75,6 +78,7 @@ CPU = Tuning(
     serial_sums=True,
     separate_gathers=True,
     unrolled_search=False,
+    ordered_scatters=True,
 )
 
 
@@ -100,6 +104,7 @@ def accelerator(memory: int, *, pinned: bool = True) -> Tuning:
         serial_sums=False,
         separate_gathers=False,
         unrolled_search=True,
+        ordered_scatters=False,
     )
 
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from jaxlm.errors import check_integer, check_interval
 from jaxlm.mixtures.lags import ages, lagged
+from jaxlm.mixtures.token_sums import sums_by_token
 from jaxlm.model import Ids, is_traced, last_tokens
 from jaxlm.ngram.estimation import safe_log
 from jaxlm.text.streams import PAD, Alphabet
@@ -84,9 +85,7 @@ class Cache:
         tokens, contexts = stream[-2:0:-1], before[-2:0:-1]  # the newest first
         weights = jnp.where(jnp.arange(self.size) < age, self._weights(), 0)
         following = jnp.where(contexts == before[-1], weights, 0)
-        word, bigram = (
-            jax.ops.segment_sum(each, tokens, self.alphabet.size) for each in (weights, following)
-        )
+        word, bigram = sums_by_token(tokens, (weights, following), self.alphabet.size)
         return self._interpolate(_Sums(weights.sum(), word, following.sum(), bigram))
 
     def _before(self, stream: Array) -> Array:

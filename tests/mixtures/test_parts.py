@@ -8,6 +8,7 @@ import pytest
 
 import jaxlm
 from jaxlm import PAD, mixtures, ngram
+from jaxlm.mixtures.token_sums import sums_by_token
 from tests.models import ALPHABET, CLASSES, HELD_OUT, STREAM, build
 
 SIZE, BOUNDARY = ALPHABET.size, ALPHABET.boundary
@@ -32,6 +33,32 @@ def test_a_cache_looks_across_sentences_but_not_documents():
         pairs, before = [*pairs, (before, token)], token
     scores = jaxlm.score_tokens(build("cache"), stream, block_size=2)
     np.testing.assert_allclose(np.exp(scores), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(("length", "size"), [(1, 3), (2, 1), (777, 5), (5000, 100_000)])
+def test_sums_by_token_keep_tiny_values(length, size, each_tuning):
+    random = np.random.default_rng(0)
+    tokens = random.integers(PAD, size, (3, length), np.int32)
+    columns = np.float32(10 ** random.uniform(-18, 0, (2, 3, length)))
+    sums = jax.jit(jax.vmap(lambda ids, *values: sums_by_token(ids, values, size)))(
+        tokens, *columns
+    )
+    expected = [
+        [np.bincount(ids + 1, row, size + 1)[1:] for ids, row in zip(tokens, column, strict=True)]
+        for column in columns
+    ]
+    np.testing.assert_allclose(sums, expected, rtol=1e-5)
+
+
+def test_a_caches_distribution_has_the_values_and_gradients_of_its_scores(each_tuning):
+    """The last token is held only at the far end of the cache, with the least weight."""
+    stream = np.array([3, PAD, 2, 5, *[2, 3, 4, 2, 2] * 19, 2, 5], np.int32)
+    model = mixtures.cache(ALPHABET, 120, decay=0.5)
+    for end in len(stream) - 1, len(stream) - 2:
+        expected = jax.value_and_grad(lambda m, n: m.log_probs(stream)[n])(model, end)
+        found = jax.value_and_grad(lambda m, n: m.next_log_probs(stream[:n])[stream[n]])(model, end)
+        assert np.isfinite(jax.tree.leaves(found)).all()
+        np.testing.assert_allclose(*map(jax.tree.leaves, (found, expected)), rtol=1e-4, atol=1e-6)
 
 
 def grams(stream, distances):
