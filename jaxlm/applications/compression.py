@@ -1,5 +1,6 @@
 """Lossless compression of any bytes with a model of bytes."""
 
+import contextlib
 import itertools
 from collections.abc import Callable
 from functools import cached_property
@@ -47,15 +48,20 @@ def compress(
 ) -> bytes:
     """The arithmetic code of `data`, in an envelope that `decompress` checks.
 
-    Now and then `progress(done, total)` hears how much of the work is done.
+    Unless the model is exact, the result is also decoded, and an `InputError` is raised if that
+    does not restore `data`. Now and then `progress(done, total)` hears how much of the work is
+    done, the decoding included.
     """
     prepared, data = _prepared(model), _as_bytes(data)
-    memory.require(4 * len(data), "compressing", "Compress the data in parts.")
+    passes, copies = (1, 4) if prepared.is_exact else (2, 5)
+    memory.require(copies * len(data), "compressing", "Compress the data in parts.")
     stops = itertools.accumulate(lane_lengths(len(data), -(-len(data) // MAX_LANE)), initial=0)
     pieces = [data[start:stop] for start, stop in itertools.pairwise(stops)]
     predictor = prepared.predictor(prepared.is_exact)
     batch = lanes.batch_size(predictor, len(pieces))
-    codes = lanes.encode(predictor, batch, pieces, progress)
+    codes = lanes.encode(predictor, batch, pieces, _in_pass(progress, 0, passes))
+    if not prepared.is_exact:
+        _check_decodes(predictor, batch, codes, pieces, _in_pass(progress, 1, passes))
     batch = EXACT if prepared.is_exact else batch
     return compressed.pack(Envelope(len(data), batch, prepared.fingerprint, checksum(data), codes))
 
@@ -81,6 +87,30 @@ def decompress(
     if checksum(result) != envelope.checksum:
         raise _mismatch(exact)
     return result
+
+
+def _in_pass(progress: lanes.Progress | None, number: int, passes: int) -> lanes.Progress | None:
+    """Report the progress of one pass over the lanes as a part of all the passes."""
+    if progress is None:
+        return None
+    return lambda done, total: progress(number * total + done, passes * total)
+
+
+def _check_decodes(
+    predictor: Predictor,
+    batch: int,
+    codes: list[bytes],
+    pieces: list[bytes],
+    progress: lanes.Progress | None,
+) -> None:
+    with contextlib.suppress(lanes.AstrayError):
+        if lanes.decode(predictor, batch, codes, [*map(len, pieces)], progress) == pieces:
+            return
+    raise InputError(
+        "The compressed data does not decode, because the model's probabilities change from one "
+        f"call to the next on {devices.describe(devices.current())}. Keep the original data, and "
+        "compress it on another device or with an n-gram model."
+    )
 
 
 def _prepared(model: object) -> _Prepared:

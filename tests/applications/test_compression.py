@@ -1,7 +1,8 @@
+import itertools
 import math
 import struct
 import zlib
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jax
@@ -12,9 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxlm
-from jaxlm import InputError, TextModel, mixtures, neural, ngram
+from jaxlm import InputError, TextModel, mixtures, neural, ngram, tuning
 from jaxlm.applications import exactness
 from jaxlm.inference import lanes
+from jaxlm.mixtures.token_sums import sums_by_token
 from jaxlm.ngram.tables import model_of, tables_of
 from jaxlm.storage import compressed
 from jaxlm.storage.fingerprint import fingerprint
@@ -66,7 +68,7 @@ def test_the_code_is_as_documented():
     assert packed[35:-4] == struct.pack("<H", len(code)) + code
 
 
-def test_version_1_stays_readable_and_the_same_on_every_device():
+def test_version_1_stays_readable_and_the_same_on_every_device(each_tuning):
     stored = (STORED / "compressed-v1.jlz").read_bytes()
     assert jaxlm.decompress(MODEL, stored) == LONG
     assert jaxlm.compress(MODEL, LONG) == stored
@@ -78,7 +80,7 @@ def test_any_bytes_come_back(pieces):
     assert jaxlm.decompress(MODEL, jaxlm.compress(MODEL, data)) == data
 
 
-def test_batches_and_raw_lanes(monkeypatch):
+def test_batches_and_raw_lanes(monkeypatch, each_tuning):
     """An exact model's file does not depend on the batches."""
     data, heard = NOISE + (SHORT * 200)[: 2 * 8192 - 1], []
     packed = jaxlm.compress(MODEL, bytearray(data))
@@ -140,12 +142,55 @@ def floating():
     return paired(mixtures.Mixture(parts, jnp.array([0.8, 0.1, 0.1])))
 
 
-def test_other_models_survive_saving(floating, tmp_path):
+def test_other_models_survive_saving(floating, tmp_path, each_tuning):
     packed = jaxlm.compress(floating, LONG)
     assert compressed.unpack(packed).batch == 4
     assert len(packed) < len(LONG) / 2
     floating.save(tmp_path / "model")
     assert jaxlm.decompress(TextModel.load(tmp_path / "model"), packed) == LONG
+
+
+def test_progress_covers_the_check(floating, monkeypatch):
+    monkeypatch.setattr(lanes, "batch_size", lambda *_: 1)
+    for model, total in (MODEL, 2), (floating, 4):
+        heard = []
+        jaxlm.compress(model, LONG, progress=lambda *done, heard=heard: heard.append(done))
+        assert heard == [(n + 1, total) for n in range(total)]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_file_that_would_not_decode_is_refused(seed):
+    calls = itertools.count()
+
+    def noise():
+        return np.float32(np.random.default_rng([seed, next(calls)]).normal(0, 0.01, 256))
+
+    @jax.tree_util.register_static
+    @dataclass(frozen=True)
+    class Unsteady:
+        alphabet, context_size = ALPHABET, TRIGRAMS.context_size
+
+        def log_probs(self, stream):
+            return TRIGRAMS.log_probs(stream)
+
+        def next_log_probs(self, context):
+            shape = jax.ShapeDtypeStruct((256,), np.float32)
+            error = jax.pure_callback(lambda _: noise(), shape, context, vmap_method="sequential")
+            return TRIGRAMS.next_log_probs(context) + error
+
+    with pytest.raises(InputError, match=r"does not decode.*Keep the original"):
+        jaxlm.compress(paired(Unsteady()), SHORT)
+
+
+def test_a_cpu_adds_a_caches_weights_as_version_1_did():
+    """Files that were compressed with a cache decode only if every bit of these sums is kept."""
+    random = np.random.default_rng(0)
+    tokens, values = random.integers(0, 5, 999, np.int32), random.random(999, np.float32)
+    expected = np.zeros(5, np.float32)
+    np.add.at(expected, tokens, values)
+    with jax.default_device(jax.devices("cpu")[0]), tuning.using(tuning.CPU):
+        [sums] = jax.jit(sums_by_token, static_argnums=2)(tokens, (values,), 5)
+    np.testing.assert_array_equal(sums, expected)
 
 
 def test_other_rounding_is_an_error(floating):
