@@ -39,8 +39,9 @@ def sample(
 
     The distribution is tempered, cut to its `top_k` likeliest tokens, then cut to the fewest that
     hold `top_p` of what is left (Holtzman et al. 2020). A temperature of 0 takes the likeliest
-    token. A row depends on the key and its own number, not on `count`, nor on the `mesh` whose
-    devices share the rows.
+    token. A row's random numbers depend on the key and the row's own number, not on `count`, nor
+    on the `mesh` whose devices share the rows. Matrix products have float32 precision, so another
+    `count` changes a row only if rounding decides a draw.
     """
     traced = is_traced((model, key, prompt, temperature, top_p))
     if traced and mesh is not None:
@@ -127,7 +128,9 @@ def _sentences(
 
     def attempt(lane: _Lane) -> tuple[Array, _Lane]:
         own = jax.random.fold_in(jax.random.fold_in(key, first + lane.row), lane.attempts)
-        token, state = sampler.attempt(own, lane.state)
+        # By default a GPU multiplies in float32 for one lane, and in TF32 for many.
+        with jax.default_matmul_precision("float32"):
+            token, state = sampler.attempt(own, lane.state)
         return token, _Lane(lane.row, lane.length + (token != PAD), lane.attempts + 1, state)
 
     def begin(row: Array) -> _Lane:

@@ -52,8 +52,8 @@ def test_a_row_depends_on_the_key_alone(tune):
     np.testing.assert_array_equal(jaxlm.sample(MODEL, KEY, 5), rows[:5])
 
 
-@pytest.mark.parametrize("name", ["kneser-ney", "mlp"])
-def test_lanes_that_take_turns_draw_the_same_sentences(name, tune):
+@pytest.mark.parametrize("name", ["kneser-ney", "mlp", "cache"])
+def test_lanes_that_take_turns_draw_the_same_sentences(name, each_tuning, tune):
     rows = jaxlm.sample(build(name), KEY, 300, max_length=6)
     tune(working_set=3 * 8192)
     np.testing.assert_array_equal(jaxlm.sample(build(name), KEY, 299, max_length=6), rows[:299])
