@@ -77,16 +77,48 @@ def _detected(device: str) -> dict[str, Any] | None:
     from jax._src import cloud_tpu_init
 
     if all(name in os.environ for name in _SLURM):
-        tasks = os.environ["SLURM_NTASKS"]
-        arguments: dict[str, Any] = {"cluster_detection_method": "slurm"}
-        alone = tasks == os.environ.get("SLURM_STEP_NUM_NODES")
-        if alone and "JAX_LOCAL_DEVICE_IDS" not in os.environ:
-            arguments["local_device_ids"] = ()  # all of its node's, where JAX would give it one
-        return arguments if tasks != "1" else None
+        if os.environ["SLURM_NTASKS"] == "1" or _typed_in_slurm_shell():
+            return None
+        return {"cluster_detection_method": "slurm", "local_device_ids": _slurm_gpus(device)}
     # A TPU machine that skips the metadata server and lists no workers is part of no pod.
     listed = "TPU_SKIP_MDS_QUERY" not in os.environ or "TPU_WORKER_ID" in os.environ
     on_pod = cloud_tpu_init.running_in_cloud_tpu_vm and device in ("auto", "tpu") and listed
     return {} if on_pod else None
+
+
+def _typed_in_slurm_shell() -> bool:
+    """Whether the shell of `srun --pty bash` started this process, which therefore has no peers.
+
+    The variable alone does not tell, because the tasks of an `srun` in that shell inherit it. Such
+    tasks have no terminal. The first task of `srun --pty jaxlm` has one, but is in the process
+    group that leads the session, while an interactive shell gives each command a new group.
+    """
+    import psutil
+
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+    return psutil.Process().terminal() is not None and os.getpgrp() != os.getsid(0)
+
+
+def _slurm_gpus(device: str) -> tuple[()] | None:
+    """JAX's `local_device_ids`: `()` takes every visible GPU, and `None` leaves the choice to JAX.
+
+    JAX gives a node's n-th task the n-th visible GPU, which is right only if the tasks of a node
+    all see the same GPUs.
+    """
+    variable = os.environ.get
+    if variable("JAX_LOCAL_DEVICE_IDS"):
+        return None
+    visible = len([name for name in variable("CUDA_VISIBLE_DEVICES", "").split(",") if name])
+    alone = variable("SLURM_NTASKS") == variable("SLURM_STEP_NUM_NODES")
+    if alone or visible == 1 or str(visible) == variable("SLURM_GPUS_PER_TASK"):
+        return ()
+    if device != "cpu" and 0 < visible <= (task := int(os.environ["SLURM_LOCALID"])):
+        raise InputError(
+            f"This node runs at least {task + 1} Slurm tasks, and this task sees {visible} GPUs. "
+            "Give srun --gpus-per-task or --ntasks-per-node 1, or set JAX_LOCAL_DEVICE_IDS."
+        )
+    return None
 
 
 def _address(cluster: Cluster) -> tuple[str, int]:

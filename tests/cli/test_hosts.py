@@ -16,6 +16,7 @@ import jaxlm
 from jaxlm.cli import joining
 from jaxlm.cli.options import Cluster
 from tests.cli.running import run
+from tests.cli.test_process import PIPES
 from tests.models import TEXT
 
 # Each process runs the commands one after another, which saves starting JAX for each.
@@ -125,7 +126,7 @@ def test_the_first_is_killed():
 @pytest.fixture
 def initialize(monkeypatch):
     """Left alone, JAX's search for a cluster may ask a cloud's metadata server."""
-    for name in [name for name in os.environ if name.startswith(("SLURM_", "TPU_"))]:
+    for name in [name for name in os.environ if name.startswith(("SLURM_", "TPU_", "CUDA_"))]:
         monkeypatch.delenv(name)
     with (
         mock.patch("jax.distributed.initialize") as mocked,
@@ -136,6 +137,8 @@ def initialize(monkeypatch):
 
 
 SLURM = dict.fromkeys(joining._SLURM, "0") | {"SLURM_NTASKS": "4"}
+SECOND_TASK = SLURM | {"SLURM_STEP_NUM_NODES": "1", "SLURM_LOCALID": "1"}
+ONE_GPU, TWO_GPUS = ({"CUDA_VISIBLE_DEVICES": ids} for ids in ("3", "2,3"))
 
 
 @pytest.mark.parametrize(
@@ -145,6 +148,12 @@ SLURM = dict.fromkeys(joining._SLURM, "0") | {"SLURM_NTASKS": "4"}
         (SLURM | {"SLURM_NTASKS": "1"}, False, None),
         (SLURM | {"SLURM_STEP_NUM_NODES": "2"}, False, ("slurm", None)),
         (SLURM | {"SLURM_STEP_NUM_NODES": "4"}, False, ("slurm", ())),
+        (SECOND_TASK | ONE_GPU, False, ("slurm", ())),
+        (SECOND_TASK | ONE_GPU | {"JAX_LOCAL_DEVICE_IDS": "0"}, False, ("slurm", None)),
+        (SECOND_TASK | TWO_GPUS, False, ("slurm", None)),
+        (SECOND_TASK | TWO_GPUS | {"SLURM_GPUS_PER_TASK": "2"}, False, ("slurm", ())),
+        # With --gpu-bind=none a task also sees the GPUs of the others.
+        (SECOND_TASK | TWO_GPUS | {"SLURM_GPUS_PER_TASK": "1"}, False, ("slurm", None)),
         ({}, True, (None, None)),
         ({"TPU_SKIP_MDS_QUERY": "1"}, True, None),
     ],
@@ -156,6 +165,37 @@ def test_finding_a_job(variables, on_tpu, expected, initialize, monkeypatch):
     names = "cluster_detection_method", "local_device_ids"
     calls = [tuple(map(call.kwargs.get, names)) for call in initialize.call_args_list]
     assert calls == [expected] * bool(expected)
+
+
+def test_more_tasks_than_gpus(initialize):
+    with mock.patch.dict(os.environ, SECOND_TASK | TWO_GPUS | {"SLURM_LOCALID": "2"}):
+        with pytest.raises(jaxlm.InputError, match=r"at least 3 Slurm tasks.* sees 2 GPUs"):
+            joining.join("auto", Cluster(devices="all"))
+        joining.join("cpu", Cluster(devices="all"))
+    initialize.assert_called_once()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("terminal", "new_group", "joins"),
+    [(True, True, False), (True, False, True), (False, True, True)],
+    ids=["typed into srun --pty bash", "srun --pty jaxlm", "srun within srun --pty bash"],
+)
+def test_an_interactive_shell_has_no_peers(terminal, new_group, joins):
+    """A session leader starts the command as Slurm or a shell would. Nothing is joined."""
+    probe = "from jaxlm.cli import joining; print(joining._detected('cpu') is not None)"
+    leader = f"""
+import os, subprocess, sys
+if {terminal}:
+    ends = os.openpty()
+    os.open(os.ttyname(ends[1]), os.O_RDWR)  # it becomes the controlling terminal
+subprocess.run([sys.executable, "-c", {probe!r}], process_group=0 if {new_group} else None)
+"""
+    variables = os.environ | SLURM | {"SLURM_PTY_PORT": "1"}
+    done = subprocess.run(
+        [sys.executable, "-c", leader], env=variables, start_new_session=True, **PIPES
+    )
+    assert done.stdout == f"{joins}\n", done.stderr
 
 
 def test_no_job_is_sought_without_devices(initialize):
