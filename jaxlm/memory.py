@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,8 +37,10 @@ def release() -> None:
 
 
 def peak_on_host() -> int:
-    if _STATUS.exists():  # on Linux `getrusage` would count the parent's peak too
-        return 1024 * int(_STATUS.read_text().split("VmHWM:")[1].split()[0])
+    # On Linux `getrusage` counts the parent's peak too, so it serves only where the kernel keeps
+    # no high-water mark, as under gVisor.
+    if _STATUS.exists() and (peak := re.search(rb"^VmHWM:\s*(\d+)", _STATUS.read_bytes(), re.M)):
+        return 1024 * int(peak[1])
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset
     import resource

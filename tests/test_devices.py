@@ -64,3 +64,12 @@ def test_a_jobs_limit_counts(tmp_path, monkeypatch, membership, limit):
     for value, exhausted in ("max\n", False), ("1000\n", True):
         (tmp_path / limit).write_text(value)
         assert (memory._free_on_host() == 0) == exhausted
+
+
+def test_the_peak_without_a_high_water_mark(tmp_path, monkeypatch):
+    """gVisor's status file has no `VmHWM`."""
+    monkeypatch.setattr(memory, "_STATUS", status := tmp_path / "status")
+    status.write_text("Name:\tpython\nVmHWM:\t    12 kB\nVmRSS:\t    10 kB\n")
+    assert memory.peak_on_host() == 12 * 1024
+    status.write_text("Name:\tpython\nVmRSS:\t    10 kB\n")
+    assert 10**7 < memory.peak_on_host() < 10**12
