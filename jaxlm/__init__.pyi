@@ -35,3 +35,5 @@ from .text.streams import Alphabet as Alphabet
 from .text.streams import Batch as Batch
 from .text.streams import batches as batches
 from .text.tokenizer import Tokenizer as Tokenizer
+
+__version__: str

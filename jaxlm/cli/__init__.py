@@ -6,11 +6,11 @@ import signal
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from importlib.metadata import version
 from typing import Annotated, NoReturn
 
 import typer
 
+import jaxlm
 from jaxlm.cli import (
     calibrate,
     classify,
@@ -89,7 +89,7 @@ _CLOSED_PIPE = 141
 
 def _print_version(asked: bool) -> bool:
     if asked:
-        print(f"jaxlm {version('jaxlm')}")
+        print(f"jaxlm {jaxlm.__version__}")
         raise typer.Exit
     return asked
 
