@@ -10,7 +10,10 @@ from jaxlm import memory
 from jaxlm.errors import InputError
 
 INSTALL = {
-    "gpu": 'pip install "jax[cuda13]" (or "jax[cuda12]" for an NVIDIA driver older than 580)',
+    "gpu": (
+        'pip install "jax[cuda13]>=0.11.1" with Python 3.12 or later (or "jax[cuda12]>=0.11.1" '
+        "for an NVIDIA driver older than 580)"
+    ),
     "tpu": 'pip install "jax[tpu]"',
 }
 

@@ -56,7 +56,8 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
 
     console = Console(stderr=True)
     hidden = not (console.is_terminal and _speaks())
-    with Progress(console=console, transient=True, redirect_stdout=False, disable=hidden) as bar:
+    bar = Progress(console=console, transient=True, redirect_stdout=False, disable=hidden)
+    with contextlib.nullcontext() if hidden else bar:  # stopping a disabled bar may print a line
         task = bar.add_task("", total=None)
         yield lambda name, done, total: bar.update(
             task, description=name, completed=done, total=total

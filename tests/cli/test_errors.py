@@ -123,6 +123,6 @@ def test_a_gpu_that_jax_cannot_use(monkeypatch):
     monkeypatch.setattr(devices, "has_nvidia_gpu", lambda: True)
     warned, refused = (run("eval", "model", "text", "--device", name) for name in ("auto", "gpu"))
     assert (warned.status, refused.status) == (0, 1)
-    assert 'pip install "jax[cuda13]"' in warned.err
-    assert 'pip install "jax[cuda13]"' in refused.err
+    assert 'pip install "jax[cuda13]>=0.11.1"' in warned.err
+    assert 'pip install "jax[cuda13]>=0.11.1"' in refused.err
     assert run("eval", "model", "text", "--device", "cpu").err == ""
