@@ -5,6 +5,8 @@ import os
 import re
 import sys
 import warnings
+from collections.abc import Callable
+from functools import partial
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -12,6 +14,8 @@ from typing import Any
 from jaxlm.cli import joining
 from jaxlm.cli.options import Cluster, flags
 from jaxlm.errors import InputError
+
+_UNREADABLE = r"Error reading persistent compilation cache entry for '([^'/]+)'"
 
 
 def check_shared(*paths: str) -> None:
@@ -61,15 +65,7 @@ def start_jax(name: str) -> str:
 
     if name == "cpu":
         jax.config.update("jax_platforms", "cpu")  # leave a GPU's memory to others
-    if jax.config.jax_compilation_cache_dir is None:
-        with contextlib.suppress(OSError, RuntimeError):  # a read-only home only costs time
-            cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxlm"
-            cache.mkdir(parents=True, exist_ok=True)
-            if os.access(cache, os.W_OK):
-                jax.config.update("jax_compilation_cache_dir", str(cache))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    # A full disk or another process can spoil an entry. JAX then compiles, which is all we need.
-    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+    _start_cache()
 
     device = devices.find(name)
     if name == "auto" and device.platform == "cpu" and devices.has_nvidia_gpu():
@@ -80,6 +76,39 @@ def start_jax(name: str) -> str:
         )
     jax.config.update("jax_default_device", device)
     return devices.describe(device)
+
+
+def _start_cache() -> None:
+    """Cache compiled programs in jaxlm's own folder, unless the user has chosen one."""
+    import jax
+
+    from jaxlm.storage import programs
+
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # A full disk or another process can spoil an entry. JAX then compiles the program again.
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+    with contextlib.suppress(OSError, RuntimeError):  # a read-only home only costs time
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxlm"
+        if jax.config.jax_compilation_cache_dir not in (None, str(folder)):
+            return
+        folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+            warnings.filterwarnings("always", _UNREADABLE)
+            warnings.showwarning = partial(_discard_or_show, folder, warnings.showwarning)
+            programs.trim(folder)
+
+
+def _discard_or_show(
+    folder: Path, show: Callable[..., None], message: Warning | str, *details: Any
+) -> None:
+    """JAX warns of an unreadable entry before it compiles, and then writes the entry if absent."""
+    from jaxlm.storage import programs
+
+    if unreadable := re.match(_UNREADABLE, str(message)):
+        programs.discard(folder, unreadable[1])
+    else:
+        show(message, *details)
 
 
 def _choose(wanted: str) -> list[Any]:
