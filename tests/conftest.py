@@ -27,6 +27,13 @@ jax.config.update("jax_disable_most_optimizations", True)  # tiny tests are most
 gc.set_threshold(100_000)  # JAX's caches keep most objects alive, so frequent passes free little
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "data" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
     """Share compilations between tests and workers, and keep them out of the user's home."""
@@ -51,11 +58,24 @@ def tune():
         yield lambda **new: stack.enter_context(tuning.using(replace(tuning.current(), **new)))
 
 
+@pytest.fixture
+def on_cpu(monkeypatch):
+    """For what only a CPU promises, in this process and in those that it starts."""
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    with contextlib.ExitStack() as stack:
+        if jax.default_backend() != "cpu":
+            stack.enter_context(jax.default_device(jax.devices("cpu")[0]))
+        yield
+
+
 @pytest.fixture(params=["cpu", "gpu"])
 def each_tuning(request):
-    """Runs a test twice, so that the accelerator's code paths are executed on any device."""
-    with tuning.using({"cpu": tuning.CPU, "gpu": tuning.H100}[request.param]):
-        yield
+    """Run a test on the CPU, and again with a GPU's tuning record on the default device."""
+    if request.param == "cpu":
+        yield request.getfixturevalue("on_cpu")
+    else:
+        with tuning.using(tuning.H100):
+            yield
 
 
 @pytest.fixture

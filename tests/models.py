@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxlm
-from jaxlm import mixtures, neural, ngram
+from jaxlm import devices, mixtures, neural, ngram, tuning
 from jaxlm.ngram.smoothers import SMOOTHERS
 
 TEXT = "the cat sat\nthe dog sat down\na cat ran\nthe cat ran down the hill\na dog sat\nsat\n"
@@ -43,8 +43,12 @@ OTHERS = {
 NAMES = [*SMOOTHERS, *NETWORKS, *OTHERS]
 
 
-@cache
 def build(name):
+    return _build(name, devices.current(), tuning.current())
+
+
+@cache
+def _build(name, _device, _tuning):
     if name in NETWORKS:
         settings = {"context": 3, "embedding": 4, "hidden": 8} | NETWORKS[name]
         return neural.feed_forward(jax.random.key(1), ALPHABET, **settings)

@@ -10,6 +10,8 @@ import jaxlm
 from jaxlm import PAD, mixtures
 from tests.models import ALPHABET, HELD_OUT, NAMES, TOKENIZER, build
 
+pytestmark = pytest.mark.usefixtures("each_tuning")
+
 
 @pytest.fixture(params=NAMES)
 def model(request):

@@ -11,7 +11,8 @@ from jaxlm import devices, memory, neural, ngram
 from tests.models import ALPHABET, STREAM, build
 
 
-def test_work_follows_the_default_device(tmp_path):
+@pytest.mark.slow
+def test_work_follows_the_default_device(tmp_path, on_cpu):
     script = """
 import jax, jaxlm.devices
 jax.config.update("jax_num_cpu_devices", 2)

@@ -11,6 +11,8 @@ import pytest
 import jaxlm
 from tests.cli.running import run
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(pycon|console)\n(.*?)^```", re.M | re.S)

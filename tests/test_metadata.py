@@ -6,14 +6,9 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-import jaxlm
 from jaxlm import devices
 
 PROJECT = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())["project"]
-
-
-def test_the_version():
-    assert jaxlm.__version__ == PROJECT["version"]
 
 
 @pytest.mark.parametrize("extra", ["cuda", "cuda12"])

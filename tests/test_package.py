@@ -47,12 +47,14 @@ def test_imports_point_down():
         ("import jaxlm; jaxlm.TextModel, jaxlm.ngram, jaxlm.mixtures", "flax"),
     ],
 )
+@pytest.mark.slow
 def test_heavy_imports_wait(code, absent):
     modules = modules_after(code)
     assert "jaxlm" in modules
     assert absent not in modules
 
 
+@pytest.mark.slow
 def test_importing_sets_no_jax_option():
     code = "import jax; old = dict(jax.config.values); from jaxlm import *; "
     assert "flax" in modules_after(code + "assert old.items() <= jax.config.values.items()")

@@ -22,6 +22,8 @@ from jaxlm.text.vocabulary import RESERVED
 _PEAK_BYTES = {"word": 3, "char": 10, "byte": 10, "subword": 5}
 # Each wave of chunks is this much longer than the one before.
 _GROWTH = 4
+# How many codes a thread counts or renumbers at a time.
+_SHARE = PART // 8
 
 # For each document, the pieces of its chunks.
 Pieces = list[list[Piece]]
@@ -78,7 +80,7 @@ def histogram(codes: Int[np.ndarray, " tokens"], size: int) -> Int[np.ndarray, "
         return counts
 
     # A share costs at least `size`, however short it is.
-    shares = _shares(codes, max(PART, size))
+    shares = _shares(codes, max(_SHARE, size))
     return sum(threads.streamed(count, shares), np.zeros(size, np.int64))
 
 
@@ -120,6 +122,6 @@ def _require_memory(documents: Sequence[Document], unit: str) -> None:
     memory.require(size, f"tokenizing {names:.200}", "Use a part of it.")
 
 
-def _shares(codes: np.ndarray, most: int = PART) -> list[np.ndarray]:
+def _shares(codes: np.ndarray, most: int = _SHARE) -> list[np.ndarray]:
     """Pieces small enough that widening those in progress to 64 bits takes little memory."""
     return np.array_split(codes, 1 + len(codes) // most)

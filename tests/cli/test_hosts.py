@@ -89,6 +89,7 @@ def last_words(process):
     return errors.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_two_processes_give_what_one_gives_and_fail_together():
     lines = TEXT.splitlines(keepends=True)
     Path("first").write_text("".join(lines[:3]))
@@ -112,6 +113,7 @@ def test_two_processes_give_what_one_gives_and_fail_together():
         np.testing.assert_allclose(shared, single, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_first_is_killed():
     with pair([]) as (first, second):
         until_writing(first), until_writing(second)

@@ -9,12 +9,17 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 COMMAND = [sys.executable, "-m", "jaxlm"]
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 
 
 def test_demo():
-    done = subprocess.run([Path(sys.executable).with_name("jaxlm"), "demo"], check=True, **PIPES)
+    script = Path(sys.executable).with_name("jaxlm")  # which a clone that is not installed lacks
+    done = subprocess.run(
+        [*([script] if script.exists() else COMMAND), "demo"], check=True, **PIPES
+    )
     rows = re.findall(r"^(.*?) +(\d+\.\d\d) +[\d,]+  \S", done.stdout, re.M)
     assert [name for name, _ in rows] == ["bigram", "Kneser-Ney 5-gram", "feed-forward"]
     bigram, *better = (float(perplexity) for _, perplexity in rows)

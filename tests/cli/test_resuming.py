@@ -10,6 +10,8 @@ from jaxlm.neural import checkpoints, epochs
 from tests.cli.running import run
 from tests.cli.test_process import COMMAND, PIPES
 
+pytestmark = pytest.mark.slow
+
 TRAIN = "train", "loglinear", "text", "--epochs", "30", "--device", "cpu"
 
 

@@ -26,14 +26,14 @@ MODEL = Table(jnp.tile(P, (5, 1)))
         ({"top_k": 3, "top_p": 0.7}, P * [0, 1, 0, 1, 0]),
     ],
 )
-def test_distributions(options, weights):
+def test_distributions(options, weights, each_tuning):
     drawn = jaxlm.sample(MODEL, KEY, 8000, max_length=1, **options)
     shares = np.bincount(drawn[:, 0], minlength=5) / 8000
     np.testing.assert_allclose(shares, np.divide(weights, np.sum(weights)), atol=0.02)
     assert (shares[np.equal(weights, 0)] == 0).all()
 
 
-def test_follows_the_prompt_and_stops():
+def test_follows_the_prompt_and_stops(each_tuning):
     cycle = Table(jnp.roll(jnp.eye(4), 1, axis=1))
     assert jaxlm.sample(cycle, KEY, max_length=6).tolist() == [[1, 2, 3, 0, -1, -1]]
     assert jaxlm.sample(cycle, KEY, prompt=[1, 2], max_length=3).tolist() == [[3, 0, -1]]

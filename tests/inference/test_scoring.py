@@ -9,6 +9,8 @@ import pytest
 import jaxlm
 from tests.models import Table
 
+pytestmark = pytest.mark.usefixtures("each_tuning")
+
 MODEL = Table(jnp.array([[0.125, 0.375, 0.5], [0.5, 0.0, 0.5], [0.25, 0.125, 0.625]]))
 STREAM = [2, 1, 0, -1, 0, 2]
 

@@ -23,11 +23,9 @@ STORED = Path(__file__).parents[1] / "stored/checkpoint-v1"
 
 
 @pytest.fixture(autouse=True)
-def two_steps_a_call(tune):
+def two_steps_a_call(on_cpu, tune):
     """On a CPU, where a run repeats bit for bit."""
     tune(work_per_call=4096)
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
 
 
 @pytest.fixture

@@ -8,9 +8,11 @@ import optax
 import pytest
 
 import jaxlm
-from jaxlm import neural
+from jaxlm import devices, neural
 from jaxlm.neural.recipe import make_optimizer
 from tests.models import ALPHABET, HELD_OUT, STREAM, build
+
+pytestmark = pytest.mark.usefixtures("each_tuning")
 
 KEY = jax.random.key(0)
 # Compilation is the cost of these tests, so they share its shapes and vary only its leaves.
@@ -43,7 +45,11 @@ def test_learns_and_is_seeded(name):
         < 0.8 * jaxlm.evaluate(model, STREAM).perplexity
     )
     assert (run.epochs, run.best_epoch, run.train_loss.shape) == (20, 20, (20, STEPS))
-    chex.assert_trees_all_equal(run.model, neural.train(model, STREAM, KEY, RECIPE).model)
+    again = neural.train(model, STREAM, KEY, RECIPE).model
+    if devices.current().platform == "cpu":
+        chex.assert_trees_all_equal(run.model, again)
+    else:  # a GPU adds up an embedding's gradient in any order
+        chex.assert_trees_all_close(run.model, again, atol=3e-2)
     assert (
         run.train_loss[0, 0]
         != neural.train(model, STREAM, jax.random.key(1), RECIPE).train_loss[0, 0]

@@ -10,6 +10,8 @@ from jaxlm.ngram.index import scramble
 from jaxlm.ngram.smoothers import SMOOTHERS
 from tests.reference import Reference, ngrams, stream
 
+pytestmark = pytest.mark.usefixtures("each_tuning")
+
 ALPHABET = jaxlm.Alphabet(6, unknown=1)
 
 

@@ -13,6 +13,8 @@ from jaxlm import ngram
 from jaxlm.ngram.drawing import running_sums
 from tests.models import ALPHABET, HELD_OUT, build
 
+pytestmark = pytest.mark.usefixtures("each_tuning")
+
 KEY = jax.random.key(0)
 DRAWS = 20_000
 

@@ -132,7 +132,8 @@ def test_refusals(call, message, mesh):
         call(mesh)
 
 
-def test_two_processes_share_the_tables(tmp_path):
+@pytest.mark.slow
+def test_two_processes_share_the_tables(tmp_path, on_cpu):
     script = """
 import sys, jax, numpy as np, jaxlm
 jax.config.update("jax_disable_most_optimizations", True)

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory needs Linux")
 def test_a_damaged_file_loads_correctly_or_is_refused(tmp_path):

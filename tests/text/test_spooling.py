@@ -296,6 +296,7 @@ def test_text_and_ids_are_let_go_on_the_way(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="reads the resident size of one map")
+@pytest.mark.slow
 def test_a_pass_over_a_map_leaves_little_of_it_in_memory(tmp_path, monkeypatch):
     def resident():
         return sum(m.rss for m in psutil.Process().memory_maps() if m.path == str(path))

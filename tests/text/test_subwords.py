@@ -8,12 +8,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import sentencepiece
-import tokenizers
 
 import jaxlm
 from jaxlm import ngram
 from tests.models import TEXT
+
+sentencepiece = pytest.importorskip("sentencepiece", reason="needs the subwords extra")
+tokenizers = pytest.importorskip("tokenizers", reason="needs the subwords extra")
 
 LINES = [*TEXT.splitlines(), "a héron sat"]
 
