@@ -2,6 +2,7 @@ import gzip
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import pytest
@@ -74,3 +75,12 @@ def test_the_peak_without_a_high_water_mark(tmp_path, monkeypatch):
     assert memory.peak_on_host() == 12 * 1024
     status.write_text("Name:\tpython\nVmRSS:\t    10 kB\n")
     assert 10**7 < memory.peak_on_host() < 10**12
+
+
+@pytest.mark.parametrize(("unclaimed", "free"), [(70, 56), (5, 11), (None, 56)])
+def test_a_gpus_free_memory_leaves_out_what_other_processes_hold(unclaimed, free, monkeypatch):
+    stats = {"bytes_limit": 60, "pool_bytes": 10, "bytes_in_use": 4}
+    card = SimpleNamespace(platform="gpu", memory_stats=lambda: stats)
+    monkeypatch.setattr(devices, "current", lambda: card)
+    monkeypatch.setattr(devices, "_unclaimed", lambda device: unclaimed)
+    assert devices.free_memory() == free

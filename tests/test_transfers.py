@@ -1,11 +1,13 @@
 from unittest import mock
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxlm
 from jaxlm import ngram, transfers
+from jaxlm.inference import scoring
 from tests.models import ALPHABET, STREAM, TOKENIZER, build
 
 
@@ -31,3 +33,19 @@ def test_a_model_saved_through_pinned_memory_is_the_same_file(tmp_path, monkeypa
     model.save(tmp_path / "staged")
     assert len({id(call.args[0]) for call in blocks.mock_calls}) == 11
     assert (tmp_path / "staged").read_bytes() == (tmp_path / "direct").read_bytes()
+
+
+@pytest.mark.parametrize("name", ["kneser-ney", "mixture"])
+def test_scoring_cuts_ids_on_the_device_and_stages_the_scores(name, monkeypatch, tune):
+    model, stream = build(name), np.tile(np.append(STREAM, np.int32(jaxlm.PAD)), 9)
+    expected = jaxlm.score_tokens(model, stream), jaxlm.evaluate(model, stream).log_likelihood
+    tune(direct_bytes=0, stage_bytes=1 << 10, scoring_tile=None, working_set=1 << 12)
+    monkeypatch.setattr(scoring, "with_context", None)
+    monkeypatch.setattr(jax, "device_put", put := mock.Mock(wraps=jax.device_put))
+    ids = jnp.asarray(stream)
+    np.testing.assert_allclose(jaxlm.score_tokens(model, ids), expected[0], atol=1e-5)
+    assert "pinned_host" in {getattr(call.args[-1], "memory_kind", "") for call in put.mock_calls}
+    assert jaxlm.evaluate(model, ids).log_likelihood == pytest.approx(expected[1])
+    assert jaxlm.score_sentences(model, ids).log_prob.sum() == pytest.approx(expected[1])
+    with pytest.raises(jaxlm.InputError, match="is outside 0 to"):
+        jaxlm.score_tokens(model, ids + 1)

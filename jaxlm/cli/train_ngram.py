@@ -93,7 +93,7 @@ def train_ngram(
         data = data._replace(stream=data.stream[:0].copy())
         show("smoothing", 0, 1)
         (home,) = counts._levels[0].counts.devices()
-        if home.platform != devices.current().platform:
+        if home != devices.current():
             device_name = f"{device_name} for counting, then {devices.describe(home)}"
             note("The counts do not fit the accelerator, so the CPU smooths them.")
         with jax.default_device(home):

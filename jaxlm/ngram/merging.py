@@ -69,8 +69,8 @@ def counts_of(tally: Tally, alphabet: Alphabet) -> Counts:
         if orders is None:
             tally.move_to_host()
             if not tuned.host_memory:
-                with contextlib.suppress(RuntimeError):  # JAX was told to leave the CPU alone
-                    home = jax.local_devices(backend="cpu")[0]
+                with contextlib.suppress(InputError):  # JAX was told to leave the CPU alone
+                    home = devices.find("cpu")
                 stack.enter_context(jax.default_device(home))
             held = _held(tally, Run) if tuning.current().host_memory else 0
             memory.require(size, work, REMEDY, devices.free_memory() + held)

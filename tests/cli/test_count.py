@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm import memory
+from jaxlm import devices, memory
 from jaxlm.storage import container, count_file
 from tests.cli.running import run
 from tests.models import TEXT
@@ -146,3 +146,16 @@ def test_a_model_that_cannot_fit_is_refused(monkeypatch):
     done = run("train", "ngram", "long", "--order", 3, "--out", "new", "--device", "cpu")
     assert "a model of some 1" in done.err
     assert "Use a lower order" in done.err
+
+
+def test_smoothing_that_falls_back_to_the_cpu_says_so(on_cpu, monkeypatch, tune):
+    """The second CPU device stands for an accelerator that cannot hold the counts."""
+    flags = "--order", 3, "--device", "cpu:1", "--json"
+    assert run("train", "ngram", "text", "--out", "whole.jaxlm", *flags).rows[0]["device"] == "cpu"
+    tune(host_memory=False, merges_on_device=True)
+    monkeypatch.setattr(devices, "free_memory", lambda: 1000 if devices.current().id else 10**9)
+    monkeypatch.setattr(devices, "describe", lambda device: ["cpu", "card"][device.id])
+    done = run("train", "ngram", "text", "--out", "fallen.jaxlm", *flags)
+    assert done.rows[0]["device"] == "card for counting, then cpu"
+    assert "the CPU smooths them" in done.err
+    assert Path("fallen.jaxlm").read_bytes() == Path("whole.jaxlm").read_bytes()
