@@ -40,10 +40,10 @@ def host_memory(process: Process) -> Iterator[None]:
     try:
         ctypes.CDLL(None).malloc_trim(0)  # or the work could reuse freed memory unseen
         _RESET.write_text("5")
-    except (OSError, AttributeError):
+        used, _ = _resident("VmRSS"), _resident("VmHWM")  # a sandbox may lack either field
+    except (OSError, AttributeError, IndexError):
         yield
         return
-    used = _resident("VmRSS")
     yield
     if process.peak_bytes is None:  # which another process's own figure would have set
         process.peak_bytes = max(_resident("VmHWM") - used, 0)
@@ -53,12 +53,10 @@ def host_memory(process: Process) -> Iterator[None]:
 def device_memory(process: Process, platform: str) -> Iterator[None]:
     """The same on an accelerator. Its peak cannot be reset, so only work that raises it has one."""
     device = jax.devices(platform)[0]
-    before = device.memory_stats()
+    before = device.memory_stats() or {}
     yield
-    if (
-        before
-        and (peak := device.memory_stats()["peak_bytes_in_use"]) > before["peak_bytes_in_use"]
-    ):
+    peak = (device.memory_stats() or {}).get("peak_bytes_in_use", 0)
+    if peak > before.get("peak_bytes_in_use", peak):
         process.peak_bytes = peak - before["bytes_in_use"]
 
 

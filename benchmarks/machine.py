@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import platform
+import shutil
 import subprocess
 from importlib import metadata
 from pathlib import Path
@@ -13,6 +14,7 @@ import psutil
 
 PLATFORMS = ("cpu", "gpu", "tpu")
 PACKAGES = ("jaxlm", "jax", "jaxlib", "flax", "optax", "numpy", "pyarrow", "torch", "kenlm", "nltk")
+KENLM_PROGRAMS = "lmplz", "build_binary", "kenlm_benchmark"
 
 
 def cores() -> int:
@@ -27,7 +29,6 @@ def describe() -> dict[str, Any]:
     for name in PLATFORMS:
         with contextlib.suppress(RuntimeError, AssertionError):
             devices[name] = jax.devices(name)[0].device_kind
-    installed = {package.name: package.version for package in metadata.distributions()}
     return {
         "devices": devices,
         "processor": _processor(),
@@ -35,7 +36,7 @@ def describe() -> dict[str, Any]:
         "memory_bytes": psutil.virtual_memory().total,
         "system": f"{platform.system()} {platform.machine()}",
         "python": platform.python_version(),
-        **{name: installed.get(name) for name in PACKAGES},
+        **{name: _version(name) for name in PACKAGES},
         "xla_flags": os.environ.get("XLA_FLAGS", ""),
         "thread_limits": {k: v for k, v in os.environ.items() if k.endswith("_NUM_THREADS")},
         "matmul_precision": jax.config.jax_default_matmul_precision or "default",
@@ -43,6 +44,19 @@ def describe() -> dict[str, Any]:
         "compilation_cache": jax.config.jax_compilation_cache_dir is not None,
         "commit": _commit(),
     }
+
+
+def peers(machine: dict[str, Any]) -> list[str]:
+    """The peers that a machine's description and `PATH` offer."""
+    packages = [f"{name} {machine[name]}" for name in ("torch", "kenlm", "nltk") if machine[name]]
+    return packages + [name for name in KENLM_PROGRAMS if shutil.which(name)]
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def _processor() -> str:

@@ -14,6 +14,9 @@ import jaxlm
 FORMAT_VERSION = 2
 
 OK, NOT_MEASURED, FAILED, OUT_OF_MEMORY = "ok", "not measured", "failed", "out of memory"
+FAILURES = FAILED, OUT_OF_MEMORY
+# The device that is recorded when a CPU runs an accelerator's code paths.
+REHEARSAL = "rehearsal"
 
 
 @dataclass
@@ -54,6 +57,11 @@ class Measurement:
     @property
     def key(self) -> tuple[str, str, int | None, str, str]:
         return self.study, self.work, self.size, self.system, self.device
+
+    @property
+    def race(self) -> str:
+        """The name of its race within the study."""
+        return self.work if self.size is None else f"{self.work}, {self.axis}: {self.size}"
 
     @property
     def samples(self) -> list[float]:

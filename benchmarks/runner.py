@@ -1,27 +1,27 @@
-"""Run studies, each in processes of its own, so that none can spoil or lose another's results."""
+"""Run studies in processes of their own, so that none can spoil or lose another's results."""
 
 import ast
-import contextlib
 import json
+import math
 import os
 import signal
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jaxlm
-from benchmarks import corpus, results
-from benchmarks.results import FAILED, NOT_MEASURED, OUT_OF_MEMORY, Measurement, Run
-
-_TOKENS = {"tiny": 2_000, "quick": 200_000, "full": 10_000_000}
-_SAMPLING_TOKENS = 1_000_000
-_HEADLINE_PROCESSES = 3
+from benchmarks import STARTED, children, machine, progress, results, schedule, studies
+from benchmarks.children import OutOfTime
+from benchmarks.corpus import SEED
+from benchmarks.journal import Journal
+from benchmarks.progress import Progress
+from benchmarks.results import FAILED, NOT_MEASURED, OUT_OF_MEMORY, REHEARSAL, Measurement, Run
+from benchmarks.schedule import Step
 
 
 @dataclass(frozen=True)
@@ -33,34 +33,155 @@ class Plan:
     sampling_corpus: Path | None
     trace: Path | None
     data: Path | None
+    # The seconds that the whole command may take, and the parts to run of studies not run whole.
+    budget: float | None = None
+    parts: dict[str, list[str]] = field(default_factory=dict)
+
+    @property
+    def deadline(self) -> float:
+        """When work stops. The rest is for ending processes and removing gigabytes of files."""
+        if self.budget is None:
+            return math.inf
+        return STARTED + self.budget - min(1.5 + self.budget / 50, 10)
 
 
-def run(plan: Plan, out: Path) -> Run:
-    """Save after every process."""
+class Outcome(NamedTuple):
+    run: Run
+    remaining: list[Step]
+
+
+def run(plan: Plan, out: Path) -> Outcome:
+    """Save after every race. Raise `OutOfTime` if the budget ends before any study can start."""
     headers = {name: _header(path) for name, path in plan.studies.items()}
-    with tempfile.TemporaryDirectory() as scratch:
+    earlier = None if plan.budget is None else progress.earlier_run(out, plan.scale)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         folder = Path(scratch)
-        needed = not all(header.get("OWN_DATA") for header in headers.values())
-        corpora = _prepare(plan, folder) if needed else {}
-        settings = {"scale": plan.scale, "seed": corpus.SEED, "date": str(date.today())}
-        found = Run(_machine(plan.device), corpora, settings)
-        present = found.machine["devices"]
-        for study, header in headers.items():
-            found.studies[study] = header["__doc__"]
-            wanted = [plan.device] if plan.device else present
-            repeated = header.get("HEADLINE") and plan.scale == "full"
-            processes = _HEADLINE_PROCESSES if repeated else 1
-            for device in dict.fromkeys([*(["cpu"] if header.get("BESIDE_CPU") else []), *wanted]):
-                if device not in present:
-                    found.add([_absent(study, device)])
-                    results.save(found, out)
-                for process in range(processes if device in present else 0):
-                    try:
-                        _work(plan, study, device, (process, processes), folder, found)
-                    finally:
-                        if found.results:
-                            results.save(found, out)
-    return found
+        found = _start(plan, folder, not all(h.get("OWN_DATA") for h in headers.values()))
+        peers = machine.peers(found.machine) + ([f"data in {plan.data}"] if plan.data else [])
+        found = progress.continued(earlier, found, out) if earlier else found
+        found.studies |= {name: header["__doc__"] for name, header in headers.items()}
+        runner = _Runner(plan, found, out, folder, peers, progress.read(found))
+        return Outcome(found, runner.take(_steps(plan, headers, found)))
+
+
+@dataclass(frozen=True)
+class _Runner:
+    plan: Plan
+    found: Run
+    out: Path
+    folder: Path
+    peers: list[str]
+    progress: dict[str, Progress]
+
+    def take(self, steps: list[Step]) -> list[Step]:
+        """Take the steps that are due, and return those that are still unfinished."""
+        budget, own = self.plan.budget, _own(self.plan)
+        due = [s for s in steps if self._of(s).is_due(self.peers, s.study not in own)]
+        due.sort(key=lambda step: self._of(step).setback(budget or 0))
+        try:
+            self._in_turn(self._in_turn(due, insist=False), insist=True)
+        except OutOfTime:
+            pass
+        finally:
+            self._save()
+        return [step for step in due if self._of(step).state == progress.UNFINISHED]
+
+    def _of(self, step: Step) -> Progress:
+        return self.progress.get(step.name, Progress())
+
+    def _save(self) -> None:
+        if self.plan.budget is not None:
+            progress.write(self.found, self.progress)
+        if self.found.results or self.found.settings.get("progress"):
+            results.save(self.found, self.out)
+
+    def _in_turn(self, steps: list[Step], insist: bool) -> list[Step]:
+        """Return the steps that put themselves off, because they expected to overrun."""
+        postponed: list[Step] = []
+        while steps:
+            _, shared = next(groupby(steps, lambda step: (step.group, step.device)))
+            journal = self._work([*shared], insist)
+            steps, postponed = steps[journal.ended :], postponed + journal.postponed
+        return postponed
+
+    def _work(self, steps: list[Step], insist: bool) -> Journal:
+        """Run one process and enter what it measured, even if the run is interrupted."""
+        plan, log = self.plan, self.folder / "log.jsonl"
+        if time.monotonic() >= plan.deadline:
+            raise OutOfTime
+        log.write_text("")
+        journal = Journal(
+            log, steps, self.found, self.progress, plan.budget, self.peers, self._save
+        )
+        job = json.dumps(self._job(steps, insist) | {"log": log}, default=str)
+        try:
+            with children.started(steps[0].device, self.folder, "benchmarks.worker", job) as child:
+                status, error = child.wait(plan.deadline, journal.follow), child.last_error
+        except OutOfTime:
+            journal.follow()
+            journal.cut_off()
+            raise
+        finally:
+            journal.follow()
+        if status == -signal.SIGKILL:
+            reason = "the process was killed, which is how the system reclaims memory"
+            journal.died(OUT_OF_MEMORY, reason)
+        elif status or not journal.ended or journal.is_in_a_step:
+            journal.died(FAILED, f"the process ended with status {status}: {error}")
+        self._save()
+        return journal
+
+    def _job(self, steps: list[Step], insist: bool) -> dict[str, Any]:
+        plan, first, earlier = self.plan, steps[0], self.folder / "earlier.json"
+        compiled: object = None
+        if plan.budget is not None:  # each process compiles for the later ones
+            results.save(self.found, earlier)
+            compiled = os.environ.get("JAX_COMPILATION_CACHE_DIR")
+            compiled = compiled or self.folder / f"compiled-{first.device}"
+        elif first.processes > 1:  # the first compiles for the rest
+            compiled = self.folder / f"compiled-{first.study}-{first.device}"
+
+        def task(step: Step) -> dict[str, Any]:
+            budget = {"deadline": plan.deadline, "earlier": earlier, "needs": self._of(step).needs}
+            budget |= {"outline": step.outline, "insist": insist}
+            where = {"path": plan.studies[step.study], "part": step.part}
+            return where | {"budget": None if plan.budget is None else budget}
+
+        return {
+            "steps": [task(step) for step in steps],
+            "compiled": compiled,
+            **{name: getattr(first, name) for name in ("device", "process", "processes")},
+            **{"scale": plan.scale, "folder": self.folder, "trace": plan.trace, "data": plan.data},
+        }
+
+
+def _own(plan: Plan) -> set[str]:
+    """The studies that are the user's own."""
+    known = {name: path.resolve() for name, path in studies.built_in().items()}
+    return {name for name, path in plan.studies.items() if known.get(name) != path}
+
+
+def _steps(plan: Plan, headers: dict[str, dict[str, Any]], found: Run) -> list[Step]:
+    """A device that is missing gets no steps, and is recorded as not measured."""
+    present, own = [*found.machine["devices"]], _own(plan)
+    wanted = [plan.device] if plan.device else present
+    if found.machine.get("tuning") == "gpu" and present == ["cpu"] and plan.device != "tpu":
+        wanted = [REHEARSAL]
+    missing = [device for device in wanted if device not in (*present, "cpu", REHEARSAL)]
+    found.add(_absent(study, device) for device in missing for study in headers)
+    described = {
+        name: schedule.Study(
+            built_in=name not in own,
+            headline=bool(header.get("HEADLINE")),
+            beside_cpu=bool(header.get("BESIDE_CPU")),
+            parts=tuple(plan.parts.get(name, ())),
+        )
+        for name, header in headers.items()
+    }
+    if plan.budget is None:
+        steps = schedule.in_turn(described, wanted, repeat=plan.scale == "full")
+        return [step for step in steps if step.device not in missing]
+    return [] if missing else schedule.by_importance(described, wanted)
 
 
 def _header(path: Path) -> dict[str, Any]:
@@ -68,7 +189,7 @@ def _header(path: Path) -> dict[str, Any]:
     try:
         module = ast.parse(path.read_bytes(), path.name)
     except (SyntaxError, ValueError) as error:
-        raise jaxlm.InputError(f"The study {path} is not Python ({error}); mend it.") from None
+        raise jaxlm.InputError(f"The study {path} is not Python ({error}); fix it.") from None
     if not any(isinstance(node, ast.FunctionDef) and node.name == "run" for node in module.body):
         raise jaxlm.InputError(f"The study {path} defines no function run(bench); add one.")
     flags = {
@@ -79,98 +200,36 @@ def _header(path: Path) -> dict[str, Any]:
     return flags | {"__doc__": ast.get_docstring(module) or ""}
 
 
-def _prepare(plan: Plan, folder: Path) -> dict[str, Any]:
-    def read(path: Path) -> corpus.Corpus:
-        text = corpus.read(path)
-        return text if plan.scale == "full" else text.sized(min(len(text), _TOKENS[plan.scale]))
+def _start(plan: Plan, folder: Path, reads_corpus: bool) -> Run:
+    """Describe the machine, and meanwhile prepare the corpora."""
+    with children.started(plan.device, folder, "benchmarks.machine") as child:
+        corpora = _corpora(plan, folder) if reads_corpus else {}
+        status = child.wait(plan.deadline)
+        described = {} if status else json.loads(child.last_output)
+        if not described.get("devices"):
+            reason = child.last_error if status else "it finds no device"
+            raise jaxlm.InputError(
+                f"JAX cannot start ({reason}); check XLA_FLAGS and JAX_PLATFORMS."
+            )
+    described["tuning"] = os.environ.get("JAXLM_TUNING") or None
+    return Run(described, corpora, {"scale": plan.scale, "seed": SEED, "date": str(date.today())})
 
-    main = read(plan.corpus) if plan.corpus else corpus.generate(_TOKENS[plan.scale])
-    name = plan.corpus.name if plan.corpus else "generated"
-    small, small_name = main.sized(min(len(main), _SAMPLING_TOKENS)), name
-    if plan.sampling_corpus:
-        small, small_name = read(plan.sampling_corpus), plan.sampling_corpus.name
-    main.save(folder / "corpus.npz")
-    small.save(folder / "sampling.npz")
-    return main.describe(name) | {"sampling": small.describe(small_name)}
 
-
-def _machine(device: str | None) -> dict[str, Any]:
-    done = _python(device, "benchmarks.machine")
-    machine = json.loads(done.stdout.splitlines()[-1]) if done.returncode == 0 else {}
-    if not machine.get("devices"):
-        reason = _last_line(done.stderr) if done.returncode else "it finds no device"
-        raise jaxlm.InputError(f"JAX cannot start ({reason}); check XLA_FLAGS and JAX_PLATFORMS.")
-    return machine
+def _corpora(plan: Plan, folder: Path) -> dict[str, Any]:
+    job = json.dumps([folder, plan.scale, plan.corpus, plan.sampling_corpus], default=str)
+    with children.started("cpu", folder, "benchmarks.preparation", job) as child:
+        if child.wait(plan.deadline):
+            raise jaxlm.InputError(
+                f"Cannot prepare the corpus ({child.last_error or 'the process was killed'}); "
+                "check the file, the free memory and the space for temporary files."
+            )
+        corpora = json.loads(child.last_output)
+    if "error" in corpora:
+        raise jaxlm.InputError(corpora["error"])
+    return corpora
 
 
 def _absent(study: str, device: str) -> Measurement:
     reason = f"JAX finds no {device.upper()}; install JAX for it, or pass another --device"
     print(f"{study} on {device}: not measured. {reason}.", file=sys.stderr)
     return Measurement(study, "the study", "", device, NOT_MEASURED, reason)
-
-
-def _work(
-    plan: Plan, study: str, device: str, turn: tuple[int, int], folder: Path, found: Run
-) -> None:
-    """Run one process and add what it measured, even if the run is interrupted."""
-    (process, processes), log, start = turn, folder / "log.jsonl", time.perf_counter()
-    print(f"{study} on {device}, process {process + 1} of {processes}", end="", file=sys.stderr)
-    sys.stderr.flush()
-    log.write_text("")
-    job: dict[str, Any] = {"path": plan.studies[study], "log": log, "folder": folder}
-    job |= {"trace": plan.trace, "data": plan.data}
-    settings = {"device": device, "scale": plan.scale, "process": process, "processes": processes}
-    try:
-        done = _python(device, "benchmarks.worker", json.dumps(job | settings, default=str))
-    finally:
-        print(f": {time.perf_counter() - start:.0f} s", file=sys.stderr)
-        found.add(_logged(log, study, device))
-    if done.returncode == -signal.SIGKILL:
-        reason = "the process was killed, which is how the system reclaims memory"
-        found.add([Measurement(study, "the study", "", device, OUT_OF_MEMORY, reason)])
-    elif done.returncode:
-        reason = f"the process ended with status {done.returncode}: {_last_line(done.stderr)}"
-        found.add([Measurement(study, "the study", "", device, FAILED, reason)])
-
-
-def _logged(log: Path, study: str, device: str) -> Iterator[Measurement]:
-    for line in log.read_text().split("\n")[:-1]:  # a kill may cut the last short
-        record = json.loads(line)
-        try:
-            yield results.parse_measurement(record)
-        except (ValueError, TypeError) as error:
-            yield Measurement(study, str(record["work"]), "", device, FAILED, str(error))
-
-
-def _python(device: str | None, *arguments: str) -> subprocess.CompletedProcess[str]:
-    """Run a module in a process group of its own, and leave none of that group behind."""
-    paths = [str(Path(__file__).parent.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
-    # PyTorch and child processes share the GPU with JAX.
-    environment = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ}
-    environment["PYTHONPATH"] = os.pathsep.join(paths)
-    if device == "cpu":
-        environment["JAX_PLATFORMS"] = "cpu"
-    command = [sys.executable, "-m", *arguments]
-    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
-        child = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=errors,
-            env=environment,
-            process_group=0,
-        )
-        try:
-            child.wait()
-        finally:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(child.pid, signal.SIGKILL)
-            child.wait()
-        output.seek(0)
-        errors.seek(0)
-        texts = (file.read().decode(errors="replace") for file in (output, errors))
-        return subprocess.CompletedProcess(command, child.returncode, *texts)
-
-
-def _last_line(text: str) -> str:
-    return text.strip().rpartition("\n")[2][-300:]

@@ -40,7 +40,7 @@ class Workshop:
 
     @property
     def folder(self) -> Path:
-        return self.bench.folder / f"{self.bench.study}-{self.bench.device}"
+        return self.bench.folder / f"{self.bench.study}-{self.bench.place}"
 
     def fetch(self, work: str, files: list[str]) -> bool:
         """Whether the data has those files. A run that is not full takes their first lines."""
@@ -85,7 +85,7 @@ class Workshop:
     def _blank(self, work: str, name: str, goal: Goal, command: str) -> Measurement:
         """Goals are for the whole data."""
         score = {"command": command, **(goal._asdict() if self.bench.scale == "full" else {})}
-        study, device = self.bench.study, self.bench.device
+        study, device = self.bench.study, self.bench.place
         return Measurement(study, work, name, device, unit="run", details={"score": score})
 
     def _here(self, arguments: list[str]) -> str:

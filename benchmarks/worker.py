@@ -1,39 +1,82 @@
-"""Run one study on one device, and write each measurement as soon as it is made."""
+"""Run steps on one device, and log each race as soon as it is complete."""
 
 import json
+import os
 import runpy
 import sys
+import time
 import warnings
+from collections import defaultdict
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import jax
 
+from benchmarks import results
 from benchmarks.bench import Bench
-from benchmarks.results import Measurement
+from benchmarks.budget import Budget
+from benchmarks.progress import PREPARATION
+from benchmarks.results import FAILURES, REHEARSAL, Measurement
 
 
 def main(
-    path: str, log: str, folder: str, trace: str | None, data: str | None, **settings: Any
+    steps: list[dict[str, Any]], log: str, device: str, compiled: str | None, **settings: Any
 ) -> None:
-    jax.config.update("jax_default_device", settings["device"])
+    """Stop after a step with a failure, which may have left the device unusable."""
+    platform = "cpu" if device == REHEARSAL else device
+    jax.config.update("jax_default_device", platform)
     warnings.filterwarnings("ignore", "Using the discounts|.* are unknown to the model")
-    if settings["processes"] > 1:  # the first compiles for the rest
-        cache = Path(folder) / f"compiled-{Path(path).stem}-{settings['device']}"
-        jax.config.update("jax_compilation_cache_dir", str(cache))
+    if compiled:
+        jax.config.update("jax_compilation_cache_dir", compiled)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    settings |= {name: Path(x) for name in ("folder", "trace", "data") if (x := settings[name])}
+    settings |= {"device": platform, "rehearsal": device == REHEARSAL}
+    statuses: set[str] = set()
     with open(log, "w", buffering=1) as file:
+
+        def announce(event: str, value: Any = None) -> None:
+            line = {"event": event, "at": time.monotonic(), "value": value}
+            print(json.dumps(line, default=_plain), file=file)
 
         def record(result: Measurement) -> None:
             for process in result.processes if settings["process"] else ():
                 process.first_run = process.compilation = None
-            print(json.dumps(asdict(result), default=_plain), file=file)
+            statuses.add(result.status)
+            announce("result", asdict(result))
 
-        settings |= {name: Path(x) for name, x in (("trace", trace), ("data", data)) if x}
-        bench = Bench(Path(path).stem, folder=Path(folder), record=record, **settings)
-        with bench.part("the study"):
-            runpy.run_path(path)["run"](bench)
+        for step in steps:
+            announce("begin")
+            study = Path(step["path"]).stem
+            budget = step["budget"] and _budget(study, device, **step["budget"])
+            bench = Bench(study, record=record, announce=announce, budget=budget, **settings)
+            _run(bench, step["path"], step["part"])
+            announce("end")
+            if statuses.intersection(FAILURES):
+                return
+
+
+def _run(bench: Bench, path: str, part: str | None) -> None:
+    if bench.budget and bench.budget.is_too_short_for(PREPARATION):
+        bench.announce("skipped", None)
+        return
+    with bench.part(part or "the study"):
+        module = _module(path)
+        (module["PARTS"][part] if part else module["run"])(bench)
+
+
+@cache
+def _module(path: str) -> dict[str, Any]:
+    return runpy.run_path(path)
+
+
+def _budget(study: str, device: str, earlier: str, **settings: Any) -> Budget:
+    races: dict[str, dict[str, Measurement]] = defaultdict(dict)
+    for m in results.load(Path(earlier)).results:
+        if (m.study, m.device) == (study, device):
+            races[m.race][m.system] = m
+    return Budget(earlier=dict(races), **settings)
 
 
 def _plain(value: Any) -> Any:
@@ -41,4 +84,6 @@ def _plain(value: Any) -> Any:
 
 
 if __name__ == "__main__":
-    main(**json.loads(sys.argv[1]))
+    main(**(job := json.loads(sys.argv[1])))
+    if job["steps"][0]["budget"]:
+        os._exit(0)  # JAX and PyTorch take seconds to shut down

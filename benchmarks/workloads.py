@@ -1,5 +1,6 @@
 """The models and pieces of work that several studies measure."""
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
@@ -7,6 +8,7 @@ import numpy as np
 import optax
 
 import jaxlm
+from benchmarks import precision
 from benchmarks.bench import Bench
 from benchmarks.corpus import SEED, Corpus
 from benchmarks.variants import Variant
@@ -62,13 +64,22 @@ def order(bench: Bench) -> int:
 
 def main_corpus(bench: Bench) -> Corpus:
     """The corpus as it is, or for an accelerator grown tenfold."""
-    return bench.corpus.sized(len(bench.corpus) * bench.pick(1, 1, 1, 10))
+    return _grown(bench.corpus, main_tokens(bench))
+
+
+def main_tokens(bench: Bench) -> int:
+    return len(bench.corpus) * bench.pick(1, 1, 1, 10)
+
+
+_grown = lru_cache(1)(Corpus.sized)
 
 
 def networks(bench: Bench) -> dict[str, tuple[Shape, int]]:
     """The small model and one that fills the device, with the steps to time."""
     name = bench.pick("medium", "medium", "medium", "large")
     shape = bench.pick(Shape(50, 2, 8, 8, 64), MEDIUM._replace(batch=256), MEDIUM, LARGE)
+    if bench.accelerated and bench.scale == "tiny":
+        name, shape = "large", shape._replace(dtype=LARGE.dtype)
     return {"small": (SMALL, bench.pick(4, 200, 2000)), name: (shape, bench.pick(2, 2, 16, 100))}
 
 
@@ -126,5 +137,5 @@ def training(shape: Shape, corpus: Corpus, steps: int) -> Variant:
         (shape.model(), shape.stream(corpus, steps)),
         calls=steps,
         answer=lambda run: run.train_loss,
-        details=shape._asdict(),
+        details=shape._asdict() | {"products": precision.products(shape.dtype)},
     )

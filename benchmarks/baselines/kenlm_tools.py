@@ -15,9 +15,8 @@ import numpy as np
 import psutil
 
 from benchmarks import processes
+from benchmarks.machine import KENLM_PROGRAMS
 from benchmarks.variants import Absent, Timed, Variant
-
-_PROGRAMS = "lmplz", "build_binary", "kenlm_benchmark"
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class KenLM:
             details["file_bytes"] = self.binary.stat().st_size
             return self._query(self._ids(probe), 1).result
 
-        return _absent() or Variant(
+        return absence() or Variant(
             self._build, self.tokens, answer=answer, cold=True, details=details
         )
 
@@ -58,7 +57,7 @@ class KenLM:
             _remove(base)
             return Timed([int(n) for n in counts.split()[1:]], done.seconds, done.peak_bytes)
 
-        return _absent() or Variant(run, self.tokens, cold=True)
+        return absence() or Variant(run, self.tokens, cold=True)
 
     def printing(self, ngrams: int, answer: Callable[[Path], float]) -> Variant | Absent:
         """`lmplz`'s last step alone, from the line that announces it. It is a step of its own
@@ -78,11 +77,11 @@ class KenLM:
             _remove(base)
             return Timed(printed, seconds)
 
-        return _absent() or Variant(run, ngrams, answer=answer, cold=True)
+        return absence() or Variant(run, ngrams, answer=answer, cold=True)
 
     def reading(self, ngrams: int, probe: Path) -> Variant | Absent:
         """`arpa`, which is made here if need be, to the default probing table."""
-        if not (_absent() or self.arpa.exists()):
+        if not (absence() or self.arpa.exists()):
             processes.run(*self._lmplz("--arpa", partial := self.text.with_suffix(".partial")))
             partial.replace(self.arpa)
 
@@ -90,20 +89,24 @@ class KenLM:
             done = self._build_binary()
             return Timed(None, done.seconds, done.peak_bytes)
 
-        return _absent() or Variant(
+        return absence() or Variant(
             run, ngrams, answer=lambda _: self._query(self._ids(probe), 1).result, cold=True
         )
 
-    def querying(self, threads: int) -> Variant | Absent:
-        """The text as ids, by KenLM's own clock, which leaves out loading the model."""
-        return _absent() or Variant(
+    def querying(self, threads: int, cold: bool = False) -> Variant | Absent:
+        """The text as ids, by KenLM's own clock, which leaves out loading the model.
+
+        Each pass is a new process that reads the whole model, so a first pass warms nothing.
+        """
+        return absence() or Variant(
             lambda: self._query(self._ids(self.text), threads),
             self.tokens,
+            cold=cold,
             details={"threads": threads},
         )
 
     def scoring_lines(self, lines: list[str]) -> Variant | Absent:
-        if absent := _absent():
+        if absent := absence():
             return absent
         if not importlib.util.find_spec("kenlm"):
             return Absent("the kenlm module is not installed")
@@ -158,6 +161,6 @@ def _remove(intermediate: Path) -> None:
         file.unlink()
 
 
-def _absent() -> Absent | None:
-    missing = [name for name in _PROGRAMS if not shutil.which(name)]
+def absence() -> Absent | None:
+    missing = [name for name in KENLM_PROGRAMS if not shutil.which(name)]
     return Absent(f"{', '.join(missing)} not on PATH") if missing else None

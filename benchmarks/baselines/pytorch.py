@@ -74,7 +74,8 @@ class Trainer:
                 self._step(fixed_rows)
         torch.cuda.synchronize()
         self.optimizer.zero_grad()
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        # By default a CUDA call from any other thread, such as one of JAX's, would end the capture.
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
             loss = self._step(fixed_rows)
 
         def replay(rows: torch.Tensor) -> torch.Tensor:
@@ -83,6 +84,12 @@ class Trainer:
             return loss
 
         return replay
+
+
+def products(dtype: str, device: str) -> str:
+    """The arithmetic in which a `Trainer` multiplies matrices of `dtype`."""
+    has_tf32 = device == "cuda" and torch.cuda.get_device_capability()[0] >= 8
+    return "TF32" if dtype == "float32" and has_tf32 else dtype
 
 
 def _tensor(array: object) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Build, score and sample a modified Kneser-Ney model of words, beside KenLM."""
 
+import importlib.util
 import json
 import os
 import sys
@@ -10,7 +11,7 @@ from typing import Any
 
 import jaxlm
 from benchmarks import processes, workloads
-from benchmarks.baselines.kenlm_tools import KenLM
+from benchmarks.baselines.kenlm_tools import KenLM, absence
 from benchmarks.bench import Bench
 from benchmarks.corpus import Corpus
 from benchmarks.machine import cores
@@ -19,6 +20,8 @@ from benchmarks.variants import Absent, Timed, Variant
 # On more tokens than this KenLM takes minutes, so only the first process has it build.
 _SLOW_TOKENS = 30_000_000
 _PROBE_TOKENS = 20_000
+# The seconds a token that each race is expected to take. They only order a budget's work.
+_BUILD, _ESTIMATE = 4e-6, 1.5e-6
 _LOAD = """
 import sys, time, jax
 jax.config.update("jax_default_device", sys.argv[2])
@@ -31,41 +34,110 @@ print(score, time.perf_counter() - start)
 
 
 def build(bench: Bench) -> None:
-    """The races of whole processes. They leave the models that `run` loads."""
-    corpus = workloads.main_corpus(bench)
-    kenlm = kenlm_on(bench, "corpus", corpus)
-    _building(bench, "text to a saved model", kenlm, corpus)
-    if bench.scale == "full":  # in a shorter run, the corpus above is small already
+    """This race leaves both models for the later ones."""
+    if _has_time(bench, _BUILD):
+        _building(bench, "text to a saved model", _main(bench), workloads.main_corpus(bench))
+
+
+def build_small(bench: Bench) -> None:
+    if bench.scale == "full":  # in a shorter run, the main corpus is small already
         small = bench.sampling_corpus
         _building(bench, "a small text to a saved model", kenlm_on(bench, "sampling", small), small)
-    loading = _loading(bench, kenlm.text.with_suffix(".jaxlm"))
-    bench.race("load and score a line", {"jaxlm": loading}, unit="run")
 
 
-def run(bench: Bench) -> None:
+def load(bench: Bench) -> None:
+    variant = _loading(bench, _saved(bench, _main(bench)))
+    bench.race("load and score a line", {"jaxlm": variant}, unit="run")
+
+
+def estimate(bench: Bench) -> None:
+    if not _has_time(bench, _ESTIMATE):
+        return
     corpus, order = workloads.main_corpus(bench), workloads.order(bench)
-    kenlm, repeated = kenlm_on(bench, "corpus", corpus), _has_turn(bench, corpus)
     variants: dict[str, Variant | Absent] = {"jaxlm": workloads.counting(corpus, order)}
-    variants |= {"lmplz, text to intermediate files": kenlm.estimating()} if repeated else {}
+    if _has_turn(bench, corpus):
+        variants["lmplz, text to intermediate files"] = _main(bench).estimating()
     bench.race("ids to an indexed model", variants, order=order)
-    del variants
 
-    with bench.part("scoring"):
-        _scoring(bench, jaxlm.TextModel.load(kenlm.text.with_suffix(".jaxlm")), kenlm)
-    with bench.part("sampling"):
-        _sampling(bench, bench.sampling_corpus)
+
+def score(bench: Bench) -> None:
+    """An outline leaves out KenLM's single thread, whose pass is the longest."""
+    if not _can_query(bench):
+        return
+    model = jaxlm.TextModel.load(_saved(bench, kenlm := _main(bench)))
+    stream, cold = model.tokenizer.encode(jaxlm.read_text(kenlm.text)), bench.budget is not None
+    variants: dict[str, Variant | Absent] = {
+        "jaxlm": workloads.scoring(model.model, stream, on_device=bench.accelerated)
+    }
+    if bench.accelerated:
+        variants["jaxlm, host to host"] = workloads.scoring(model.model, stream)
+    if not bench.outline:
+        variants["KenLM, one thread"] = kenlm.querying(1, cold)
+    variants["KenLM, all threads"] = kenlm.querying(cores(), cold)
+    ids = "on the device" if bench.accelerated else "on the host"
+    bench.race("score ids", variants, order=kenlm.order, dtype="float32", ids=ids)
+
+
+def score_text(bench: Bench) -> None:
+    if importlib.util.find_spec("kenlm") and not _can_query(bench):
+        return
+    model = jaxlm.TextModel.load(_saved(bench, kenlm := _main(bench)))
+    lines = (text := jaxlm.read_text(kenlm.text)).lines()
+    variants = {
+        "jaxlm": Variant(lambda: model.score(text).log_prob, kenlm.tokens),
+        "jaxlm, from a list of lines": Variant(lambda: model.score(lines).log_prob, kenlm.tokens),
+        "KenLM's Python module": kenlm.scoring_lines(lines),
+    }
+    bench.race("text to sentence scores", variants, order=kenlm.order, dtype="float32")
+
+
+def sample(bench: Bench) -> None:
+    """KenLM cannot sample, so the check is that both have the same model."""
+    kenlm = kenlm_on(bench, "sampling", bench.sampling_corpus)
+    tokenizer, stream = jaxlm.tokenize(kenlm.text)
+    model = workloads.count_model(stream, tokenizer.alphabet, kenlm.order)
+    ours = replace(
+        workloads.sampling(model, bench.pick(2, 1000, 10_000)),
+        answer=lambda _: jaxlm.evaluate(model, stream).log_likelihood,
+    )
+    variants = {"jaxlm": ours, "KenLM's queries, one thread": kenlm.querying(1)}
+    bench.race("sample", variants, order=kenlm.order, ngrams=model.sizes.tolist())
+
+
+def _has_time(bench: Bench, seconds_a_token: float) -> bool:
+    return bool(absence()) or bench.has_time(seconds_a_token * workloads.main_tokens(bench))
+
+
+def _can_query(bench: Bench) -> bool:
+    """Whether KenLM's model is there, or there is time to build it. It lasts for one command."""
+    return _text(bench, "corpus").with_suffix(".kenlm").exists() or _has_time(bench, _BUILD)
 
 
 def _has_turn(bench: Bench, corpus: Corpus) -> bool:
     return bench.process == 0 or len(corpus) < _SLOW_TOKENS
 
 
+def _text(bench: Bench, name: str) -> Path:
+    return bench.folder / bench.place / f"{name}.txt"
+
+
 def kenlm_on(bench: Bench, name: str, corpus: Corpus) -> KenLM:
-    text = bench.folder / bench.device / f"{name}.txt"
-    if not text.exists():
+    """The text is written once for all the processes of a run."""
+    if not (text := _text(bench, name)).exists():
         text.parent.mkdir(exist_ok=True)
-        corpus.write(text)
+        corpus.write(text.with_suffix(".unfinished")).replace(text)
     return KenLM(text, len(corpus), workloads.order(bench))
+
+
+def _main(bench: Bench) -> KenLM:
+    return kenlm_on(bench, "corpus", workloads.main_corpus(bench))
+
+
+def _saved(bench: Bench, kenlm: KenLM) -> Path:
+    """jaxlm's model of the text, which is built here if the race to build it left none."""
+    if not (path := kenlm.text.with_suffix(".jaxlm")).exists():
+        command(bench, "train", "ngram", kenlm.text, "--order", kenlm.order, "--out", path)
+    return path
 
 
 def probe_of(kenlm: KenLM, corpus: Corpus) -> Path:
@@ -120,36 +192,3 @@ def _loading(bench: Bench, path: Path) -> Variant:
         return Timed(score, seconds, done.peak_bytes)
 
     return Variant(load, 1, cold=True)
-
-
-def _scoring(bench: Bench, model: jaxlm.TextModel, kenlm: KenLM) -> None:
-    text = jaxlm.read_text(kenlm.text)
-    stream, lines = model.tokenizer.encode(text), text.lines()
-    variants: dict[str, Variant | Absent] = {
-        "jaxlm": workloads.scoring(model.model, stream, on_device=bench.device != "cpu")
-    }
-    if bench.device != "cpu":
-        variants["jaxlm, host to host"] = workloads.scoring(model.model, stream)
-    variants["KenLM, one thread"] = kenlm.querying(1)
-    variants["KenLM, all threads"] = kenlm.querying(cores())
-    ids = "on the host" if bench.device == "cpu" else "on the device"
-    bench.race("score ids", variants, order=kenlm.order, dtype="float32", ids=ids)
-    variants = {
-        "jaxlm": Variant(lambda: model.score(text).log_prob, len(stream)),
-        "jaxlm, from a list of lines": Variant(lambda: model.score(lines).log_prob, len(stream)),
-        "KenLM's Python module": kenlm.scoring_lines(lines),
-    }
-    bench.race("text to sentence scores", variants, order=kenlm.order, dtype="float32")
-
-
-def _sampling(bench: Bench, corpus: Corpus) -> None:
-    """KenLM cannot sample, so the check is that both have the same model."""
-    kenlm = kenlm_on(bench, "sampling", corpus)
-    tokenizer, stream = jaxlm.tokenize(kenlm.text)
-    model = workloads.count_model(stream, tokenizer.alphabet, kenlm.order)
-    ours = replace(
-        workloads.sampling(model, bench.pick(2, 1000, 10_000)),
-        answer=lambda _: jaxlm.evaluate(model, stream).log_likelihood,
-    )
-    variants = {"jaxlm": ours, "KenLM's queries, one thread": kenlm.querying(1)}
-    bench.race("sample", variants, order=kenlm.order, ngrams=model.sizes.tolist())

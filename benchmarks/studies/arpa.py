@@ -21,7 +21,7 @@ BESIDE_CPU = True
 
 
 def run(bench: Bench) -> None:
-    if bench.device != "cpu":
+    if bench.accelerated:
         return
     kenlm = kenlm_on(bench, "arpa", bench.corpus)
     probe, saved = probe_of(kenlm, bench.corpus), kenlm.text.with_suffix(".jaxlm")
@@ -59,6 +59,8 @@ def run(bench: Bench) -> None:
         loaded.cache_clear()
         theirs = kenlm.reading(ngrams, probe)
         source = kenlm.arpa if kenlm.arpa.exists() else written
+        if not source.exists():  # an earlier run had the race that writes it
+            command(bench, "convert", saved, written)
         variants = {"jaxlm": converting(source, read), "build_binary": theirs}
         bench.race("ARPA to a saved model", variants, **options)
     finally:

@@ -5,16 +5,18 @@ inputs on the device. In them, training is the sum over tokens of a gradient, or
 dense table of trigrams over 27 ids, and sampling builds each distribution.
 
 The curves use jaxlm's own functions, and wait for each call. A network's training is the exception:
-there a call is one step of a compiled epoch.
+there a call is one step of a compiled epoch. Matrix products are float32 on every device, because
+with TF32 the variants would draw different tokens.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from benchmarks import workloads
+from benchmarks import precision, workloads
 from benchmarks.baselines import host, sampling, scoring, training
 from benchmarks.bench import Bench
 from benchmarks.corpus import Corpus
@@ -24,58 +26,115 @@ from jaxlm import ngram
 
 HEADLINE = True
 
+_COUNTS, _NETWORK = "count model", "network"
+
 
 def run(bench: Bench) -> None:
-    order, length = workloads.order(bench), bench.pick(2, 4, 64)
-    text = bench.corpus.sized(bench.pick(400, 50_000, 200_000)).clipped(length)
-    words, letters = text.folded(bench.pick(20, 1000, 1000)), text.folded(SMALL.vocabulary)
-    counts = ngram.count(words.stream, words.alphabet, order)
-    counted, network = ngram.estimate(counts, ngram.Absolute(host.DISCOUNT)), SMALL.model()
-    table = training.counts(SMALL.vocabulary)
-    rows = bench.pick(4, 64, 256)
-    families: list[tuple[str, Any, Any, Corpus, training.Statistic]] = [
-        ("count model", counted, host.CountModel(words, order), words, table),
-        ("network", network, host.Network(network), letters, training.gradient(network)),
-    ]
-    for family, model, on_host, corpus, statistic in families:
-        shape = {"vocabulary": model.alphabet.size, "context": model.context_size}
-        details: dict[str, Any] = shape | {"dtype": "float32", "longest_sentence": length}
-        # With TF32 products, variants would draw different tokens.
-        with bench.part(f"{family}: loops"), jax.default_matmul_precision("float32"):
-            details |= {"matmul_precision": "float32", "baseline": "jitted loop"}
-            bench.race(f"{family}: score", scoring.ways(model, on_host, corpus, rows), **details)
-            ways = training.ways(network, statistic, letters, rows)
-            small: dict[str, Any] = details | {"vocabulary": SMALL.vocabulary}
-            bench.race(f"{family}: train", ways, **small)
-            ways = sampling.ways(model, on_host, rows, bench.pick(2, 16, 32))
-            bench.race(f"{family}: sample", ways, **details)
-        if bench.process > 0:  # the curves are mostly compilation, and no headline
-            continue
-        with bench.part(f"{family}: curves"):
-            _curves(bench, family, model, corpus, shape | {"dtype": "float32"})
+    # The curves are mostly compilation, and no headline, so only the first process draws them.
+    wanted = [name for name in PARTS if bench.process == 0 or not name.endswith("curves")]
+    bench.run_parts({name: PARTS[name] for name in wanted})
 
 
-def _curves(bench: Bench, family: str, model: Any, corpus: Corpus, details: dict[str, Any]) -> None:
+class _Family:
+    """One family's text and model, which the parts of a process share."""
+
+    def __init__(self, name: str, text: Corpus, words: int, order: int) -> None:
+        self.name, self.letters = name, text.folded(SMALL.vocabulary)
+        self.corpus = text.folded(words) if name == _COUNTS else self.letters
+        self.model: Any
+        self.on_host: host.CountModel | host.Network
+        if name == _COUNTS:
+            counts = ngram.count(self.corpus.stream, self.corpus.alphabet, order)
+            self.model = ngram.estimate(counts, ngram.Absolute(host.DISCOUNT))
+            self.on_host = host.CountModel(self.corpus, order)
+        else:
+            self.model = SMALL.model()
+            self.on_host = host.Network(self.model)
+
+    @property
+    def details(self) -> dict[str, Any]:
+        shape = {"vocabulary": self.model.alphabet.size, "context": self.model.context_size}
+        products = {"products": precision.products()} if self.name == _NETWORK else {}
+        return shape | {"dtype": "float32"} | products
+
+
+@cache
+def _family(name: str, corpus: Corpus, tokens: int, length: int, words: int, order: int) -> _Family:
+    return _Family(name, corpus.sized(tokens).clipped(length), words, order)
+
+
+def _for_both(measure: Callable[[Bench, _Family], None], work: str, bench: Bench) -> None:
+    sizes = bench.pick(400, 50_000, 200_000), _longest(bench), bench.pick(20, 1000, 1000)
+    for name in _COUNTS, _NETWORK:
+        with bench.part(f"{name}: {work}"), jax.default_matmul_precision("float32"):
+            measure(bench, _family(name, bench.corpus, *sizes, workloads.order(bench)))
+
+
+def _longest(bench: Bench) -> int:
+    return bench.pick(2, 4, 64)
+
+
+def _rows(bench: Bench) -> int:
+    return bench.pick(4, 64, 256)
+
+
+def _loops(bench: Bench, work: str, ways: Mapping[str, Variant], details: dict[str, Any]) -> None:
+    if bench.outline:  # this way compiles a program for each length
+        ways = {name: way for name, way in ways.items() if name != "a sentence a call"}
+    bench.race(work, ways, baseline="jitted loop", longest_sentence=_longest(bench), **details)
+
+
+def _score(bench: Bench, family: _Family) -> None:
+    ways = scoring.ways(family.model, family.on_host, family.corpus, _rows(bench))
+    _loops(bench, f"{family.name}: score", ways, family.details)
+
+
+def _train(bench: Bench, family: _Family) -> None:
+    network, size = SMALL.model(), SMALL.vocabulary
+    statistic = training.counts(size) if family.name == _COUNTS else training.gradient(network)
+    ways = training.ways(network, statistic, family.letters, _rows(bench))
+    _loops(bench, f"{family.name}: train", ways, family.details | {"vocabulary": size})
+
+
+def _sample(bench: Bench, family: _Family) -> None:
+    ways = sampling.ways(family.model, family.on_host, _rows(bench), bench.pick(2, 16, 32))
+    _loops(bench, f"{family.name}: sample", ways, family.details)
+
+
+def _batches(bench: Bench, family: _Family) -> tuple[list[int], np.ndarray]:
+    """The sizes of a curve's calls, and a stream that fills several of the largest."""
     sizes = bench.pick([8], [16, 4096], [1, 16, 256, 4096, 65_536], [16**n for n in range(6)])
-    stream = corpus.sized(max(4 * sizes[-1], len(corpus))).stream
+    return sizes, family.corpus.sized(max(4 * sizes[-1], len(family.corpus))).stream
+
+
+def _score_curve(bench: Bench, family: _Family) -> None:
+    work, (sizes, stream) = f"{family.name}: score by batch", _batches(bench, family)
+    for size in sizes:
+        variant = _calls(family.model.log_probs, stream, size)
+        bench.race(work, {"jaxlm": variant}, at=("tokens a call", size), **family.details)
+
+
+def _train_curve(bench: Bench, family: _Family) -> None:
+    work, (sizes, stream) = f"{family.name}: train by batch", _batches(bench, family)
 
     @jax.jit
     def count(block: jax.Array) -> ngram.Counts:
-        return ngram.count_padded(block, model.alphabet, model.context_size + 1)
+        return ngram.count_padded(block, family.model.alphabet, family.model.context_size + 1)
 
     for size in sizes:
-        at = "tokens a call", size
-        variant = _calls(model.log_probs, stream, size)
-        bench.race(f"{family}: score by batch", {"jaxlm": variant}, at=at, **details)
-        if isinstance(model, ngram.BackoffModel):
+        if family.name == _COUNTS:
             variant = _calls(count, stream, size)
         else:
             steps = min(max(sizes[-1] // size, 4), 2000)
             variant = workloads.training(SMALL._replace(batch=size), bench.corpus, steps)
-        bench.race(f"{family}: train by batch", {"jaxlm": variant}, at=at, **details)
+        bench.race(work, {"jaxlm": variant}, at=("tokens a call", size), **family.details)
+
+
+def _sample_curve(bench: Bench, family: _Family) -> None:
+    work = f"{family.name}: sample by batch"
     for size in bench.pick([2], [1, 256], [1, 16, 256, 4096]):
-        variants = {"jaxlm": workloads.sampling(model, size)}
-        bench.race(f"{family}: sample by batch", variants, at=("sentences a call", size), **details)
+        variant = workloads.sampling(family.model, size)
+        bench.race(work, {"jaxlm": variant}, at=("sentences a call", size), **family.details)
 
 
 def _calls(function: Callable[..., Any], stream: np.ndarray, size: int) -> Variant:
@@ -86,3 +145,13 @@ def _calls(function: Callable[..., Any], stream: np.ndarray, size: int) -> Varia
         tuple(blocks),
         calls=len(blocks),
     )
+
+
+PARTS = {
+    "score": partial(_for_both, _score, "score"),
+    "train": partial(_for_both, _train, "train"),
+    "sample": partial(_for_both, _sample, "sample"),
+    "score-curves": partial(_for_both, _score_curve, "score by batch"),
+    "train-curves": partial(_for_both, _train_curve, "train by batch"),
+    "sample-curves": partial(_for_both, _sample_curve, "sample by batch"),
+}

@@ -1,14 +1,17 @@
 """When an accelerator beats the CPU: the same work, at growing sizes, on each device.
 
 Scoring and sampling end on the host, so their transfers count. The network is the small one with a
-wider hidden layer and batches of 256.
+wider hidden layer and batches of 256. The bare matrix product is float32 on every device, while the
+network multiplies as the device does by default.
 """
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import workloads
+from benchmarks import precision, workloads
 from benchmarks.bench import Bench
 from benchmarks.corpus import SEED
 from benchmarks.variants import Variant
@@ -21,9 +24,11 @@ def run(bench: Bench) -> None:
     for n in bench.pick([4, 16], [16, 128, 1024], [4, 16, 64, 256, 1024, 4096]):
         inputs = tuple(random.standard_normal((2, n, n), np.float32))
         variants = {"jaxlm": Variant(jax.jit(jnp.matmul), 2 * n**3, inputs)}
-        bench.race("matrix product", variants, unit="FLOP", at=("rows", n), dtype="float32")
+        with jax.default_matmul_precision("float32"):
+            details: dict[str, Any] = {"dtype": "float32", "products": precision.products()}
+            bench.race("matrix product", variants, unit="FLOP", at=("rows", n), **details)
 
-    for tokens in bench.pick([2000], [200_000], [1000, 10_000, 100_000, 1_000_000]):
+    for tokens in _some(bench, [2000], [200_000], [1000, 10_000, 100_000, 1_000_000]):
         variants = {"jaxlm": workloads.counting(bench.corpus.sized(tokens), order)}
         bench.race("count and estimate", variants, at=("tokens", tokens))
 
@@ -33,11 +38,20 @@ def run(bench: Bench) -> None:
         stream = corpus.sized(max(tokens, len(corpus))).stream[:tokens]  # cutting would renumber
         variants = {"jaxlm": workloads.scoring(model, stream)}
         bench.race("score", variants, at=("tokens", tokens), order=order, dtype="float32")
-    for sentences in bench.pick([2], [1, 1000], [1, 10, 100, 1000, 10_000]):
+    for sentences in _some(bench, [2], [1, 1000], [1, 10, 100, 1000, 10_000]):
         variants = {"jaxlm": workloads.sampling(model, sentences)}
         bench.race("sample", variants, at=("sentences", sentences), order=order, dtype="float32")
 
-    for hidden in bench.pick([8], [16, 1024], [16, 64, 256, 1024, 4096]):
+    for hidden in _some(bench, [8], [16, 1024], [16, 64, 256, 1024, 4096]):
         shape = workloads.SMALL._replace(hidden=hidden, batch=256)
         variants = {"jaxlm": workloads.training(shape, bench.corpus, bench.pick(2, 10, 50))}
         bench.race("train a network", variants, at=("hidden units", hidden))
+
+
+def _some(bench: Bench, *scales: list[int]) -> list[int]:
+    """Sizes that each cost a compilation. An outline takes every other one, and the largest."""
+    sizes = bench.pick(*scales)
+    return sorted({*sizes[::2], sizes[-1]}) if bench.outline else sizes
+
+
+PARTS = {"sizes": run}

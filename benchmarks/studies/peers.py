@@ -12,15 +12,21 @@ from benchmarks.peers import against_kenlm, against_nltk, against_pytorch
 
 HEADLINE = True
 
+# Only one process can hold a TPU, so whole processes go before this one takes the device.
+# PyTorch goes next, because JAX never gives back the GPU memory that counting takes.
+PARTS = {
+    "build": against_kenlm.build,
+    "build-small": against_kenlm.build_small,
+    "load": against_kenlm.load,
+    "small-network": against_pytorch.small,
+    "large-network": against_pytorch.large,
+    "estimate": against_kenlm.estimate,
+    "score": against_kenlm.score,
+    "score-text": against_kenlm.score_text,
+    "sample": against_kenlm.sample,
+    "nltk": against_nltk.run,
+}
+
 
 def run(bench: Bench) -> None:
-    # Only one process can hold a TPU, so whole processes go before this one takes the device.
-    # PyTorch goes next, because JAX never gives back the GPU memory that counting takes.
-    for name, part in (
-        ("building beside KenLM", against_kenlm.build),
-        ("training beside PyTorch", against_pytorch.run),
-        ("running beside KenLM", against_kenlm.run),
-        ("running beside NLTK", against_nltk.run),
-    ):
-        with bench.part(name):
-            part(bench)
+    bench.run_parts(PARTS)

@@ -59,7 +59,7 @@ def _treebank(shop: Workshop) -> None:
         command = f"train {kind} ptb/train.txt {flags}"
         alone_and_mixed(name, kind, command, Goal(), Goal(target=_FIVE_GRAM))
 
-    own = "cpu" if bench.device == "cpu" else "gpu"
+    own = "gpu" if bench.accelerated else "cpu"
     for recipe, (alone, mixed) in _TARGETS.items():
         name = "feed-forward" if recipe == "cpu" else "large feed-forward"
         flags = _NETWORKS[recipe if bench.scale == "full" else bench.scale]

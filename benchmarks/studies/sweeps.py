@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from benchmarks import precision
 from benchmarks.bench import Bench
 from benchmarks.corpus import SEED
 from benchmarks.variants import Variant
@@ -35,7 +36,10 @@ def run(bench: Bench) -> None:
         variants = _both(smooth, discounts, counts, corpus.stream)
         bench.race("count models", variants, **settings, tokens=len(corpus), dtype="float32")
         variants = _both(train, np.arange(size, dtype=np.int32), SMALL.stream(corpus, steps))
-        bench.race("networks", variants, **settings, tolerance=1e-3, steps=steps, **SMALL._asdict())
+        settings |= SMALL._asdict() | {"products": precision.products()}
+        # TF32 keeps three digits, and one model's products need not be rounded as many models' are.
+        tolerance = 1e-3 if settings["products"] == "float32" else 1e-2
+        bench.race("networks", variants, **settings, tolerance=tolerance, steps=steps)
 
 
 def _both(function: Callable[..., Any], values: np.ndarray, *shared: Any) -> dict[str, Variant]:

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from benchmarks import precision
 from benchmarks.bench import Bench
 from benchmarks.corpus import SEED
 from benchmarks.variants import Variant
@@ -23,7 +24,7 @@ def run(bench: Bench) -> None:
     bench.race("hoist repeated work", _hoisting(logits, pairs), **details)
     with jax.default_matmul_precision("float32"):  # or only the large product would use TF32
         variants = _products(logits, random.standard_normal((tokens, size), np.float32))
-        bench.race("one matrix product", variants, matmul_precision="float32", **details)
+        bench.race("one matrix product", variants, products=precision.products(), **details)
     bench.race("one early transfer", _transfers(logits, pairs), **details)
 
 

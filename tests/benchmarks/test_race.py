@@ -1,13 +1,15 @@
 """What a race checks and records."""
 
+import time
 from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 
-from benchmarks import gauges, workloads
+from benchmarks import gauges, precision, workloads
 from benchmarks.bench import Bench
+from benchmarks.budget import Budget
 from benchmarks.results import Process
 from benchmarks.variants import Absent, Timed, Variant
 from benchmarks.workloads import LARGE
@@ -17,9 +19,10 @@ from tests.models import STREAM, build
 
 @pytest.fixture
 def race(tmp_path):
-    def race(variants, **options):
+    def race(variants, budget=None, **options):
         found = []
-        Bench("study", "cpu", "quick", tmp_path, found.append).race("work", variants, **options)
+        bench = Bench("study", "cpu", "quick", tmp_path, found.append, budget=budget)
+        bench.race("work", variants, **options)
         return {m.system: m for m in found}
 
     return race
@@ -67,6 +70,65 @@ def test_variants_take_turns_and_only_a_cold_first_run_counts(race):
     assert "".join(calls) == "abc" + "ab" + "abc" + "ab"
     assert (found["a"].samples, found["a"].processes[0].first_run) == ([4, 6, 9], 1)
     assert (found["c"].samples, found["c"].typical("peak_bytes")) == ([3, 8], 7)
+
+
+def seconds(left, **options):
+    return Budget(time.monotonic() + left, **options)
+
+
+def taking(time):
+    return Variant(lambda: Timed(0, time), 1, cold=True)
+
+
+def test_a_budget_gives_a_slow_variant_one_sample(race):
+    found = race({"jaxlm": taking(20), "peer": taking(300)}, seconds(1000))
+    assert [m.samples for m in found.values()] == [[20, 20], [300]]
+
+
+def test_a_long_race_settles_for_fewer_samples_near_the_end(race, monkeypatch):
+    clock = iter(range(0, 10**6, 40))
+    monkeypatch.setattr("benchmarks.bench.time", SimpleNamespace(perf_counter=clock.__next__))
+    found = race({"short": taking(2), "long": taking(20)}, seconds(60))
+    assert [m.samples for m in found.values()] == [[2, 2], [20]]
+
+
+def test_a_budget_is_not_spent_on_a_peer_after_jaxlm_fails(race):
+    variants = {"jaxlm": giving(None), "peer": taking(300)}
+    assert race(variants, seconds(1000))["peer"].status == "not measured"
+    assert race(variants)["peer"].status == "ok"
+
+
+def test_a_race_is_repeated_whole_if_it_has_a_new_variant(race):
+    budget = seconds(1000, earlier={"work": race({"a": giving(1), "b": Absent("missing")})})
+    assert race({"a": giving(1), "b": Absent("missing")}, budget) == {}
+    assert [*race({"a": giving(1), "b": giving(1)}, budget)] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("platform", "capability", "setting", "dtype", "expected"),
+    [
+        ("gpu", "9.0", None, "float32", "TF32"),
+        ("gpu", "10.0", "high", "float32", "TF32"),
+        ("gpu", "9.0", "float32", "float32", "float32"),
+        ("gpu", "7.0", None, "float32", "float32"),
+        ("gpu", "9.0", None, "bfloat16", "bfloat16"),
+        ("tpu", "", None, "float32", "bfloat16"),
+        ("cpu", "", None, "float32", "float32"),
+    ],
+)
+def test_products_are_labelled(platform, capability, setting, dtype, expected, monkeypatch):
+    device = SimpleNamespace(platform=platform, compute_capability=capability)
+    monkeypatch.setattr(precision.devices, "current", lambda: device)
+    with jax.default_matmul_precision(setting):
+        assert precision.products(dtype) == expected
+
+
+def test_a_system_without_a_peak_of_resident_memory_has_no_figure(tmp_path, monkeypatch):
+    (tmp_path / "status").write_text("VmRSS:  100 kB\n")
+    monkeypatch.setattr(gauges, "_STATUS", tmp_path / "status")
+    with gauges.host_memory(process := Process()):
+        pass
+    assert process.peak_bytes is None
 
 
 def test_every_run_is_waited_for(race):

@@ -13,6 +13,8 @@ import pytest
 from benchmarks import results, studies
 from benchmarks.report import page
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent.parent
 WORKS = {
     "arpa": 2,
@@ -128,6 +130,10 @@ def test_a_missing_device_is_not_measured(tmp_path, monkeypatch):
         ("run --corpus {}/kept.json --out {}/kept.json", "would overwrite an input"),
         ("run --data {}/notes.txt --out {}/kept.json", "is not a folder"),
         ("run --out {}/notes.txt", "holds no results"),
+        ("run --budget 60 --out {}/kept.json", "no results that this version can continue"),
+        ("run --budget 0 --out {}/kept.json", "give a positive number of seconds"),
+        ("run peers:build --out {}/kept.json", "Only a run with --budget"),
+        ("run peers:all --budget 60 --out {}/kept.json", "no part 'all'; choose from"),
         ("run --out {}/no/file", "Cannot write"),
         ("report {}/kept.json", "give a file that `run` wrote"),
         ("report tests/stored/results-v1.json --out {}/kept.json", "Check the path"),
