@@ -9,7 +9,7 @@ from benchmarks.results import OK, Measurement, Run
 
 _HARDWARE = "processor", "cores"
 _SOFTWARE = "jax", "jaxlib", "torch", "kenlm", "xla_flags", "thread_limits"
-_OPTIONS = "matmul_precision", "optimised", "compilation_cache"
+_OPTIONS = "matmul_precision", "optimised", "compilation_cache", "tuning"
 
 
 def differences(runs: Mapping[str, Run], *also: str) -> list[str]:

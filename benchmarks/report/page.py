@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 
 from benchmarks.report import comparison, scores, series, tables
 from benchmarks.report.series import Row
-from benchmarks.results import Run
+from benchmarks.results import REHEARSAL, Run
 
 _HEAD = """<!doctype html><meta charset="utf-8"><title>jaxlm benchmarks</title>
 <style>body { font: 15px sans-serif; margin: 2em } img { max-width: 100% }
@@ -20,12 +20,14 @@ _VERSIONS = "python", "jax", "torch", "kenlm", "nltk"
 
 
 def write(runs: Mapping[str, Run], folder: Path) -> Path:
-    from benchmarks.report import plots  # slow to import
+    from benchmarks.report import batching, plots  # slow to import
 
     found = series.rows(runs)
     folder.mkdir(parents=True, exist_ok=True)
     if _has_headline(found):
         plots.headline(found, folder / "headline.png")
+    if series.batching(found):
+        batching.plot(runs, folder / "batching.png")
     for study, rows in series.grouped(found, lambda row: row.result.study).items():
         if any(row.measured for row in rows) and not _are_scores(rows):
             plots.study(rows, folder / _plot_name(study))
@@ -46,9 +48,12 @@ def _blocks(runs: Mapping[str, Run], link: Callable[[str], str] | None) -> Itera
         return f"![{title}]({link(name)})" if link else ""
 
     found = series.rows(runs)
+    yield from (_warning(name, run) for name, run in runs.items() if run.machine.get("tuning"))
     yield "## Runs"
     yield tables.table([_conditions(name, run) for name, run in runs.items()])
     yield "\n".join(comparison.differences(runs, "commit"))
+    if any(row.result.device != "cpu" for row in series.batching(found)):
+        yield image("Per-token loops against batches, on each device", "batching.png")
     if peers := series.against_peers(found):
         yield "## Headlines"
         yield (
@@ -66,10 +71,21 @@ def _blocks(runs: Mapping[str, Run], link: Callable[[str], str] | None) -> Itera
             continue
         yield image(study, _plot_name(study)) if any(row.measured for row in rows) else ""
         works = series.grouped(rows, lambda row: row.result.work)
-        if not any(row.result.device != "cpu" for row in rows):
+        if all(row.result.device in ("cpu", REHEARSAL) for row in rows):
             yield "GPU: not measured."
         yield "\n".join(line for group in works.values() for line in _findings(group))
         yield tables.measurements([row for group in works.values() for row in group])
+
+
+def _warning(name: str, run: Run) -> str:
+    """Of a run whose tuning was not left to the device."""
+    cause = f"The run {name} had `JAXLM_TUNING={run.machine['tuning']}`"
+    if any(m.device == REHEARSAL for m in run.results):
+        return (
+            f"**Rehearsal, not a measurement.** {cause}. Its device `{REHEARSAL}` is a CPU that "
+            "takes a GPU's code paths, so those times describe neither a GPU nor a CPU."
+        )
+    return f"**Forced tuning.** {cause}, so an accelerator did not work as it does by default."
 
 
 def _conditions(name: str, run: Run) -> dict[str, str]:

@@ -21,7 +21,8 @@ def headline(found: list[Row], path: Path) -> None:
         for row, ours in pairs
         if ours
     ]
-    figure = Figure((9, 1.2 + 0.3 * len({point[0] for point in points})), layout="constrained")
+    labels, places = (len({point[n] for point in points}) for n in (0, 1))
+    figure = Figure((9, 1.2 + max(0.3, 0.16 * places) * labels), layout="constrained")
     axes = figure.subplots()
     _dots(axes, points, labelled=True)
     axes.axvline(1, color="black", linewidth=1)
@@ -58,7 +59,8 @@ def _dots(axes: Axes, points: list[tuple[str, str, Any]], labelled: bool = False
     labels = [*dict.fromkeys(label for label, _, _ in points)]
     places = series.grouped(points, lambda point: point[1])
     for n, (place, group) in enumerate(places.items()):
-        heights = [labels.index(label) + 0.2 * (n - (len(places) - 1) / 2) for label, *_ in group]
+        offset = 0.8 * (n + 0.5) / len(places) - 0.4
+        heights = [labels.index(label) + offset for label, *_ in group]
         middles, lows, highs = zip(*(values for *_, values in group), strict=True)
         axes.hlines(heights, lows, highs, color=f"C{n}")
         axes.plot(middles, heights, "o", color=f"C{n}", markersize=4, label=_plain(place))
@@ -103,7 +105,7 @@ def _curves(axes: Axes, rows: list[Row]) -> None:
 def _shares(axes: Axes, rows: list[Row]) -> None:
     points = [
         (m.work, place, [100 * rate * (m.floor or 0) for rate in (m.rate, *m.rates)])
-        for place, m, _ in rows
+        for place, m, *_ in rows
     ]
     _dots(axes, points, labelled=True)
     axes.set(xscale="linear", xlim=(0, None), xlabel="percent of the limit")

@@ -15,6 +15,7 @@ class Row(NamedTuple):
     place: str
     result: Measurement
     baseline: Measurement | None
+    run: str
 
     @property
     def measured(self) -> bool:
@@ -25,10 +26,11 @@ def rows(runs: Mapping[str, Run]) -> list[Row]:
     found = []
     for name, run in runs.items():
         measured = {m.key: m for m in run.results if m.status == OK}
+        devices = {m.device for m in run.results}
         for m in run.results:
             baseline = measured.get((m.study, m.work, m.size, m.baseline or "", m.device))
-            place = m.device if len(runs) == 1 or name == m.device else f"{name}, {m.device}"
-            found.append(Row(place, m, baseline))
+            place = m.device if len(runs) == 1 or devices == {name} else f"{name}, {m.device}"
+            found.append(Row(place, m, baseline, name))
     return found
 
 
@@ -57,9 +59,14 @@ class Crossover(NamedTuple):
 
 
 def crossovers(found: list[Row]) -> list[Crossover]:
+    """An accelerator is set against the CPU of its own run, or without one, against every CPU."""
     lines, result = curves([row for row in found if not row.result.details.get("on_host")]), []
+    runs = {row.place: row.run for row in found}
+    with_cpu = {row.run for row in found if row.measured and row.result.device == "cpu"}
     for (place, system), points in lines.items():
         for (other, other_system), others in lines.items():
+            if runs[place] in with_cpu and runs[other] != runs[place]:
+                continue
             if system == other_system and points[0].device != "cpu" == others[0].device:
                 cpu = {m.size: m.rate for m in others}
                 shared, size = [m for m in points if m.size in cpu], None
@@ -71,10 +78,17 @@ def crossovers(found: list[Row]) -> list[Crossover]:
     return result
 
 
+def batching(found: list[Row]) -> list[Row]:
+    """The measured ways of scoring, and the curves of scoring by batch size."""
+    rows = [row for row in found if row.measured and row.result.study == "batching"]
+    return [row for row in rows if row.result.work.endswith((": score", ": score by batch"))]
+
+
 def against_peers(found: list[Row]) -> list[Row]:
     """The peers' rows, whose baseline is jaxlm."""
     in_study = [row for row in found if row.result.study == "peers" and row.result.system]
-    return [row for row in in_study if not row.result.system.startswith("jaxlm")]
+    peers = [row for row in in_study if not row.result.system.startswith("jaxlm")]
+    return [row for rows in grouped(peers, lambda row: row.result.work).values() for row in rows]
 
 
 def lead(ours: Measurement, theirs: Measurement) -> tuple[float, float, float]:

@@ -89,6 +89,7 @@ def _measurement(row: Row, several: bool) -> dict[str, str]:
     return cells | {
         "Speed-up": speed_up,
         "Of limit": f"{m.floor * m.rate:.0%} of {m.details.get('limit', 'it')}" if m.floor else "",
+        "Products": str(m.details.get("products", "")),
         "A call": scaled("s", m.seconds / m.calls),
         "Compiling": scaled("s", m.typical("compilation")),
         "Transfer": scaled("s", transfer),

@@ -41,6 +41,34 @@ def test_machines_merge_and_the_crossover_is_marked(tmp_path):
     assert "b, gpu is behind a, cpu at the end" in page.markdown({"a": CPU, "b": slow})
 
 
+def on_both(accelerator, **machine):
+    """One run that has an accelerator and its host."""
+    run = made_up("cpu", {1: 1, 1000: 1}, **machine)
+    run.results += made_up(accelerator, {1: 2, 1000: 0.5}).results
+    for device in "cpu", accelerator:
+        for family in "count model", "network":
+            way = Measurement("batching", f"{family}: score", "jitted loop", device)
+            run.results.append(replace(way, processes=[Process([1])], details={"products": "TF32"}))
+    return run
+
+
+def test_a_run_with_both_devices_stands_beside_the_stored_runs(tmp_path):
+    runs = {path.stem: results.load(path) for path in sorted(ROOT.glob("benchmarks/runs/*.json"))}
+    text = page.write(runs | {"card": on_both("gpu")}, tmp_path).with_suffix(".md").read_text()
+    assert re.search(r"\| Work \| Peer \| cpu \|.* card, cpu \| card, gpu \|", text)
+    assert re.findall("card, gpu is (.*) tokens on", text) == ["ahead of card, cpu from 1,000"]
+    assert "(batching.png)" in text
+    assert (tmp_path / "batching.png").read_bytes().startswith(b"\x89PNG")
+    assert "| TF32 |" in text
+
+
+def test_a_rehearsal_passes_for_no_measurement():
+    text = page.markdown({"a": CPU, "b": on_both("rehearsal", tuning="gpu")})
+    assert text.startswith("**Rehearsal, not a measurement.** The run b")
+    assert "**Not comparable**: tuning" in text
+    assert text.count("GPU: not measured.") == 3
+
+
 def test_headlines_give_the_spread_and_what_is_missing():
     text = page.markdown({"a": CPU})
     assert "| build | KenLM | **5.00** (2.00 to 12.0) | not measured |" in text
