@@ -1,5 +1,9 @@
 """Keep large arrays from crossing between host and device, or make them cross quickly."""
 
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import chain, zip_longest
 from typing import Any
 
 import jax
@@ -28,34 +32,26 @@ def to_host(table: Shaped[Array | np.ndarray, " rows"]) -> Shaped[np.ndarray, " 
         return _joined(table)
     if not _is_staged(table):
         return np.asarray(table)
-    result = np.empty(table.shape, table.dtype)
-    copy_to_host(table, result)
+    copy_to_host([table], [result := np.empty(table.shape, table.dtype)])
     return result
 
 
 def tree_to_host(tree: Any) -> Any:
-    """`to_host` for every table of a pytree."""
-    return jax.tree.map(to_host, tree)
+    """`to_host` for every table of a pytree, with the large ones on their way at the same time."""
+    tables, structure = jax.tree.flatten(tree)
+    results = [np.empty(x.shape, x.dtype) if _is_staged(x) else to_host(x) for x in tables]
+    staged = [n for n, table in enumerate(tables) if _is_staged(table)]
+    copy_to_host([tables[n] for n in staged], [results[n] for n in staged])
+    return jax.tree.unflatten(structure, results)
 
 
-def copy_to_host(table: Any, target: np.ndarray) -> None:
-    """From a GPU, a large table goes in blocks through pinned memory. That is fast once it has
-    been allocated, so a few small stages serve all the blocks.
+def copy_to_host(tables: Sequence[Any], targets: Sequence[np.ndarray]) -> None:
+    """From a GPU, large tables go in blocks through pinned memory. That is fast once it has been
+    allocated, so a few small stages serve all the blocks.
     """
-    if not _is_staged(table):
-        target[:] = table
-        return
-    size = min((tuning.current().stage_bytes or 0) // table.itemsize, len(table))
-    # Committed, or the threads' own default device would draw the table to it.
-    source = jax.device_put(table, table.sharding)
-    pinned = table.sharding.with_memory_kind("pinned_host")
-
-    def copy(start: int) -> None:
-        block = source if size == len(table) else _block(source, start, size)
-        target[start : start + size] = jax.device_put(block, pinned)
-
-    # Blocks are of one size, so the last overlaps the one before it.
-    threads.each(copy, [*range(0, len(table) - size, size), len(table) - size])
+    # The tables take turns, so that the programs that cut them are compiled side by side.
+    turns = zip_longest(*map(_copies, tables, targets))
+    threads.each(operator.call, [*filter(None, chain(*turns))])
 
 
 def to_device(
@@ -95,6 +91,23 @@ def _joined(table: Array) -> np.ndarray:
     return result
 
 
+def _copies(table: Any, target: np.ndarray) -> list[Callable[[], None]]:
+    if not _is_staged(table):
+        return [partial(np.copyto, target, table)]
+    size = min((tuning.current().stage_bytes or 0) // table.itemsize, len(table))
+    # Committed, or the threads' own default device would draw the table to it.
+    source = jax.device_put(table, table.sharding)
+    pinned = table.sharding.with_memory_kind("pinned_host")
+
+    def copy(start: int) -> None:
+        block = source if size == len(table) else _block(source, start, size)
+        target[start : start + size] = jax.device_put(block, pinned)
+
+    # Blocks are of one size, so the last overlaps the one before it.
+    starts = *range(0, len(table) - size, size), len(table) - size
+    return [partial(copy, start) for start in starts]
+
+
 def _can_stay(stream: Any, alphabet: Alphabet) -> bool:
     return (
         isinstance(stream, jax.Array)
@@ -105,7 +118,7 @@ def _can_stay(stream: Any, alphabet: Alphabet) -> bool:
 
 def _is_staged(table: Array | np.ndarray) -> bool:
     tuned = tuning.current()
-    alone = isinstance(table, jax.Array) and len(table.devices()) == 1
+    alone = isinstance(table, jax.Array) and table.ndim == 1 and len(table.devices()) == 1
     return alone and tuned.stage_bytes is not None and table.nbytes > tuned.direct_bytes
 
 

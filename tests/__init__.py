@@ -1,10 +1,16 @@
-"""Holds the checker that pytest applies to every annotated function of the package."""
+"""What depends on optional packages, above all the checker of every annotated function."""
 
 import importlib.util
+
+import pytest
 
 # Without it the tests still run, as on a GPU host that has little installed, but check no shapes.
 _HAS_BEARTYPE = bool(importlib.util.find_spec("beartype"))
 _CHECKERS = {}
+
+
+def needs_subwords():
+    pytest.importorskip("sentencepiece", reason="this needs the subwords extra")
 
 
 def check_shapes(stub):

@@ -68,7 +68,7 @@ def on_cpu(monkeypatch):
         yield
 
 
-@pytest.fixture(params=["cpu", "gpu"])
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.slow)])
 def each_tuning(request):
     """Run a test on the CPU, and again with a GPU's tuning record on the default device."""
     if request.param == "cpu":

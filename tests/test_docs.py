@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import jaxlm
+from tests import needs_subwords
 from tests.cli.running import run
 
 pytestmark = pytest.mark.slow
@@ -22,6 +23,8 @@ BLOCK = re.compile(r"^```(pycon|console)\n(.*?)^```", re.M | re.S)
     "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
 )
 def test_examples(page, tmp_path, monkeypatch, request):
+    if re.search("bpe|load_tokenizer", str(BLOCK.findall(page.read_text()))):
+        needs_subwords()
     if page.name == "tutorial.md":  # it trains with the default flags, and checks how well
         request.getfixturevalue("optimised")
     monkeypatch.chdir(tmp_path)

@@ -88,13 +88,13 @@ def score_checked(
     if not len(stream):
         return scores
     if len(scores) == block_size:
-        copy_to_host(_log_probs(signature(model), model, block(0)), scores)
+        copy_to_host([_log_probs(signature(model), model, block(0))], [scores])
         return scores[: len(stream)]
     # Compiled here, because JAX's settings, such as the matmul precision, belong to one thread.
     score = _log_probs.lower(signature(model), model, block(0)).compile()
 
     def fill(start: int) -> None:
-        copy_to_host(score(model, block(start)), scores[start : start + block_size])
+        copy_to_host([score(model, block(start))], [scores[start : start + block_size]])
 
     with ThreadPoolExecutor(tuned.threads) as pool:
         list(pool.map(tuning.carried(fill), starts))

@@ -17,7 +17,7 @@ from jaxlm.ngram.host_runs import Run, keys_of
 from jaxlm.ngram.index import INVERSE, MISSING, scramble, take, work_size
 from jaxlm.ngram.sums import cumulative
 from jaxlm.text.streams import PAD
-from jaxlm.transfers import to_device, to_host
+from jaxlm.transfers import to_device, tree_to_host
 
 # The peak of a merge for each row that goes in, the runs themselves included.
 MERGE_BYTES = 72
@@ -33,7 +33,7 @@ class DeviceRun(NamedTuple):
 
     def columns(self) -> tuple[np.ndarray, ...]:
         """The contexts, tokens and counts, on the host."""
-        return tuple(to_host(column)[: self.size] for column in jax.tree.leaves(self.rows))
+        return tuple(column[: self.size] for column in tree_to_host(self.rows[:3]))
 
 
 def on_host(run: Run | DeviceRun) -> Run:

@@ -14,7 +14,7 @@ from jaxlm.ngram.index import MISSING, MULTIPLIER, Index, capacity, with_bounds
 from jaxlm.ngram.model import BackoffModel
 from jaxlm.ngram.sharding import gathered
 from jaxlm.text.streams import PAD, Alphabet
-from jaxlm.transfers import adoptable, to_device, to_host
+from jaxlm.transfers import adoptable, to_device, tree_to_host
 
 Rows = Int[np.ndarray, " _rows"]
 
@@ -32,7 +32,7 @@ class Table(NamedTuple):
 def tables_of(model: object) -> list[Table]:
     if not isinstance(model, BackoffModel) or np.ndim(model._log_probs[0]) != 1:
         raise InputError(f"This needs one n-gram model, and got a {type(model).__name__}.")
-    model = jax.tree.map(to_host, gathered(model))
+    model = tree_to_host(gathered(model))
     size = model.alphabet.size
     keys = [(np.zeros(size, np.int32), np.arange(size, dtype=np.int32))]
     for index in model._indexes:

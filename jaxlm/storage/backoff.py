@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxlm.ngram.index import LAYOUT_VERSION, Index, capacity
@@ -10,14 +9,14 @@ from jaxlm.ngram.model import BackoffModel
 from jaxlm.ngram.sharding import gathered
 from jaxlm.storage.container import Arrays, Header
 from jaxlm.text.streams import Alphabet
-from jaxlm.transfers import padded, to_host
+from jaxlm.transfers import padded, tree_to_host
 
 SETTINGS = ("layout", "bounds", "lopsided")
 TABLES = ("/log_probs", "/log_backoffs", "/tokens", "/starts", "/buckets")
 
 
 def encode(model: BackoffModel) -> tuple[Header, Arrays]:
-    model = jax.tree.map(to_host, gathered(model))
+    model = tree_to_host(gathered(model))
     rows = [model.alphabet.size, *(int(index.starts[-1]) for index in model._indexes)]
     arrays: dict[str, Any] = {"1/log_probs": model._log_probs[0]}
     for n, index in enumerate(model._indexes, 1):

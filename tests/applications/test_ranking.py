@@ -7,6 +7,7 @@ import pytest
 import jaxlm
 from jaxlm import InputError, TextModel, confidence, rank
 from jaxlm.applications.continuations import Question, cut
+from tests import needs_subwords
 from tests.models import TEXT, TOKENIZER, Table, build
 
 
@@ -76,6 +77,7 @@ def test_characters_join_as_typed(unit, prompt, answer, separator, scored):
 
 
 def test_a_subword_may_span_the_seam():
+    needs_subwords()
     tokenizer = jaxlm.train_bpe(TEXT * 3, 300)
     questions = [Question("the ", [["cat"], ["dog"]]), Question("the ca", [["t"], ["b"]])]
     spaced, spanned = cut(tokenizer, questions, "", False)

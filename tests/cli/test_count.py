@@ -9,6 +9,7 @@ import pytest
 import jaxlm
 from jaxlm import devices, memory
 from jaxlm.storage import container, count_file
+from tests import needs_subwords
 from tests.cli.running import run
 from tests.models import TEXT
 
@@ -62,6 +63,7 @@ def test_counts_grow_and_serve_a_lower_order():
 
 
 def test_subwords_and_ids_keep_their_tokenizer():
+    needs_subwords()
     tokenizer = jaxlm.train_bpe(TEXT, 260)
     model = jaxlm.neural.log_linear(tokenizer.alphabet, context=1)
     jaxlm.TextModel(model, tokenizer).save("bpe")

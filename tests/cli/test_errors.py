@@ -5,6 +5,7 @@ import jax
 import pytest
 
 from jaxlm import devices
+from tests import needs_subwords
 from tests.cli.running import run
 
 NGRAM, MLP = "train ngram text --out model", "train mlp text --out model"
@@ -94,6 +95,8 @@ NGRAM, MLP = "train ngram text --out model", "train mlp text --out model"
     ],
 )
 def test_one_clear_line_and_nothing_lost(folder, command, message):
+    if "--bpe" in command or "--tokenizer" in command:
+        needs_subwords()
     (folder / "empty").touch()
     (folder / "packed").write_bytes(gzip.compress(b"the cat sat", mtime=0)[:-1])
     (folder / "latin").write_bytes(b"the\ncaf\xe9\n")

@@ -90,6 +90,7 @@ def last_words(process):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("on_cpu")
 def test_two_processes_give_what_one_gives_and_fail_together():
     lines = TEXT.splitlines(keepends=True)
     Path("first").write_text("".join(lines[:3]))
@@ -114,6 +115,7 @@ def test_two_processes_give_what_one_gives_and_fail_together():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("on_cpu")
 def test_the_first_is_killed():
     with pair([]) as (first, second):
         until_writing(first), until_writing(second)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import jaxlm
+from tests import needs_subwords
 from tests.cli.running import run
 from tests.storage import arpa_reference
 
@@ -46,6 +47,7 @@ def test_every_command_takes_an_arpa_file():
     ],
 )
 def test_the_note_says_how_to_read_it_back(flags):
+    needs_subwords()
     np.save("ids.npy", np.uint16([3, 0, 7, 3, 9, 7]))
     record("train ngram text --bpe 30 --order 1 --out bpe")
     record(f"train ngram {flags} --order 2 --out model")
@@ -57,6 +59,7 @@ def test_the_note_says_how_to_read_it_back(flags):
 
 
 def test_a_learnt_tokenizer_can_be_taken_out():
+    needs_subwords()
     record("train ngram text --bpe 30 --order 2 --out bpe")
     record("convert bpe m.arpa --save-tokenizer pieces.model")
     found = record("eval m.arpa text --tokenizer pieces.model")

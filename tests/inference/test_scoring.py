@@ -45,7 +45,8 @@ def test_totals_do_not_drift():
     assert total == pytest.approx(3e6 * math.log(0.125), rel=1e-7)
 
 
-def test_any_length_takes_one_of_a_few_compilations(monkeypatch):
+def test_any_length_takes_one_of_a_few_compilations(monkeypatch, tune):
+    tune(working_set=1 << 22, block_ratio=16)
     shapes, log_probs = [], Table.log_probs
     monkeypatch.setattr(Table, "log_probs", lambda m, s: shapes.append(s.shape) or log_probs(m, s))
     model = Table(jnp.full((1024, 1024), 1 / 1024))

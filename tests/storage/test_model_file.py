@@ -11,6 +11,7 @@ import jaxlm
 from jaxlm import ngram
 from jaxlm.storage import container
 from jaxlm.storage.fingerprint import fingerprint
+from tests import needs_subwords
 from tests.models import ALPHABET, STREAM, TEXT, TOKENIZER, Table, build
 
 STORED = Path(__file__).parent.parent / "stored"
@@ -42,6 +43,8 @@ def test_stored_models_made_of_models_open():
 
 @pytest.mark.parametrize("name", ["subword-v1.jaxlm", "ids-v1.jaxlm"])
 def test_every_stored_kind_of_tokenizer_opens(name):
+    if "subword" in name:
+        needs_subwords()
     expected = json.loads((STORED / "tokenizer-scores.json").read_text())[name]
     scores = jaxlm.TextModel.load(STORED / name).score(list(expected))
     np.testing.assert_allclose(scores.log_prob, list(expected.values()), atol=1e-4)
@@ -109,15 +112,26 @@ def test_a_newer_file(path, name, part, change):
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, OSError(28, "No space left on device")])
 def test_a_failed_save_keeps_the_old_model(path, failure, monkeypatch):
-    def fail(arrays, scratch, metadata):
-        scratch.write_bytes(b"half")
-        raise failure
+    def fail(descriptor):
+        """Only the first flush fails, as the system reports an error once."""
+        if not failed:
+            failed.append(descriptor)
+            raise failure
 
-    before = path.read_bytes()
-    monkeypatch.setattr(safetensors.numpy, "save_file", fail)
+    before, failed = path.read_bytes(), []
+    monkeypatch.setattr(container, "_FLUSH_BYTES", 0)
+    monkeypatch.setattr(os, "fsync", fail)
     with pytest.raises((KeyboardInterrupt, jaxlm.InputError)):
         jaxlm.TextModel(build("mle"), TOKENIZER).save(path)
     assert (path.read_bytes(), os.listdir(path.parent)) == (before, ["model"])
+
+
+def test_the_file_is_what_safetensors_would_write(path):
+    arrays = {"b": np.ones((2, 3), np.float32), "a": np.arange(3, dtype=np.uint8)}
+    arrays |= {"c": np.arange(5), "empty": np.zeros(0, np.float32), "d": np.ones(3, "bfloat16")}
+    container.write(path, {"notes": "é"}, arrays)
+    with safetensors.safe_open(path, "numpy") as file:
+        assert path.read_bytes() == safetensors.numpy.save(arrays, file.metadata())
 
 
 def test_links_and_permissions_are_kept(path):

@@ -25,6 +25,7 @@ from jaxlm.errors import InputError
 from jaxlm.text import coding, reading, sources, streams
 from jaxlm.text.corpora import tally_unknown, without_rare_tokens
 from jaxlm.text.discovery import Discovery
+from tests import needs_subwords
 from tests.text.processes import in_processes
 
 SMALL = {"beside": "out", "memory": 96 << 10}
@@ -151,6 +152,8 @@ CASES = [
 
 @pytest.mark.parametrize(("corpus", "options"), CASES, ids=str)
 def test_parts_and_shares_give_what_the_whole_does(corpus, options):
+    if "bpe" in options:
+        needs_subwords()
     files = sorted(os.listdir())
     whole, warned = with_warnings(lambda: summary(read(corpus, options)))
     data, given = with_warnings(lambda: read(corpus, options, **SMALL))
@@ -205,6 +208,8 @@ def test_errors_are_those_of_the_whole(corpus, options, cause):
     [("mixed", {}), ("packed", {"bpe": 60}), ("packed.npy", {}), ("t.jsonl", {"field": "text"})],
 )
 def test_standard_input_is_read_once(name, options, monkeypatch):
+    if "bpe" in options:
+        needs_subwords()
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(Path(name).read_bytes())))
     data = read("-", options, **SMALL)
     assert streams.is_mapped(data.stream)
