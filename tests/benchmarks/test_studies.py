@@ -1,5 +1,6 @@
 """The command as users run it: every study at its tiny size, and studies of their own."""
 
+import importlib.util
 import json
 import os
 import re
@@ -42,9 +43,10 @@ def command(*arguments):
     return subprocess.run(line, cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("study", [name for name in studies.built_in() if name != "quality"])
-def test_a_built_in_study(study, tmp_path):
-    done = command("run", study, "--tiny", "--out", tmp_path / "run.json")
+@pytest.mark.parametrize(("study", "scale"), [*((name, "--tiny") for name in WORKS), ("peers", "--quick")])
+def test_a_built_in_study(study, scale, tmp_path):
+    assert {*WORKS, "quality"} == {*studies.built_in()}
+    done = command("run", study, scale, "--out", tmp_path / "run.json")
     assert done.returncode == 0, done.stderr
     run = results.load(tmp_path / "run.json")
     assert done.stdout.strip() == page.markdown({"run": run})
@@ -54,7 +56,7 @@ def test_a_built_in_study(study, tmp_path):
     assert all(m.study in ("arpa", "peers", "scaling") and m.reason for m in absent)
     if study == "peers":
         systems = {m.system for m in measured}
-        assert "NLTK" in systems
+        assert ("NLTK" in systems) == bool(importlib.util.find_spec("nltk"))
         assert ("lmplz + build_binary" in systems) == bool(shutil.which("lmplz"))
 
 

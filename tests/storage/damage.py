@@ -60,7 +60,7 @@ def main(out):
     cap = psutil.Process().memory_info().vms + 10**9
     resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
     outcomes = Counter()
-    for seed in range(800):
+    for seed in range(1200):
         rng = random.Random(seed)
         path = rng.choice([*sound])
         if path in models and seed % 3 == 0:
