@@ -61,24 +61,41 @@ def plan(
 
     A model that is yet to be `made` is given as its shapes, and needs room too.
     """
-    parameters, batch = sum(map(np.size, jax.tree.leaves(model))), min(recipe.batch_size, tokens)
-    copies, width, work = 8, scoring_width(model), parameters
-    if spared := model.alphabet.size - logits_held(model, int(batch)):
+    parameters, batch = _parameters(model), min(recipe.batch_size, tokens)
+    devices.require_memory(
+        planned_bytes(model, tokens, recipe, mesh) + 4 * (not made) * parameters,
+        f"training {parameters:,} parameters on batches of {batch:,}",
+        "Use a smaller batch, vocabulary, context or model.",
+    )
+    work = _costs(model, recipe, int(batch))[2]
+    # Between calls the host reports progress, sees a divergence, and hears Ctrl-C.
+    most = _STEPS_PER_CALL if mesh is None else _SHARED_STEPS_PER_CALL
+    return min(max(tuning.current().work_per_call // (work * batch), 1), most)
+
+
+def planned_bytes(model: Trainable, tokens: int, recipe: Recipe, mesh: Mesh | None = None) -> int:
+    """The peak of training on one device, beyond the model that the caller holds."""
+    batch = min(recipe.batch_size, tokens)
+    copies, width, _ = _costs(model, recipe, int(batch))
+    history, held = recipe.epochs * min(tokens // batch, HISTORY), min(tokens, 2 * ROUND)
+    share = -(-batch // (1 if mesh is None else mesh.size))
+    return int(4 * (copies * _parameters(model) + 3 * share * width + 4 * held + 2 * history))
+
+
+def _costs(model: Trainable, recipe: Recipe, batch: int) -> tuple[int, int, int]:
+    """How many copies of the parameters a step holds, and an example's activations and work."""
+    copies, width, work = 8, scoring_width(model), _parameters(model)
+    if spared := model.alphabet.size - logits_held(model, batch):
         width -= spared
     elif _by_rows(model, recipe):
         # The model in training, the best so far, and Adam's two moments.
         copies, read = 2 if recipe.optimizer == "sgd" else 4, model.context_size * width
         width, work = width + 2 * read, _FETCH * read
-    history, held = recipe.epochs * min(tokens // batch, HISTORY), min(tokens, 2 * ROUND)
-    share = -(-batch // (1 if mesh is None else mesh.size))
-    devices.require_memory(
-        4 * ((copies + (not made)) * parameters + 3 * share * width + 4 * held + 2 * history),
-        f"training {parameters:,} parameters on batches of {batch:,}",
-        "Use a smaller batch, vocabulary, context or model.",
-    )
-    # Between calls the host reports progress, sees a divergence, and hears Ctrl-C.
-    most = _STEPS_PER_CALL if mesh is None else _SHARED_STEPS_PER_CALL
-    return min(max(tuning.current().work_per_call // (work * batch), 1), most)
+    return copies, width, work
+
+
+def _parameters(model: Trainable) -> int:
+    return sum(map(np.size, jax.tree.leaves(model)))
 
 
 def _by_rows(model: Trainable, recipe: Recipe) -> bool:
