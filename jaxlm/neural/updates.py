@@ -29,6 +29,8 @@ _STEPS_PER_CALL = 1 << 15
 _SHARED_STEPS_PER_CALL = 1 << 10
 # A weight that is fetched from memory for one token takes as long as this many in a matrix product.
 _FETCH = 64
+# Held for each token of a round: the token, its position, and a GPU's scratch space for shuffling.
+_TOKEN_NUMBERS = 8
 
 
 def choose_step(
@@ -79,7 +81,8 @@ def planned_bytes(model: Trainable, tokens: int, recipe: Recipe, mesh: Mesh | No
     copies, width, _ = _costs(model, recipe, int(batch))
     history, held = recipe.epochs * min(tokens // batch, HISTORY), min(tokens, 2 * ROUND)
     share = -(-batch // (1 if mesh is None else mesh.size))
-    return int(4 * (copies * _parameters(model) + 3 * share * width + 4 * held + 2 * history))
+    numbers = copies * _parameters(model) + 3 * share * width + _TOKEN_NUMBERS * held + 2 * history
+    return int(4 * numbers)
 
 
 def _costs(model: Trainable, recipe: Recipe, batch: int) -> tuple[int, int, int]:
