@@ -62,6 +62,9 @@ class Tuning:
     separate_gathers: bool
     # Whether a binary search is unrolled: one kernel on a GPU, but seconds for a CPU's compiler.
     unrolled_search: bool
+    # Whether a scatter adds its updates in order. A GPU uses atomic additions, so a floating-point
+    # scatter-add can round differently on every call.
+    ordered_scatters: bool
 
 
 CPU = Tuning(
@@ -82,6 +85,7 @@ CPU = Tuning(
     serial_sums=True,
     separate_gathers=True,
     unrolled_search=False,
+    ordered_scatters=True,
 )
 
 
@@ -109,6 +113,7 @@ def accelerator(memory: int, *, pinned: bool = True) -> Tuning:
         serial_sums=False,
         separate_gathers=False,
         unrolled_search=True,
+        ordered_scatters=False,
     )
 
 
