@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 import jaxlm
 from benchmarks import results, runner, studies
+from benchmarks.compiling.command import compile_programs
 from benchmarks.machine import PLATFORMS
 from benchmarks.report import comparison, page
 
@@ -86,6 +87,8 @@ def compare(before: Path, after: Path) -> None:
     """Show how much faster each measurement is in the second run."""
     print(comparison.markdown(results.load(before), results.load(after)))
 
+
+app.command("compile")(compile_programs)
 
 if __name__ == "__main__":
     # Exiting by an exception ends the running study, and removes its files.

@@ -1,0 +1,1 @@
+"""Compile jaxlm's programs for a GPU on a machine that has none."""
