@@ -42,8 +42,9 @@ class Tuning:
     chunk_tokens: int
     # Up to this size, work arrays are padded to a power of two, so that corpora share programs.
     coarse_size: int
-    # Up to this many rows of all orders wait at full length, to be indexed by a single program.
-    most_padded_rows: int
+    # Up to this many rows, one program indexes all orders and one smooths them. That compiles
+    # faster than a program for each order, but holds the temporary arrays of all orders at once.
+    fused_rows: int
     # Whether the counts of chunks are added up and indexed on the device, while they fit there.
     merges_on_device: bool
 
@@ -77,7 +78,7 @@ CPU = Tuning(
     work_per_call=1 << 36,
     chunk_tokens=1 << 24,
     coarse_size=1 << 20,
-    most_padded_rows=1 << 23,
+    fused_rows=1 << 23,
     merges_on_device=False,
     host_memory=True,
     direct_bytes=sys.maxsize,
@@ -105,7 +106,7 @@ def accelerator(memory: int, *, pinned: bool = True) -> Tuning:
         work_per_call=1 << 46,
         chunk_tokens=1 << 30,
         coarse_size=min(size // 512, 1 << 26),
-        most_padded_rows=size // 64,
+        fused_rows=size // 64,
         merges_on_device=True,
         host_memory=False,
         direct_bytes=1 << 20,

@@ -74,9 +74,9 @@ def assert_same(found, expected, gpu):
     jax.tree.map(np.testing.assert_array_equal, found, expected)
 
 
-@pytest.mark.parametrize("most_padded_rows", [0, 2**30])
-def test_counting_and_smoothing(most_padded_rows, gpu, tune):
-    tune(most_padded_rows=most_padded_rows)
+@pytest.mark.parametrize("fused_rows", [0, 2**30])
+def test_counting_and_smoothing(fused_rows, gpu, tune):
+    tune(fused_rows=fused_rows)
     counts = ngram.count(jax.device_put(ZIPF), WORDS, 5)
     assert_same(counts, cpu_counts(5), gpu)
     close = functools.partial(np.testing.assert_allclose, rtol=0, atol=2e-5)

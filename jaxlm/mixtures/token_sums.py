@@ -12,6 +12,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxlm import tuning
+from jaxlm.ngram.grouping import sort_groups
 
 
 def sums_by_token(
@@ -36,9 +37,11 @@ def _by_sorting(size: int, tokens: Array, *columns: Array) -> tuple[Array, ...]:
     def add(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
         return right[0], right[1] + jnp.where((left[0] == right[0])[:, None], left[1], 0)
 
-    tokens, *ordered = lax.sort((tokens, *columns), num_keys=1, is_stable=True)
-    _, sums = lax.associative_scan(add, (tokens, jnp.stack(ordered, axis=1)))
+    zeros = jnp.zeros_like(tokens)
+    order = sort_groups(zeros, zeros + len(tokens), tokens.astype(jnp.uint32))
+    tokens = tokens[order]
+    _, sums = lax.associative_scan(add, (tokens, jnp.stack(columns, axis=1)[order]))
     last = jnp.append(tokens[:-1] != tokens[1:], True) & (tokens >= 0)
     rows = jnp.where(last, tokens, size + jnp.arange(len(tokens), dtype=tokens.dtype))
-    zeros = jnp.zeros(size, sums.dtype)
-    return tuple(zeros.at[rows].set(each, mode="drop", unique_indices=True) for each in sums.T)
+    blank = jnp.zeros(size, sums.dtype)
+    return tuple(blank.at[rows].set(each, mode="drop", unique_indices=True) for each in sums.T)

@@ -82,7 +82,8 @@ def planned_bytes(model: Trainable, tokens: int, recipe: Recipe, mesh: Mesh | No
     history, held = recipe.epochs * min(tokens // batch, HISTORY), min(tokens, 2 * ROUND)
     share = -(-batch // (1 if mesh is None else mesh.size))
     numbers = copies * _parameters(model) + 3 * share * width + _TOKEN_NUMBERS * held + 2 * history
-    return int(4 * numbers)
+    windows = min(min(tokens, ROUND) * model.context_size, tuning.current().working_set)
+    return int(4 * (numbers + 2 * windows))
 
 
 def _costs(model: Trainable, recipe: Recipe, batch: int) -> tuple[int, int, int]:

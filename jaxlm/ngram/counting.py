@@ -115,7 +115,7 @@ def _waits(slots: int, order: int) -> bool:
     """Whether all orders wait to be linked by one program. Otherwise each is linked at once, which
     compiles more, but lets the next order reuse its memory.
     """
-    return slots * (order - 1) <= tuning.current().most_padded_rows
+    return slots * (order - 1) <= tuning.current().fused_rows
 
 
 def _at_once(stream: Array | np.ndarray, alphabet: Alphabet, order: int) -> Counts:

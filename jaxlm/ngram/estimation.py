@@ -4,7 +4,6 @@ import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import fields, replace
-from operator import itemgetter
 from typing import Any, TypeVar
 
 import jax
@@ -12,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Real
 
+from jaxlm import tuning
 from jaxlm.errors import InputError, check_interval
 from jaxlm.model import is_traced
 from jaxlm.ngram.counts import CARRY_BITS, Counts, Level
@@ -42,7 +42,8 @@ def smooth(
     The recursion ends in a uniform distribution of `size` ids. Dropped rows lend all they have.
     """
     smoother = ModifiedKneserNey() if smoother is None else smoother
-    log_probs, log_backoffs, estimated = _smooth(
+    fused = sum(level.counts.size for level in counts._levels) <= tuning.current().fused_rows
+    log_probs, log_backoffs, estimated = (_smooth_at_once if fused else _smooth)(
         counts._levels,
         per_order(smoother, counts.order),
         dropped or [None] * counts.order,
@@ -123,32 +124,37 @@ def interpolate(smoother: Smoother, counts: Array, total: Array, log_lower: Arra
     return shift + safe_log(share * jnp.exp(jnp.minimum(-shift, 80)) + jnp.exp(log_lower - shift))
 
 
-@jax.jit(static_argnames="vocabulary")
 def _smooth(
     levels: tuple[Level, ...], smoother: Smoother, dropped: Sequence[Array | None], vocabulary: int
 ) -> tuple[tuple[Array, ...], tuple[Array, ...], Discounts | None]:
-    """All orders in one program, because every corpus has its own sizes and compiles it anew."""
+    """The weights of all orders, and the discounts if they had to be estimated."""
     estimated = None
     if isinstance(smoother, ModifiedKneserNey) and smoother.discounts is None:
         estimated = discounts_of(levels)
         smoother = ModifiedKneserNey(estimated.values)
-    log_probs, log_backoffs = [jnp.full(1, -math.log(vocabulary), jnp.float32)], []
+    uniform = jax.device_put(np.full(1, -math.log(vocabulary), np.float32))
+    log_probs, log_backoffs = [uniform], []
     for n, level in enumerate(levels):
-        own = jax.tree.map(itemgetter(n), smoother)
-        probs, backoffs = _weights(own, level, dropped[n], log_probs[-1], vocabulary)
+        probs, backoffs = _weights(smoother, n, level, dropped[n], log_probs[-1], vocabulary)
         log_probs.append(probs)
         log_backoffs.append(backoffs)
     return tuple(log_probs[1:]), tuple(log_backoffs[1:]), estimated
 
 
+_smooth_at_once = jax.jit(_smooth, static_argnames="vocabulary")
+
+
+@jax.jit(static_argnames="vocabulary", inline=True)
 def _weights(
     smoother: Smoother,
+    n: int | Array,
     level: Level,
     dropped: Array | None,
     lower: Float[Array, " below"],
     vocabulary: int,
 ) -> tuple[Float[Array, " rows"], Float[Array, " below"]]:
     """The log-probabilities of one order, and the log back-off weights of its contexts."""
+    smoother = jax.tree.map(lambda values: values[n], smoother)
     counts, h = statistics(smoother, level, len(lower))
     lost = None
     if dropped is not None:

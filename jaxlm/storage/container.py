@@ -38,7 +38,7 @@ def write(path: PathLike, header: Header, arrays: Arrays, envelope: Envelope = M
     text = json.dumps({**header, "version": envelope.version}, default=_plain)
     header = json.loads(text, parse_constant=lambda _: None)
     # As safetensors orders them, which aligns every array.
-    names = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name))
+    names = sorted(arrays, key=lambda name: (-arrays[name].itemsize, arrays[name].dtype.kind, name))
 
     def start(checksum: str) -> bytes:
         text = json.dumps({**header, "checksum": checksum})

@@ -43,7 +43,9 @@ def command(*arguments):
     return subprocess.run(line, cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize(("study", "scale"), [*((name, "--tiny") for name in WORKS), ("peers", "--quick")])
+@pytest.mark.parametrize(
+    ("study", "scale"), [*((name, "--tiny") for name in WORKS), ("peers", "--quick")]
+)
 def test_a_built_in_study(study, scale, tmp_path):
     assert {*WORKS, "quality"} == {*studies.built_in()}
     done = command("run", study, scale, "--out", tmp_path / "run.json")

@@ -70,10 +70,12 @@ def test_a_vocabulary_larger_than_a_chunk(mesh):
     assert_same(ngram.count(stream, words, 4, mesh=mesh), whole)
 
 
-def test_orders_linked_one_by_one_are_the_same(tune):
+def test_orders_linked_and_smoothed_one_by_one_are_the_same(tune):
     whole = ngram.count(ZIPF, WORDS, 4)
-    tune(most_padded_rows=0)
+    model = ngram.estimate(whole)
+    tune(fused_rows=0)
     assert_same(ngram.count(ZIPF, WORDS, 4), whole)
+    assert_same(ngram.estimate(whole), model)
 
 
 def test_only_the_chosen_side_merges_and_indexes(mesh, monkeypatch):

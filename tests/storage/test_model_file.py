@@ -128,7 +128,12 @@ def test_a_failed_save_keeps_the_old_model(path, failure, monkeypatch):
 
 def test_the_file_is_what_safetensors_would_write(path):
     arrays = {"b": np.ones((2, 3), np.float32), "a": np.arange(3, dtype=np.uint8)}
-    arrays |= {"c": np.arange(5), "empty": np.zeros(0, np.float32), "d": np.ones(3, "bfloat16")}
+    arrays |= {
+        "c": np.arange(5),
+        "empty": np.zeros(0, np.float32),
+        "ab": np.int32([1, 2]),
+        "d": np.ones(3, "bfloat16"),
+    }
     container.write(path, {"notes": "é"}, arrays)
     with safetensors.safe_open(path, "numpy") as file:
         assert path.read_bytes() == safetensors.numpy.save(arrays, file.metadata())
