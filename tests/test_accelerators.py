@@ -60,6 +60,7 @@ class TestLowering:
         assert "dot_general" in lower(train, platform, build("mlp"), STREAM, KEY)
 
 
+@pytest.mark.slow
 def test_works_in_64_bit_mode():
     expected = build("modified-kneser-ney").log_probs(STREAM)
     with jax.enable_x64(True):

@@ -52,6 +52,7 @@ def on_both(accelerator, **machine):
     return run
 
 
+@pytest.mark.slow
 def test_a_run_with_both_devices_stands_beside_the_stored_runs(tmp_path):
     runs = {path.stem: results.load(path) for path in sorted(ROOT.glob("benchmarks/runs/*.json"))}
     text = page.write(runs | {"card": on_both("gpu")}, tmp_path).with_suffix(".md").read_text()

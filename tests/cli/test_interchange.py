@@ -25,6 +25,7 @@ def likelihood(arguments):
     return pytest.approx(record(f"eval {arguments}")["log_likelihood"], rel=1e-6)
 
 
+@pytest.mark.slow
 def test_every_command_takes_an_arpa_file():
     assert record("convert model m.arpa.gz")["ngrams"] == record("info model")["ngrams"]
     record("convert m.arpa.gz back.jaxlm")

@@ -32,6 +32,7 @@ def short_rounds(monkeypatch):
         ("loglinear", replace(PLAIN, clip_norm=0.1)),
     ],
 )
+@pytest.mark.slow
 def test_a_mesh_trains_as_one_device_does(name, recipe, mesh, monkeypatch):
     """With dropout and early stopping; then sampled and by rows, on batches that split unevenly."""
     alone, calls = neural.train(build(name), STREAM, KEY, recipe, HELD_OUT), []

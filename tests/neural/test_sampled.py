@@ -40,6 +40,7 @@ def test_drawing_every_token_gives_the_exact_loss_and_gradient(tied):
     chex.assert_trees_all_close(*both(network(tied=tied, dropout=0)), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_few_negatives_learn_the_true_probabilities_under_vmap():
     """Without the correction, on either side, common tokens would be far off."""
     shares = np.array([0, 0, 32, 12, 8, 4, 3, 2, 2, 1]) / 64

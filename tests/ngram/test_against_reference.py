@@ -49,6 +49,7 @@ def test_a_discount_of_one_leaves_singletons_nothing():
     check(model, Reference(corpus, ALPHABET.size, 3, "kneser-ney", [1, 1, 1]), [*corpus, [5]])
 
 
+@pytest.mark.slow
 def test_order_twenty():
     random = np.random.RandomState(0)
     theme = random.randint(1, 6, 40)

@@ -54,6 +54,7 @@ def test_chunks_and_devices_change_nothing(name, order, mesh):
     assert sum(seen[-1].loads) == np.count_nonzero(stream != jaxlm.PAD)
 
 
+@pytest.mark.slow
 def test_every_device_counts_a_share_in_every_round(mesh):
     stream, seen = np.tile(ZIPF, 3), []
     found = ngram.count(stream, WORDS, 4, memory=40_000, mesh=mesh, report=seen.append)
@@ -107,6 +108,7 @@ def failing(function, calls):
     return call
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_leads_to_smaller_chunks(monkeypatch):
     stream, seen = np.tile(ZIPF, 10), []
     whole = ngram.count(stream, WORDS, 4)
@@ -124,6 +126,7 @@ def test_a_device_with_no_memory_at_all_is_reported(monkeypatch):
         ngram.count(np.tile(ZIPF, 10), WORDS, 4)
 
 
+@pytest.mark.slow
 def test_the_host_takes_over_what_the_device_cannot_merge_or_index(monkeypatch, tune):
     whole = ngram.count(ZIPF, WORDS, 4)
     tune(merges_on_device=True)

@@ -47,6 +47,7 @@ def sharded(mesh):
     return ngram.shard(whole(), mesh)
 
 
+@pytest.mark.slow
 def test_the_answers_are_those_of_one_device(sharded):
     assert is_split(sharded)
     assert (whole().sizes[1:] > np.array([1, 2]) * len(whole()._log_probs[1]) // 4).all()
