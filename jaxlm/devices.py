@@ -1,11 +1,9 @@
 """Which device runs the work, and whether the work fits on it."""
 
-import contextlib
 import ctypes
 import math
 import os
 import shutil
-from collections.abc import Iterator
 from ctypes import byref
 from pathlib import Path
 
@@ -73,20 +71,23 @@ def free_memory() -> int:
         return memory.free()
     # XLA's limit is a share of the whole card, even if other processes hold most of it.
     unclaimed = _unclaimed(device) if device.platform == "gpu" else None
-    reachable = math.inf if unclaimed is None else stats.get("pool_bytes", 0) + unclaimed
+    claimed = stats.get("pool_bytes", stats["bytes_in_use"])
+    reachable = math.inf if unclaimed is None else claimed + unclaimed
     return max(int(min(stats["bytes_limit"], reachable)) - stats["bytes_in_use"], 0)
 
 
-@contextlib.contextmanager
-def unless_exhausted() -> Iterator[None]:
+class unless_exhausted:
     """Leave the block quietly if the device runs out of memory, so that the code after it can
     take a leaner way. JAX is asynchronous, so the block must wait for its results.
+
+    As a generator, this would keep the failed block's arrays alive in a reference cycle.
     """
-    try:
-        yield
-    except (RuntimeError, ValueError) as error:
-        if not is_exhaustion(error):
-            raise
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> bool:
+        return isinstance(error, RuntimeError | ValueError) and is_exhaustion(error)
 
 
 def require_memory(size: int, work: str, remedy: str) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Shaped
 
 from jaxlm import devices, hosts, threads, tuning
-from jaxlm.model import Ids
+from jaxlm.model import Ids, is_traced
 from jaxlm.text.streams import PAD, Alphabet, as_corpus, as_stream
 
 
@@ -111,6 +111,7 @@ def _copies(table: Any, target: np.ndarray) -> list[Callable[[], None]]:
 def _can_stay(stream: Any, alphabet: Alphabet) -> bool:
     return (
         isinstance(stream, jax.Array)
+        and not is_traced(stream)
         and (stream.ndim, stream.dtype, stream.devices()) == (1, np.int32, {devices.current()})
         and bool(_in_range(stream, alphabet.size))
     )

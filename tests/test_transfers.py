@@ -49,3 +49,10 @@ def test_scoring_cuts_ids_on_the_device_and_stages_the_scores(name, monkeypatch,
     assert jaxlm.score_sentences(model, ids).log_prob.sum() == pytest.approx(expected[1])
     with pytest.raises(jaxlm.InputError, match="is outside 0 to"):
         jaxlm.score_tokens(model, ids + 1)
+
+
+def test_ids_on_another_device_than_the_model_go_through_the_host(on_cpu, tune):
+    model, (here, there, *_) = build("kneser-ney"), jax.devices("cpu")
+    tune(direct_bytes=0, scoring_tile=None)
+    scores = jaxlm.score_tokens(jax.device_put(model, there), jax.device_put(STREAM, here))
+    np.testing.assert_allclose(scores, model.log_probs(STREAM), atol=1e-6)

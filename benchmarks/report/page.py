@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import pairwise
 from pathlib import Path
 
-from markdown_it import MarkdownIt
-
 from benchmarks.report import comparison, scores, series, tables
 from benchmarks.report.series import Row
 from benchmarks.results import REHEARSAL, Run
@@ -20,6 +18,8 @@ _VERSIONS = "python", "jax", "torch", "kenlm", "nltk"
 
 
 def write(runs: Mapping[str, Run], folder: Path) -> Path:
+    from markdown_it import MarkdownIt  # which a run does not need
+
     from benchmarks.report import batching, plots  # slow to import
 
     found = series.rows(runs)

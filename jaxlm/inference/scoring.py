@@ -15,6 +15,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from jaxlm import meshes, tuning
 from jaxlm.errors import check_integer
 from jaxlm.inference import spreading
+from jaxlm.limits import MAX_TOKENS
 from jaxlm.model import Ids, Model, scoring_width, signature
 from jaxlm.text.streams import PAD, Alphabet, as_stream, is_unknown, sentence_spans
 from jaxlm.transfers import checked_stream, copy_to_host, to_host
@@ -66,7 +67,7 @@ def score_checked(
     tile = block_size // tiles
     block_size = tiles * tile
     scores = np.empty(-(-len(stream) // block_size) * block_size, np.float32)
-    if mesh is not None or tiles > 1:
+    if mesh is not None or tiles > 1 or not _is_beside(model, stream):
         stream = to_host(stream)
 
     def block(start: int) -> Any:
@@ -135,6 +136,14 @@ def with_context(stream: np.ndarray, start: int, size: int, context: int) -> np.
     real = stream[max(start - context, 0) : start + size]
     ids[max(context - start, 0) :][: len(real)] = real
     return ids
+
+
+def _is_beside(model: Model, stream: Array | np.ndarray) -> bool:
+    """Whether the ids are on the one device that has the model, and have 32-bit positions."""
+    if not isinstance(stream, jax.Array) or len(stream) > MAX_TOKENS:
+        return False
+    leaves = (leaf for leaf in jax.tree.leaves(model) if isinstance(leaf, jax.Array))
+    return all(leaf.devices() == stream.devices() for leaf in leaves)
 
 
 def _block_size(model: Model, tokens: int) -> int:

@@ -16,7 +16,7 @@ from jaxlm import devices, hosts, memory, threads, tuning
 from jaxlm.errors import InputError
 from jaxlm.limits import MAX_ROWS, MIN_MEMORY, check_rows
 from jaxlm.ngram import forecast, partition
-from jaxlm.ngram.device_runs import DeviceRun, on_host, trimmed
+from jaxlm.ngram.device_runs import DeviceRun, columns_on_host, on_host, trimmed
 from jaxlm.ngram.grouping import Rows, extend, group_starts, spare_rows
 from jaxlm.ngram.host_runs import REMEDY, Run, keys_of
 from jaxlm.ngram.index import capacity, work_size
@@ -88,11 +88,12 @@ class Chunks:
         """
         if self.spans:
             return total(_collected(self._own_tally(report), everywhere))
-        if (smaller := self.size * self._token_bytes // 4) < MIN_MEMORY:
-            return self._own_tally(report)
-        with devices.unless_exhausted():
-            return self._own_tally(report)
-        return replace(self, budget=smaller).tally(report)
+        chunks = self
+        while (smaller := chunks.size * chunks._token_bytes // 4) >= MIN_MEMORY:
+            with devices.unless_exhausted():
+                return chunks._own_tally(report)
+            chunks = replace(chunks, budget=smaller)
+        return chunks._own_tally(report)  # the last attempt, whose failure is the caller's
 
     def cut(self, size: int) -> Iterator[Int[np.ndarray, " _ids"]]:
         """This process's chunks. Each has `size` tokens, the one before, and some after."""
@@ -196,7 +197,7 @@ def _run(rows: Rows, size: int, heads: Array | None) -> Run | DeviceRun:
     """A copy of the real rows. The contexts of bigrams become ids, by `heads`."""
     if tuning.current().merges_on_device:
         return trimmed(rows, size, heads)
-    contexts, tokens, counts = DeviceRun(rows, size).columns()
+    contexts, tokens, counts = columns_on_host(rows, size)
     if heads is not None:
         contexts = to_host(heads).take(contexts)
     return Run(keys_of(contexts, tokens), counts.copy())

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any
 
 import jax
@@ -56,8 +55,9 @@ def count(
             return counts
         memory = max(planned_bytes(len(stream), alphabet.size, order) // 4, MIN_MEMORY)
     chunks = Chunks(to_host(stream), alphabet, order, memory, mesh)
-    chunks.check_size(MODEL_BYTES)
-    return counts_of(chunks.tally(report), alphabet)
+    with jax.set_mesh(None):  # one that the caller has set would clash with work on one device
+        chunks.check_size(MODEL_BYTES)
+        return counts_of(chunks.tally(report), alphabet)
 
 
 def count_padded(stream: Ids, alphabet: Alphabet, order: int) -> Counts:
@@ -159,7 +159,7 @@ def _linked(
     linked. The `sizes` start with that of the order below. `top` says that no order follows.
     """
     linked = [
-        link(rows.resized(size), below, vocabulary, top and rows is orders[-1])
-        for rows, (below, size) in zip(orders, pairwise(sizes), strict=True)
+        link(rows.resized(sizes[n]), sizes[n - 1], vocabulary, top and n == len(orders))
+        for n, rows in enumerate(orders, 1)
     ]
     return None if stream is None else histogram(stream, vocabulary), linked

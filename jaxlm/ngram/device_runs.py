@@ -30,10 +30,16 @@ class DeviceRun(NamedTuple):
 
     rows: Rows
     size: int
+    # The sum of the counts, which is below 2**31.
+    total: int
 
     def columns(self) -> tuple[np.ndarray, ...]:
-        """The contexts, tokens and counts, on the host."""
-        return tuple(column[: self.size] for column in tree_to_host(self.rows[:3]))
+        return columns_on_host(self.rows, self.size)
+
+
+def columns_on_host(rows: Rows, size: int) -> tuple[np.ndarray, ...]:
+    """The contexts, tokens and counts of the `size` real rows."""
+    return tuple(column[:size] for column in tree_to_host(rows[:3]))
 
 
 def on_host(run: Run | DeviceRun) -> Run:
@@ -55,13 +61,19 @@ def on_device(run: Run | DeviceRun) -> Rows:
 
 def trimmed(rows: Rows, size: int, contexts: Array | None = None) -> DeviceRun:
     """A copy of the `size` real rows with little padding, and with renumbered `contexts`."""
-    return DeviceRun(_trim(rows, contexts, work_size(size)), size)
+    rows, total = _trim(rows, contexts, work_size(size))
+    return DeviceRun(rows, size, int(total))
 
 
 def can_merge(runs: Sequence[Run | DeviceRun]) -> bool:
+    """Whether the device should merge them, has the memory, and can add their counts in 32 bits."""
     rows = sum(work_size(run.size) for run in runs)
-    wanted = tuning.current().merges_on_device and rows <= MAX_ROWS
-    return wanted and rows * MERGE_BYTES <= devices.free_memory()
+    return (
+        tuning.current().merges_on_device
+        and rows <= MAX_ROWS
+        and rows * MERGE_BYTES <= devices.free_memory()
+        and sum(run.total for run in runs) < 2**31
+    )
 
 
 def merge(
@@ -73,7 +85,7 @@ def merge(
     tables, table = [_table(rows) for rows in contexts], None if ids is None else _table(ids)
     rows, size, moved = _merge([on_device(run) for run in runs], tables, table)
     check_rows(int(size))
-    return jax.block_until_ready(trimmed(rows, int(size))), moved
+    return trimmed(rows, int(size)), moved
 
 
 def _table(numbers: Array | np.ndarray) -> Array:
@@ -88,13 +100,12 @@ def _here(array: Array) -> Array:
 
 
 @jax.jit(static_argnums=2)
-def _trim(rows: Rows, contexts: Array | None, size: int) -> Rows:
+def _trim(rows: Rows, contexts: Array | None, size: int) -> tuple[Rows, Array]:
     rows = rows.resized(size)
-    if contexts is None:
-        return rows
-    return rows._replace(
-        contexts=jnp.where(rows.counts > 0, take(contexts, rows.contexts), MISSING)
-    )
+    if contexts is not None:
+        renumbered = jnp.where(rows.counts > 0, take(contexts, rows.contexts), MISSING)
+        rows = rows._replace(contexts=renumbered)
+    return rows, rows.counts.sum()
 
 
 @jax.jit

@@ -33,6 +33,10 @@ class Run(NamedTuple):
     def size(self) -> int:
         return len(self.keys)
 
+    @property
+    def total(self) -> int:
+        return int(self.counts.sum(dtype=np.int64))
+
     def columns(self) -> tuple[Rows, Rows, Rows]:
         """The contexts, tokens and counts."""
         return self.contexts.copy(), self.tokens, self.counts
@@ -59,7 +63,7 @@ def relabel(run: Run, contexts: Rows, ids: Rows) -> tuple[Run, Rows]:
     """The run with new numbers for its contexts and tokens, and the new row of each old one."""
     memory.require(48 * run.size, f"renumbering {run.size:,} n-grams", REMEDY)
     keys = keys_of(contexts.take(run.contexts), ids.take(run.tokens))
-    run, rows = _summed(keys, run.counts.astype(np.int64), np.argsort(keys))
+    run, rows = _distinct(keys, run.counts.astype(np.int64), np.argsort(keys))
     return run._replace(counts=run.counts.astype(_type_for(run.counts.max(initial=0)))), rows
 
 
@@ -81,7 +85,7 @@ def merge(runs: list[Run], contexts: list[Rows]) -> tuple[Run, list[Rows]]:
         renumbered = (rows.take(one.contexts) for rows, one in zip(contexts, pieces, strict=True))
         np.concatenate([*renumbered], out=Run(keys, counts).contexts)
         # A stable sort finds the sorted pieces, and merges them in linear time.
-        return parts, *_summed(keys, counts, np.argsort(keys, kind="stable"))
+        return parts, *_distinct(keys, counts, np.argsort(keys, kind="stable"))
 
     for parts, run, rows in threads.streamed(block, _blocks(runs, contexts)):
         check_rows(stop := size + len(run.keys))
@@ -105,7 +109,7 @@ def _blocks(runs: list[Run], contexts: list[Rows]) -> Iterator[list[slice]]:
         yield [*map(slice, starts, stops)]
 
 
-def _summed(keys: Keys, counts: Rows, order: Rows) -> tuple[Run, Rows]:
+def _distinct(keys: Keys, counts: Rows, order: Rows) -> tuple[Run, Rows]:
     """The distinct keys with their sums, and the row that each key went to. `order` sorts them."""
     keys = keys.take(order)
     closes = np.ones(len(keys), bool)

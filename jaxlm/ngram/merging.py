@@ -37,7 +37,8 @@ def merge(counts: Any, *others: Any) -> Counts:
                 f"Counts of order {counts.order} over {counts.alphabet} cannot merge with those of "
                 f"order {each.order} over {each.alphabet}; count with one tokenizer and one order."
             )
-    return counts_of(total(map(tally_of, (counts, *others))), counts.alphabet)
+    with jax.set_mesh(None):  # one that the caller has set would clash with work on one device
+        return counts_of(total(map(tally_of, (counts, *others))), counts.alphabet)
 
 
 def tally_of(counts: Counts) -> Tally:
@@ -58,34 +59,44 @@ def counts_of(tally: Tally, alphabet: Alphabet) -> Counts:
     left with the host's CPU.
     """
     rows, wide = sum(tally.sizes), tally.unigrams.sum() >= 2**31
-    size, work = rows * (MODEL_BYTES + 16 * bool(wide)), f"a model of {rows:,} n-grams"
-    carries = _split_off_carries(tally) if wide else []
-    tuned, home = tuning.current(), devices.current()
-    with contextlib.ExitStack() as stack:
-        orders = None
-        if tuned.merges_on_device and size <= devices.free_memory() + _held(tally, DeviceRun):
-            with devices.unless_exhausted():
-                orders = _link_on_device(tally, alphabet)
-        if orders is None:
-            tally.move_to_host()
-            if not tuned.host_memory:
-                with contextlib.suppress(InputError):  # JAX was told to leave the CPU alone
-                    home = devices.find("cpu")
-                stack.enter_context(jax.default_device(home))
-            held = _held(tally, Run) if tuning.current().host_memory else 0
-            memory.require(size, work, REMEDY, devices.free_memory() + held)
-            orders = [*_link_on_host(tally, alphabet)]
-        counts = assemble(
-            to_device(_remainders(tally.unigrams), alphabet.size, 0), orders, alphabet
-        )
-        if wide:
-            levels = (
-                level._replace(carries=to_device(own, len(level.counts), 0))
-                for level, own in zip(counts._levels, carries, strict=True)
-            )
-            counts = replace(counts, _levels=tuple(levels))
-    memory.release()
+    size = rows * (MODEL_BYTES + 16 * bool(wide))
+    carries = _split_off_carries(tally) if wide else None
+    if tuning.current().merges_on_device and size <= devices.free_memory() + _held(
+        tally, DeviceRun
+    ):
+        with devices.unless_exhausted():
+            return _assembled(tally, _link_on_device(tally, alphabet), carries, alphabet)
+    tally.move_to_host()
+    with jax.default_device(home := _beside_host()):
+        held = _held(tally, Run) if tuning.current().host_memory else 0
+        memory.require(size, f"a model of {rows:,} n-grams", REMEDY, devices.free_memory() + held)
+        counts = _assembled(tally, [*_link_on_host(tally, alphabet)], carries, alphabet)
     return counts if home == devices.current() else jax.device_put(counts, home)
+
+
+def _beside_host() -> jax.Device:
+    """The device for counts that the host indexes: the CPU, if JAX may use it."""
+    if not tuning.current().host_memory:
+        with contextlib.suppress(InputError):
+            return devices.find("cpu")
+    return devices.current()
+
+
+def _assembled(
+    tally: Tally, orders: list[Linked], carries: list[np.ndarray] | None, alphabet: Alphabet
+) -> Counts:
+    """The tally is emptied only now, when nothing more can fail for lack of memory."""
+    counts = assemble(to_device(_remainders(tally.unigrams), alphabet.size, 0), orders, alphabet)
+    if carries is not None:
+        levels = (
+            level._replace(carries=to_device(own, len(level.counts), 0))
+            for level, own in zip(counts._levels, carries, strict=True)
+        )
+        counts = replace(counts, _levels=tuple(levels))
+    jax.block_until_ready(counts)
+    tally.runs.clear()
+    memory.release()
+    return counts
 
 
 def _held(tally: Tally, kind: type) -> int:
@@ -94,14 +105,12 @@ def _held(tally: Tally, kind: type) -> int:
 
 
 def _link_on_device(tally: Tally, alphabet: Alphabet) -> list[Linked]:
-    """The tally is left whole until the last order has succeeded."""
+    """This leaves the tally whole, for the host to take over if the device runs out of memory."""
     orders: list[Linked] = []
     for n, run in enumerate(tally.runs, 1):
         rows, below = device_runs.on_device(run), orders[-1] if orders else None
         top = n == len(tally.runs)
         orders.append(_link(rows, below, capacity(run.size), alphabet.size, top))
-    jax.block_until_ready(orders)
-    tally.runs.clear()
     return orders
 
 

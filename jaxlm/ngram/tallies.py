@@ -20,7 +20,9 @@ TALLY_BYTES = 28
 
 
 class Tally(NamedTuple):
-    """The count of each id, and a run for each order from 2 up."""
+    """The count of each id, and a run for each order from 2 up. The unigrams of a corpus in chunks
+    are counted apart, so those of a chunk's own tally are zeros.
+    """
 
     unigrams: Int[np.ndarray, " vocabulary"]
     runs: list[Run | DeviceRun]
@@ -82,18 +84,17 @@ def _summed(tallies: Sequence[Tally], unigrams: np.ndarray, ids: np.ndarray | No
     """Merge order by order. Each order's new rows are the contexts of the next."""
     first = np.arange(len(unigrams), dtype=np.int32) if ids is None else ids
     result, moved = Tally(unigrams, []), [first] * len(tallies)
-    narrow = unigrams.max() < 2**31  # no n-gram is more common than its last token
     while tallies[0].runs:
-        run, moved = _order([tally.runs.pop(0) for tally in tallies], moved, ids, narrow)
+        run, moved = _order([tally.runs.pop(0) for tally in tallies], moved, ids)
         result.runs.append(run)
         memory.release()
     return result
 
 
 def _order(
-    runs: list[Run | DeviceRun], contexts: list[Any], ids: np.ndarray | None, narrow: Any
+    runs: list[Run | DeviceRun], contexts: list[Any], ids: np.ndarray | None
 ) -> tuple[Run | DeviceRun, list[Any]]:
-    if narrow and device_runs.can_merge(runs):
+    if device_runs.can_merge(runs):
         with devices.unless_exhausted():
             return device_runs.merge(runs, contexts, ids)
     held, contexts = [on_host(run) for run in runs], [to_host(rows) for rows in contexts]

@@ -20,6 +20,12 @@ Arrays = dict[str, np.ndarray]
 
 # The disk starts on an array of this size while the next one is being written.
 _FLUSH_BYTES = 1 << 24
+# The names that safetensors gives to NumPy's types.
+_DTYPES = {"bool": "BOOL", "bfloat16": "BF16"} | {
+    f"{kind}{bits}": f"{kind[0].upper()}{bits}"
+    for kind in ("float", "int", "uint")
+    for bits in (8, 16, 32, 64)
+}
 
 
 class Envelope(NamedTuple):
@@ -122,8 +128,7 @@ def _table_of_contents(metadata: dict[str, str], arrays: Arrays) -> bytes:
     stop = 0
     for name, array in arrays.items():
         start, stop = stop, stop + array.nbytes
-        kind = "BF" if array.dtype.name == "bfloat16" else array.dtype.kind.upper()
-        dtype = f"{kind}{8 * array.itemsize}"
+        dtype = _DTYPES[array.dtype.name]
         table[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": (start, stop)}
     text = json.dumps(table, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

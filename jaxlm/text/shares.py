@@ -31,8 +31,8 @@ class Share:
     """A run of the files under `paths`. The runs of all processes, in order, are the corpus.
 
     `memory` is a budget in bytes. What does not fit goes to the disk of the path `beside`.
-    After each batch, `expect` hears how long the whole stream will probably be. The other arguments
-    are those of `read_text`.
+    After each batch of plain text, `expect` hears how long the whole stream will probably be. The
+    other arguments are those of `read_text`.
     """
 
     def __init__(
@@ -124,8 +124,8 @@ class Share:
     def note_length(self, batch: list[Document], length: int) -> None:
         """How long the stream is after this batch. The rest of the files should be like these."""
         self._bytes_read += sum(len(document.data) for document in batch)
-        if self._expect:
-            self._expect(int(length * max(self._bytes_in_all / max(self._bytes_read, 1), 1)))
+        if self._expect and self._bytes_in_all:
+            self._expect(length * self._bytes_in_all // max(self._bytes_read, 1))
 
     def finish(self) -> list[int]:
         """Give the warnings and errors of the whole corpus.
@@ -151,7 +151,11 @@ class Share:
 
     @cached_property
     def _bytes_in_all(self) -> int:
-        return sum(map(size_of, self._paths))
+        """Of the text, or 0 if that is unknown, as for a pipe or, judging by the first file, for
+        compressed files and tables.
+        """
+        plain = all(map(self._is_regular, range(len(self._paths)))) and self._can_cut(0)
+        return sum(map(size_of, self._paths)) if plain else 0
 
     def _note_kind(self, document: Document) -> None:
         self._names["texts" if document.ids is None else "arrays"][document.name] = None

@@ -1,5 +1,6 @@
 """How many programs a 5-gram compiles, and when. Each one costs more than the work that it does."""
 
+import gzip
 import os
 import subprocess
 import sys
@@ -10,6 +11,8 @@ import jax
 import pytest
 
 from jaxlm.text import spooling
+from jaxlm.text.normalization import Normalizer
+from jaxlm.text.shares import Share
 from tests.cli.running import run
 
 
@@ -52,3 +55,14 @@ def test_the_sorts_are_compiled_once_while_the_text_is_read(monkeypatch):
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
     assert (names.count("jit(group_unigrams)"), names.count("jit(extend)")) == (1, 1)
+
+
+@pytest.mark.parametrize(("name", "estimates"), [("long", True), ("long.gz", False)])
+def test_only_plain_text_gives_estimates_of_its_length(name, estimates):
+    Path("long").write_bytes(text := b"a b c\n" * 20_000)
+    Path("long.gz").write_bytes(gzip.compress(text))
+    heard = []
+    share = Share([name], beside="out", memory=1 << 18, expect=heard.append)
+    spooling.tokenize_share(share, "word", Normalizer(), 1, None, True)
+    assert (len(heard) > 3) == estimates
+    assert heard == pytest.approx([80_000] * len(heard), rel=0.01)

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import re
+import weakref
 
 import jax
 import numpy as np
@@ -134,6 +135,44 @@ def test_the_host_takes_over_what_the_device_cannot_merge_or_index(monkeypatch, 
     monkeypatch.setattr(merging, "_link", link := failing(merging._link, {1}))
     assert_same(ngram.count(ZIPF, WORDS, 4, memory=SMALL), whole)
     assert (merge.failed, link.failed) == ([0, 4], [1])
+
+
+def test_the_failed_attempt_frees_its_memory_before_the_next(monkeypatch):
+    attempts, rows = [], []
+
+    def link(stream, orders, *_, **__):
+        rows.extend(weakref.ref(each.counts) for each in orders)
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    def start_chunks(*arguments):
+        attempts.append([row() is None for row in rows])
+        return chunks.Chunks(*arguments)
+
+    monkeypatch.setattr(counting, "_linked", link)
+    monkeypatch.setattr(counting, "Chunks", start_chunks)
+    ngram.count(ZIPF, WORDS, 4)
+    assert attempts == [[True] * 3]
+
+
+def test_chunks_add_up_past_32_bits(monkeypatch):
+    """Each chunk stands for one that is 2**22 times as long."""
+    extend = chunks.extend
+
+    def magnified(*arguments):
+        groups, rows, size = extend(*arguments)
+        return groups, rows._replace(counts=rows.counts << 22), size
+
+    monkeypatch.setattr(chunks, "extend", magnified)
+    tally = chunks.Chunks(np.full(3000, 7, np.int32), WORDS, 3, SMALL, None).tally(None)
+    assert (spelt(tally)[7, 7], spelt(tally)[7, 7, 7]) == (2999 << 22, 2998 << 22)
+
+
+def test_chunks_and_merges_under_the_callers_mesh(mesh):
+    whole = ngram.count(ZIPF, WORDS, 4)
+    twice = ngram.merge(whole, whole)
+    with jax.set_mesh(mesh):
+        found = ngram.count(ZIPF, WORDS, 4, memory=SMALL), ngram.merge(whole, whole)
+    assert_same(found, (whole, twice))
 
 
 def test_counts_are_the_references():
