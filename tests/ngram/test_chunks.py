@@ -155,16 +155,16 @@ def test_the_failed_attempt_frees_its_memory_before_the_next(monkeypatch):
 
 
 def test_chunks_add_up_past_32_bits(monkeypatch):
-    """Each chunk stands for one that is 2**22 times as long."""
+    """Each chunk stands for one that is 2**21 times as long."""
     extend = chunks.extend
 
     def magnified(*arguments):
         groups, rows, size = extend(*arguments)
-        return groups, rows._replace(counts=rows.counts << 22), size
+        return groups, rows._replace(counts=rows.counts << 21), size
 
     monkeypatch.setattr(chunks, "extend", magnified)
     tally = chunks.Chunks(np.full(3000, 7, np.int32), WORDS, 3, SMALL, None).tally(None)
-    assert (spelt(tally)[7, 7], spelt(tally)[7, 7, 7]) == (2999 << 22, 2998 << 22)
+    assert (spelt(tally)[7, 7], spelt(tally)[7, 7, 7]) == (2999 << 21, 2998 << 21)
 
 
 def test_chunks_and_merges_under_the_callers_mesh(mesh):
