@@ -62,6 +62,7 @@ def tune():
 def on_cpu(monkeypatch):
     """For what only a CPU promises, in this process and in those that it starts."""
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    monkeypatch.delenv("JAXLM_TUNING", raising=False)
     with contextlib.ExitStack() as stack:
         if jax.default_backend() != "cpu":
             stack.enter_context(jax.default_device(jax.devices("cpu")[0]))

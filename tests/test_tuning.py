@@ -13,7 +13,6 @@ from jaxlm.ngram import sums
 
 
 def test_the_device_the_variable_and_the_context_choose_in_turn(on_cpu, monkeypatch):
-    monkeypatch.delenv("JAXLM_TUNING", raising=False)
     assert tuning.current() is tuning.CPU
     monkeypatch.setenv("JAXLM_TUNING", "gpu")
     assert tuning.current() is tuning.H100

@@ -126,10 +126,9 @@ def _at_once(stream: Array | np.ndarray, alphabet: Alphabet, order: int) -> Coun
         padded = jnp.pad(stream, (1, slots - len(stream) - 1), constant_values=PAD)
     if _waits(slots, order):
         found = [*_orders(padded, alphabet.boundary, order, reuse=False)]
+        waiting = [rows for rows, _ in found]
         sizes = alphabet.size, *(capacity(int(size)) for _, size in found)
-        unigrams, orders = _linked(
-            padded, [rows for rows, _ in found], sizes, alphabet.size, top=True
-        )
+        unigrams, orders = _linked(padded, waiting, sizes, alphabet.size, top=True)
         return assemble(unigrams, orders, alphabet)
     unigrams, orders, below = histogram(padded, alphabet.size), [], alphabet.size
     for n, (rows, size) in enumerate(_orders(padded, alphabet.boundary, order, reuse=True), 2):

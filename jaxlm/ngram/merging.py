@@ -61,20 +61,19 @@ def counts_of(tally: Tally, alphabet: Alphabet) -> Counts:
     rows, wide = sum(tally.sizes), tally.unigrams.sum() >= 2**31
     size = rows * (MODEL_BYTES + 16 * bool(wide))
     carries = _split_off_carries(tally) if wide else None
-    if tuning.current().merges_on_device and size <= devices.free_memory() + _held(
-        tally, DeviceRun
-    ):
+    fits = size <= devices.free_memory() + _held(tally, DeviceRun)
+    if tuning.current().merges_on_device and fits:
         with devices.unless_exhausted():
             return _assembled(tally, _link_on_device(tally, alphabet), carries, alphabet)
     tally.move_to_host()
-    with jax.default_device(home := _beside_host()):
+    with jax.default_device(home := _home_of_large_counts()):
         held = _held(tally, Run) if tuning.current().host_memory else 0
         memory.require(size, f"a model of {rows:,} n-grams", REMEDY, devices.free_memory() + held)
         counts = _assembled(tally, [*_link_on_host(tally, alphabet)], carries, alphabet)
     return counts if home == devices.current() else jax.device_put(counts, home)
 
 
-def _beside_host() -> jax.Device:
+def _home_of_large_counts() -> jax.Device:
     """The device for counts that the host indexes: the CPU, if JAX may use it."""
     if not tuning.current().host_memory:
         with contextlib.suppress(InputError):
@@ -100,7 +99,7 @@ def _assembled(
 
 
 def _held(tally: Tally, kind: type) -> int:
-    """The bytes of the runs of one kind, which linking frees."""
+    """The bytes of the runs of one kind, which are free again before smoothing."""
     return sum(12 * run.size for run in tally.runs if isinstance(run, kind))
 
 

@@ -14,7 +14,7 @@ import pytest
 from benchmarks import results, studies
 from benchmarks.report import page
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("on_cpu")]
 
 ROOT = Path(__file__).parent.parent.parent
 WORKS = {

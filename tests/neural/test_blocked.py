@@ -51,6 +51,7 @@ def test_blocks_give_the_same_loss_and_gradient(name, monkeypatch):
         (partial(neural.log_linear, Alphabet(8192), context=1), 1 << 17, False),
     ],
 )
+@pytest.mark.usefixtures("on_cpu")
 def test_a_step_holds_a_small_part_of_the_logits(make, size, shared, mesh, monkeypatch):
     model, row = jax.eval_shape(make), meshes.flat(mesh) if shared else None
     recipe = neural.Recipe(batch_size=size, optimizer="sgd", weight_decay=None)
@@ -64,6 +65,7 @@ def test_a_step_holds_a_small_part_of_the_logits(make, size, shared, mesh, monke
     assert plan(model, size, recipe)
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_held_out_text_is_scored_in_smaller_batches():
     score = partial(steps.stream_loss, batch_size=4096)
     assert working_bytes(score, jax.eval_shape(make_mlp), ids(10_000)) < 4 * 4096 * WORDS.size / 32

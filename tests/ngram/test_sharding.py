@@ -69,6 +69,7 @@ def test_high_products_are_exact_on_a_mesh(mesh):
         np.testing.assert_array_equal(jax.jit(mulhi)(x, y), x.astype(np.uint64) * y >> 32)
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_no_device_holds_a_whole_table(sharded):
     """Compiled for tables of a million rows, every array is at most one device's share."""
     rows, share = 1 << 20, 1 << 18
