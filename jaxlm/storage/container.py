@@ -4,11 +4,11 @@ import contextlib
 import json
 import os
 from collections.abc import Collection, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
+import safetensors.numpy
 import xxhash
 
 from jaxlm import memory
@@ -17,15 +17,6 @@ from jaxlm.storage.atomic import PathLike, replacing
 
 Header = dict[str, Any]
 Arrays = dict[str, np.ndarray]
-
-# The disk starts on an array of this size while the next one is being written.
-_FLUSH_BYTES = 1 << 24
-# The names that safetensors gives to NumPy's types.
-_DTYPES = {"bool": "BOOL", "bfloat16": "BF16"} | {
-    f"{kind}{bits}": f"{kind[0].upper()}{bits}"
-    for kind in ("float", "int", "uint")
-    for bits in (8, 16, 32, 64)
-}
 
 
 class Envelope(NamedTuple):
@@ -43,26 +34,12 @@ def write(path: PathLike, header: Header, arrays: Arrays, envelope: Envelope = M
     # The checksum covers the header as a reader will parse it. JSON has no infinity.
     text = json.dumps({**header, "version": envelope.version}, default=_plain)
     header = json.loads(text, parse_constant=lambda _: None)
-    # As safetensors orders them, which aligns every array.
-    names = sorted(arrays, key=lambda name: (-arrays[name].itemsize, arrays[name].dtype.kind, name))
-
-    def start(checksum: str) -> bytes:
-        text = json.dumps({**header, "checksum": checksum})
-        return _table_of_contents({envelope.key: text}, {name: arrays[name] for name in names})
-
-    # The library's writer would leave the checksum, the copy and the disk to take turns. On a GPU
-    # those three are most of the time that it takes to build a large model.
-    with replacing(path) as scratch, scratch.open("wb") as file, ThreadPoolExecutor(2) as pool:
-        checksum, flushes = pool.submit(_checksum, header, arrays), []
-        file.seek(len(start(xxhash.xxh3_128().hexdigest())))
-        for name in names:
-            file.write(_bytes(arrays[name]))
-            if arrays[name].nbytes > _FLUSH_BYTES:
-                flushes.append(pool.submit(os.fsync, file.fileno()))
-        file.seek(0)
-        file.write(start(checksum.result()))
-        for flush in flushes:  # the system reports a failure only once
-            flush.result()
+    text = json.dumps({**header, "checksum": _checksum(header, arrays)})
+    with replacing(path) as scratch:
+        try:
+            safetensors.numpy.save_file(arrays, scratch, {envelope.key: text})
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from None
 
 
 def read(path: PathLike, envelope: Envelope = MODEL) -> tuple[Header, Arrays]:
@@ -122,23 +99,6 @@ def _opened(path: PathLike, envelope: Envelope) -> Iterator[tuple[Header, Any]]:
         raise damaged(path, "it is cut short, or its header is broken") from None
 
 
-def _table_of_contents(metadata: dict[str, str], arrays: Arrays) -> bytes:
-    """The start of a safetensors file whose arrays follow in this order."""
-    table: Header = {"__metadata__": metadata}
-    stop = 0
-    for name, array in arrays.items():
-        start, stop = stop, stop + array.nbytes
-        dtype = _DTYPES[array.dtype.name]
-        table[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": (start, stop)}
-    text = json.dumps(table, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
-
-
-def _bytes(array: np.ndarray) -> memoryview:
-    return array.reshape(-1).view(np.uint8).data
-
-
 def _plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
@@ -150,5 +110,5 @@ def _checksum(header: Header, arrays: Arrays) -> str:
     layout = [(name, arrays[name].dtype.name, arrays[name].shape) for name in names]
     digest = xxhash.xxh3_128(json.dumps([header, layout], sort_keys=True).encode())
     for name in names:
-        digest.update(_bytes(arrays[name]))
+        digest.update(arrays[name].reshape(-1).view(np.uint8).data)
     return digest.hexdigest()

@@ -112,31 +112,15 @@ def test_a_newer_file(path, name, part, change):
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, OSError(28, "No space left on device")])
 def test_a_failed_save_keeps_the_old_model(path, failure, monkeypatch):
-    def fail(descriptor):
-        """Only the first flush fails, as the system reports an error once."""
-        if not failed:
-            failed.append(descriptor)
-            raise failure
+    def fail(arrays, scratch, metadata):
+        scratch.write_bytes(b"half")
+        raise failure
 
-    before, failed = path.read_bytes(), []
-    monkeypatch.setattr(container, "_FLUSH_BYTES", 0)
-    monkeypatch.setattr(os, "fsync", fail)
+    before = path.read_bytes()
+    monkeypatch.setattr(safetensors.numpy, "save_file", fail)
     with pytest.raises((KeyboardInterrupt, jaxlm.InputError)):
         jaxlm.TextModel(build("mle"), TOKENIZER).save(path)
     assert (path.read_bytes(), os.listdir(path.parent)) == (before, ["model"])
-
-
-def test_the_file_is_what_safetensors_would_write(path):
-    arrays = {"b": np.ones((2, 3), np.float32), "a": np.arange(3, dtype=np.uint8)}
-    arrays |= {
-        "c": np.arange(5),
-        "empty": np.zeros(0, np.float32),
-        "ab": np.int32([1, 2]),
-        "d": np.ones(3, "bfloat16"),
-    }
-    container.write(path, {"notes": "é"}, arrays)
-    with safetensors.safe_open(path, "numpy") as file:
-        assert path.read_bytes() == safetensors.numpy.save(arrays, file.metadata())
 
 
 def test_links_and_permissions_are_kept(path):
