@@ -100,6 +100,7 @@ def train_ngram(
             text_model = _smoothed(counts, data, smoothing, smoother, thresholds)
             del counts
             show("saving", 0, 1)
+            # On the host, describing the model reads its sizes without compiling a program.
             text_model = replace(text_model, model=tree_to_host(text_model.model))
             models.save(text_model, out, tokens)
     print_record(models.describe(text_model, out) | {"device": device_name}, as_json)

@@ -3,7 +3,6 @@
 import math
 import os
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -11,8 +10,9 @@ from pathlib import Path
 import pytest
 
 import jaxlm
-from jaxlm.neural import checkpoints, epochs
+from jaxlm.neural import checkpoints
 from tests.cli.running import run
+from tests.cli.test_resuming import interrupted
 
 pytestmark = pytest.mark.slow
 
@@ -43,20 +43,11 @@ def test_an_ngram_model_is_trained_scored_and_sampled():
     assert len({*samples}) > 10
 
 
-def test_a_network_resumes_from_its_checkpoint(monkeypatch, request):
+def test_a_network_resumes_from_its_checkpoint():
     train = "train mlp train.txt --unit char --epochs 3 --device cpu"
     resumable = f"{train} --out resumed.jaxlm --checkpoint saved"
     succeed(f"{train} --out unbroken.jaxlm")
-
-    def interrupt(*arguments, record=epochs.record):
-        signal.raise_signal(signal.SIGINT)
-        return record(*arguments)
-
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
-    with monkeypatch.context() as patch:
-        patch.setattr(epochs, "record", interrupt)
-        stopped = run(*resumable.split())
+    stopped = interrupted(*resumable.split())
     assert stopped.status == 130, stopped.err
     assert checkpoints.last_step("saved")
 

@@ -3,6 +3,7 @@ import re
 import signal
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -15,7 +16,22 @@ pytestmark = pytest.mark.slow
 TRAIN = "train", "loglinear", "text", "--epochs", "30", "--device", "cpu"
 
 
-def test_a_run_that_is_killed_and_interrupted_ends_as_an_unbroken_one(monkeypatch, request):
+def interrupted(*command):
+    """Run a command that gets Ctrl-C as its first epoch ends."""
+
+    def record(*arguments, real=epochs.record):
+        signal.raise_signal(signal.SIGINT)
+        return real(*arguments)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with mock.patch.object(epochs, "record", record):
+            return run(*command)
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def test_a_run_that_is_killed_and_interrupted_ends_as_an_unbroken_one(monkeypatch):
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     assert run(*TRAIN, "--out", "unbroken").status == 0
     command = [*TRAIN, "--out", "new", "--checkpoint", "saved"]
@@ -28,15 +44,7 @@ def test_a_run_that_is_killed_and_interrupted_ends_as_an_unbroken_one(monkeypatc
     step = checkpoints.last_step("saved")
     assert 4 <= step < 58
 
-    def record(*arguments, real=epochs.record):
-        signal.raise_signal(signal.SIGINT)
-        return real(*arguments)
-
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
-    with monkeypatch.context() as patch:
-        patch.setattr(epochs, "record", record)
-        done = run(*command)
+    done = interrupted(*command)
     assert (done.status, os.path.exists("new")) == (130, False)
     assert f"Step {step + 2} is saved in saved; run the same command to resume." in done.err
 
