@@ -9,6 +9,8 @@ import bz2
 from collections.abc import Callable
 from functools import partial
 
+import jaxlm
+from benchmarks import typos
 from benchmarks.bench import Bench
 from benchmarks.scores import Goal, Workshop
 
@@ -30,8 +32,10 @@ _LAST_BYTES = 111_540
 
 def run(bench: Bench) -> None:
     shop = Workshop(bench)
+    reviews = [f"sst/{name}.tsv" for name in ("train", "valid", "test")]
     parts: dict[str, tuple[Callable[[Workshop], None], list[str]]] = {
-        "sentiment": (_sentiment, [f"sst/{name}.tsv" for name in ("train", "valid", "test")]),
+        "sentiment": (_sentiment, reviews),
+        "correction": (_correction, ["ptb/train.txt", *reviews]),
         "Shakespeare": (_compression, ["shakespeare.txt"]),
         "Penn Treebank": (_treebank, [f"ptb/{name}.txt" for name in ("train", "valid", "test")]),
     }
@@ -98,6 +102,22 @@ def _sentiment(shop: Workshop) -> None:
     )
     goal = Goal(66.7, 66, at_least=True)
     shop.score("sentiment", "three classes", "percent right", test, goal, made, valid=valid)
+
+
+def _correction(shop: Workshop) -> None:
+    """A trigram of 1.05 M words of news and film reviews corrects other reviews."""
+    train, valid, test = (
+        typos.sentences(shop.folder / f"sst/{name}.tsv") for name in ("train", "valid", "test")
+    )
+    (shop.folder / "reviews.txt").write_text("\n".join([*train, ""]), encoding="utf-8")
+    command = "train ngram ptb/train.txt reviews.txt --order 3 --lowercase --out prose.jaxlm"
+    made, model = shop.jaxlm(command), jaxlm.TextModel.load(shop.folder / "prose.jaxlm")
+    for name, rate, goal in (
+        ("clean words changed", typos.changed, Goal(target=0.5)),
+        ("one-edit typos fixed", typos.fixed, Goal(target=60, at_least=True)),
+    ):
+        tuned, tested = (100 * rate(model, lines) for lines in (valid, test))
+        shop.score("correction", name, "percent", tested, goal, made, valid=tuned)
 
 
 def _compression(shop: Workshop) -> None:

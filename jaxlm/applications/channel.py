@@ -1,41 +1,50 @@
 """Which word was meant, by a noisy channel.
 
 `P(meant | typed, context) ∝ P(the sentence with meant) P(typed | meant)`. A word is typed rightly
-with the probability `1 - error_rate`. An error is a slip of a letter or two, or another word.
+with the probability `1 - error_rate`. An error is a slip of a letter or two, or another word. A
+word that the model lacks may also be right, the more so the more it is spelt like the known words.
 """
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
+from jaxlm import ngram
 from jaxlm.applications.text_model import TextModel
 from jaxlm.inference import substitution
+from jaxlm.inference.scoring import score_sentences
+from jaxlm.text.corpora import tokenize
 from jaxlm.text.likeness import Spellings
 
-# The log-probability of one given edit.
-_EDIT = -4.0
-# That of one given letter of a word that the model lacks.
-_LETTER = -3.0
-# That of an error being a wholly different word.
-_OTHER_WORD = math.log(0.2)
+# The probability that an error is a wholly different word, and that a slip has a second edit.
+_OTHER_WORD, _SECOND_EDIT = 0.2, 0.1
+# An edit is one of four kinds, and a letter that it brings in is one of about this many.
+_KINDS, _LETTERS = 4, 26
+# At least this share of the words of clean text is taken to be new to the model.
+_NEW_WORDS = 0.1
+# The order of the character model that spells new words. A high order remembers whole stems.
+_SPELLING_ORDER = 7
 # How many replacements are tried for their spelling, and how many for the words before them.
 _BY_SPELLING, _BY_CONTEXT = 32, 16
 
 # What is left of a word without the punctuation around it.
-CORE = re.compile(r"[^\W_](?:.*[^\W_])?", re.DOTALL)
+_CORE = re.compile(r"[^\W_](?:.*[^\W_])?", re.DOTALL)
 
 
 class Typed(NamedTuple):
     """A word as the model reads it. If it has no `spelling`, it is left alone."""
 
     token: int
-    spelling: str | None
-    # Where the spelling had to be cut out of punctuation.
-    bare: bool = False
+    # In lower case, and without the punctuation `before` and `after` it.
+    spelling: str | None = None
+    before: str = ""
+    after: str = ""
 
 
 class Weighed(NamedTuple):
@@ -46,25 +55,43 @@ class Weighed(NamedTuple):
 
 
 class Channel:
+    """Case and the punctuation around a word are never taken for errors, so the tokens that differ
+    only in those have one spelling.
+    """
+
     def __init__(self, text_model: TextModel, error_rate: float) -> None:
         self._model, self._alphabet = text_model.model, text_model.model.alphabet
         self._normal = text_model.tokenizer._normalizer.apply_to_str
         self._odds = math.log(error_rate / (1 - error_rate))
         self.names = text_model.tokenizer.tokens(np.arange(self._alphabet.size))
         self._ids = {name: token for token, name in enumerate(self.names)}
-        self._offered = np.array([_is_word(name) for name in self.names])
-        spellings = Spellings([name if _is_word(name) else "" for name in self.names])
-        self._near, self.read = cache(spellings.near), cache(self._read)
+        self._spellings = [_spelling(name) for name in self.names]
+        # The first token of each spelling, which is the commonest if the ids go by count.
+        self._spelt: dict[str, int] = {}
+        for token, spelling in enumerate(self._spellings):
+            if spelling is not None:
+                self._spelt.setdefault(spelling, token)
+        self._known = list(self._spelt)
+        self._near, self.read = cache(Spellings(self._known or [""]).near), cache(self._read)
 
     def weigh(self, words: list[Typed]) -> Iterator[tuple[int, Weighed]]:
         """The place of each word of some sentences that is unknown, or more likely wrong."""
-        model, unknown = self._model, self._alphabet.unknown
+        model = self._model
         stream = np.array([word.token for word in words], np.int32)
         places = np.flatnonzero([word.spelling is not None for word in words])
         rows, tokens = substitution.windows(model, stream)[places], stream[places]
         typed = substitution.fit(model, rows, tokens)
-        common = substitution.background(model, tokens)
-        low = (tokens == unknown) | (typed[:, 0] < -math.log(self._alphabet.size))
+        usual = substitution.background(model, tokens)
+        # A tenth is uniform, since a model of a small corpus allows next to nothing in any place.
+        common = np.log(0.9 * np.exp(usual) + 0.1 / self._alphabet.size)
+        if (unknown := tokens == self._alphabet.unknown).any():
+            # <unk> stands for all new words, and a model that never met one expects too few.
+            rate = np.maximum(usual[unknown], math.log(_NEW_WORDS))
+            spelt = self._spell([words[place].spelling or "" for place in places[unknown]])
+            typed[unknown, 0] = np.minimum(typed[unknown, 0] + rate - usual[unknown], 0) + spelt
+            common[unknown] = rate + spelt
+
+        low = unknown | (typed[:, 0] < -math.log(self._alphabet.size))
         guesses = iter(substitution.likeliest(model, rows[low], _BY_CONTEXT).tolist())
         options = [
             self._options(words[place], next(guesses) if is_low else [], frequency)
@@ -76,39 +103,76 @@ class Channel:
         gains += np.array([odds for some in options for odds in some.values()])
         odds = np.exp(gains - typed.sum(axis=1)[owners] + self._odds)
         totals = np.bincount(owners, odds, len(places))
-        for n in np.flatnonzero((totals > 1) | (tokens == unknown)):
+        for n in np.flatnonzero((totals > 1) | unknown):
             span = slice(*np.searchsorted(owners, [n, n + 1]))
             meant = dict(zip(options[n], (odds[span] / (1 + totals[n])).tolist(), strict=True))
             yield int(places[n]), Weighed(float(totals[n]), meant)
 
     def _options(self, word: Typed, guesses: list[int], frequency: float) -> dict[int, float]:
-        """`log P(typed | meant, an error)` for each replacement. `<unk>` stands for all unknown
-        words, so the typed one has only a share of it, by which this is divided.
-        """
+        """`log P(typed | meant, an error)` for each replacement."""
         assert word.spelling is not None
-        unknown, size = word.token == self._alphabet.unknown, len(word.spelling)
-        share = _LETTER * (size + 1) * unknown
-        other = _OTHER_WORD + frequency
-        options = {token: other for token in guesses if self._offered[token]}
-        near = self._near(word.spelling, 2 if unknown and size + word.bare > 3 else 1)
-        for token, edits in list(near.items())[:_BY_SPELLING]:
-            slip = _EDIT * max(edits, 1) - share
-            options[token] = math.log(math.exp(slip) + math.exp(other))
-        options.pop(word.token, None)
+        other = math.log(_OTHER_WORD) + frequency
+        options = {
+            token: other for token in guesses if self._spellings[token] not in (None, word.spelling)
+        }
+        unknown = word.token == self._alphabet.unknown
+        near = self._near(word.spelling, 2 if unknown and len(word.spelling) > 3 else 1)
+        for place, edits in list(near.items())[:_BY_SPELLING]:
+            if edits:
+                slip = _slip(word.spelling, meant := self._known[place], edits)
+                options[self._token(word._replace(spelling=meant))] = np.logaddexp(slip, other)
         return options
 
     def _read(self, word: str) -> Typed:
-        """An unknown word may be a known one with punctuation around it."""
         name, unknown = self._normal(word), self._alphabet.unknown
         assert unknown is not None
-        core = CORE.search(name)
-        if name in self._ids or core is None:
-            return Typed(self._ids.get(name, unknown), name if _is_word(name) else None)
-        spelling = core[0] if _is_word(core[0]) else None
-        return Typed(self._ids.get(core[0], unknown), spelling, bare=core[0] != name)
+        before, core, after = split_core(name)
+        # A single letter is usually an initial, a symbol or a clitic such as "'s".
+        if (spelling := _spelling(name)) is None or len(spelling) == 1:
+            return Typed(self._ids.get(name, self._ids.get(core, unknown)))
+        typed = Typed(unknown, spelling, before, after)
+        if spelling not in self._spelt:
+            return typed
+        return typed._replace(token=self._ids.get(name) or self._token(typed))
+
+    def _token(self, word: Typed) -> int:
+        """The token of a known spelling, with the same punctuation if the model has that."""
+        assert word.spelling is not None
+        first = self._spelt[word.spelling]
+        core = split_core(self.names[first])[1]
+        return self._ids.get(word.before + core + word.after, self._ids.get(core, first))
+
+    def _spell(self, words: list[str]) -> Float[np.ndarray, " words"]:
+        """The log-probability that a new word is spelt like each of these."""
+        if not self._known:
+            return np.zeros(len(words))
+        speller = self._speller
+        return score_sentences(speller.model, speller.tokenizer.encode(words)).log_prob
+
+    @cached_property
+    def _speller(self) -> TextModel:
+        """Each spelling counts once, because new words resemble rare ones."""
+        tokenizer, stream = tokenize(self._known, unit="char")
+        counts = ngram.count(stream, tokenizer.alphabet, _SPELLING_ORDER)
+        return TextModel(ngram.estimate(counts, ngram.KneserNey()), tokenizer)
 
 
-def _is_word(name: str) -> bool:
+def split_core(word: str) -> tuple[str, str, str]:
+    """The punctuation before a word, the word without it, and the punctuation after it."""
+    core = _CORE.search(word)
+    return (word[: core.start()], core[0], word[core.end() :]) if core else (word, "", "")
+
+
+def _spelling(name: str) -> str | None:
     """Numbers, punctuation and markers such as `<unk>` are neither corrected nor offered."""
     marker = name.startswith("<") and name.endswith(">")
-    return not marker and any(map(str.isalpha, name)) and not any(map(str.isdigit, name))
+    if marker or not any(map(str.isalpha, name)) or any(map(str.isdigit, name)):
+        return None
+    return split_core(name)[1].lower()
+
+
+def _slip(typed: str, meant: str, edits: int) -> float:
+    """The log-probability of the edits that turn one spelling into another."""
+    letters = (Counter(typed) - Counter(meant)).total()
+    choices = (_KINDS * len(meant)) ** edits * _LETTERS**letters
+    return (edits - 1) * math.log(_SECOND_EDIT) - math.log(choices)

@@ -68,12 +68,13 @@ class Classifier:
         order: int | None = None,
         smoother: ngram.Smoother | None = None,
     ) -> "Classifier":
-        """Count each label's n-grams over one vocabulary, by default the words in lower case.
+        """Count each label's n-grams over one vocabulary.
 
-        A label is a string or an integer. A blank text counts for nothing.
+        By default the tokens are words in lower case, with punctuation split off. A label
+        is a string or an integer. A blank text counts for nothing.
         """
         text, given = as_records(texts), _checked(labels)
-        tokenizer = tokenizer or tokenize(text, lowercase=True)[0]
+        tokenizer = tokenizer or tokenize(text, lowercase=True, split_punctuation=True)[0]
         order = default_order(tokenizer.unit) if order is None else order
         check_integer("The order", order, 1, MAX_ORDER)
         stream, starts, kept = _encode(tokenizer, text)

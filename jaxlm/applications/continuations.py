@@ -6,16 +6,20 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
+from jaxlm.applications.unknown_words import Learnt, score_with_unknown_words
 from jaxlm.errors import InputError
 from jaxlm.inference.sampling import sample
-from jaxlm.inference.scoring import score_tokens
 from jaxlm.model import Model
-from jaxlm.text.streams import PAD
+from jaxlm.text.reading import documents
+from jaxlm.text.streams import PAD, Alphabet
 from jaxlm.text.tokenizer import Tokenizer
 
 Ids = list[int]
+
+# Stands for an unknown word that gets only its own part of a learnt `<unk>`.
+_UNKNOWN_WORD = PAD - 1
 
 
 class Question(NamedTuple):
@@ -33,7 +37,11 @@ class Cut(NamedTuple):
 
 
 def cut(
-    tokenizer: Tokenizer, questions: Sequence[Question], separator: str | None, eos: bool
+    tokenizer: Tokenizer,
+    questions: Sequence[Question],
+    separator: str | None,
+    eos: bool,
+    learnt: Learnt = False,
 ) -> list[Cut]:
     """Each answer is encoded with its prompt, because a subword may span the seam. The context
     is what the prompt and all those texts start with, so that the answers' scores compare.
@@ -44,7 +52,7 @@ def cut(
     for prompt, answers in questions:
         texts.append(prompt)
         texts += [_joined(prompt, separator, text) for wordings in answers for text in wordings]
-    encoded, end = _encode(tokenizer, texts), [tokenizer.alphabet.boundary] * eos
+    encoded, end = _encode(tokenizer, texts, learnt), [tokenizer.alphabet.boundary] * eos
     cuts = []
     for question in questions:
         start = next(encoded)
@@ -60,7 +68,14 @@ def cut(
     return cuts
 
 
-def log_probs(model: Model, cuts: Sequence[Cut]) -> Iterator[Float[np.ndarray, " _wordings"]]:
+def as_ids(ids: Ids, alphabet: Alphabet) -> Int[np.ndarray, " ids"]:
+    """Some ids of a `Cut`, as a model reads them."""
+    return np.array([alphabet.unknown if id == _UNKNOWN_WORD else id for id in ids], np.int32)
+
+
+def log_probs(
+    model: Model, cuts: Sequence[Cut], learnt: Learnt
+) -> Iterator[Float[np.ndarray, " _wordings"]]:
     """Of each answer in turn. All go in one stream, where padding keeps them from each other."""
     stream, bounds = list[int](), list[int]()
     for context, answers in cuts:
@@ -68,7 +83,8 @@ def log_probs(model: Model, cuts: Sequence[Cut]) -> Iterator[Float[np.ndarray, "
         for ids in (ids for wordings in answers for ids in wordings):
             bounds += [len(stream) + len(read), len(stream) + len(read) + len(ids)]
             stream += [*read, *ids, PAD]
-    scores = score_tokens(model, np.array(stream, np.int32))
+    unknown = np.array(stream, np.int32) == _UNKNOWN_WORD
+    scores = score_with_unknown_words(model, as_ids(stream, model.alphabet), unknown, learnt)
     totals = np.add.reduceat(scores, np.array(bounds, np.int64), dtype=np.float64)[::2]
     sizes = [len(wordings) for each in cuts for wordings in each.answers]
     return iter(np.split(totals, np.cumsum(sizes, dtype=np.int64)[:-1]))
@@ -78,7 +94,8 @@ def sample_shares(model: Model, key: Array, count: int, question: Cut) -> list[f
     """For each answer, the share of `count` samples that start with one of its wordings."""
     longest = max(len(ids) for wordings in question.answers for ids in wordings)
     length = 1 << (longest - 1).bit_length()  # so that few lengths are compiled
-    drawn = jax.device_get(sample(model, key, count, prompt=question.context, max_length=length))
+    prompt = as_ids(question.context, model.alphabet)
+    drawn = jax.device_get(sample(model, key, count, prompt=prompt, max_length=length))
     return [
         sum(int((drawn[:, : len(ids)] == ids).all(axis=1).sum()) for ids in wordings) / count
         for wordings in question.answers
@@ -90,7 +107,7 @@ def _joined(prompt: str, separator: str, answer: str) -> str:
     return prompt + separator * (not present) + answer
 
 
-def _encode(tokenizer: Tokenizer, texts: list[str]) -> Iterator[Ids]:
+def _encode(tokenizer: Tokenizer, texts: list[str], learnt: Learnt) -> Iterator[Ids]:
     """`encode_prompt` for many texts at once."""
     unit = tokenizer.unit
     if unit in ("word", "id"):
@@ -101,7 +118,9 @@ def _encode(tokenizer: Tokenizer, texts: list[str]) -> Iterator[Ids]:
         if unit == "word" and "s>" in text and {"<s>", "</s>"} & set(text.split()):
             raise InputError(f"{text!r:.60} holds <s> or </s>; remove it. --eos scores the end.")
     guard = "." * (unit == "char")  # keeps a last blank
-    stream = tokenizer.encode([text + guard for text in texts], keep_blank=True)
+    lines = documents([text + guard for text in texts])
+    coded, unknown = tokenizer._encode_marking_unknown(lines, keep_blank=True)
+    stream = np.where(unknown & bool(learnt), _UNKNOWN_WORD, coded.stream)
     ends = np.flatnonzero(stream == tokenizer.alphabet.boundary)
     spans = zip(np.append(0, ends + 1), ends - len(guard), strict=False)
     return (stream[start:stop].tolist() for start, stop in spans)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from jaxlm.applications.channel import CORE, Channel, Typed, Weighed
+from jaxlm.applications.channel import Channel, Typed, Weighed, split_core
 from jaxlm.applications.text_model import TextModel
 from jaxlm.errors import InputError, check_integer, check_interval
 from jaxlm.text.corpora import warn_if_unknown
@@ -59,14 +59,14 @@ def correct(
     suspects: list[list[Suspect]] = [[] for _ in lines]
     total = 0
     for part in _parts(lines):
-        words = [channel.read(m[0]) if m else Typed(alphabet.boundary, None) for _, m in part]
+        words = [channel.read(m[0]) if m else Typed(alphabet.boundary) for _, m in part]
         found = dict(channel.weigh(words))
         for place, weighed in found.items():
             (line, match), unknown = part[place], words[place].token == alphabet.unknown
             # An error makes its neighbours score low too, and they are not to blame.
             rivals = [found[n].odds for n in (place - 1, place + 1) if n in found]
             if match and (unknown or weighed.odds >= max(rivals, default=0)):
-                offers = _offers(match[0], words[place], weighed, channel.names, model)[:top]
+                offers = _offers(match[0], weighed, channel.names)[:top]
                 wrong = weighed.odds / (1 + weighed.odds)
                 suspects[line].append(Suspect(match[0], match.start(), unknown, wrong, offers))
         total += sum(word.spelling is not None for word in words)
@@ -85,18 +85,18 @@ def _parts(lines: list[str]) -> Iterator[list[tuple[int, re.Match[str] | None]]]
             part = []
 
 
-def _offers(
-    word: str, typed: Typed, weighed: Weighed, names: list[str], model: TextModel
-) -> list[tuple[str, float]]:
-    """Replacements keep the punctuation and the capitals that the model did not see."""
-    core = CORE.search(word) if typed.bare else None
-    before, after = (word[: core.start()], word[core.end() :]) if core else ("", "")
-    letters = [*filter(str.isalpha, word)] if model.tokenizer._normalizer.lowercase else []
+def _offers(word: str, weighed: Weighed, names: list[str]) -> list[tuple[str, float]]:
+    """Replacements keep the punctuation around the typed word, and its capitals."""
+    before, core, after = split_core(word)
     offers = Counter[str]()
     for token, probability in weighed.meant.items():
-        name = names[token].removeprefix(before).removesuffix(after)
-        if letters and letters[0].isupper():
-            name = name.upper() if len(letters) > 1 and word.isupper() else name.capitalize()
+        name = split_core(names[token])[1]
+        if core.isupper():
+            name = name.upper()
+        elif core[0].isupper():
+            name = name[0].upper() + name[1:]
+        elif name.istitle() and name[0].lower() == core[0]:
+            name = name.lower()
         offers.update({before + name + after: probability})
     return [(name, float(p)) for name, p in offers.most_common() if name != word]
 

@@ -1,6 +1,6 @@
 """Mix models whose vocabularies may differ."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,13 +14,13 @@ from jaxlm.mixtures.mixing import check_request
 from jaxlm.model import Model
 from jaxlm.storage.models import is_same
 from jaxlm.text.corpora import encode_corpus
-from jaxlm.text.reading import TextLike, documents
+from jaxlm.text.reading import TextLike, as_text, documents
 from jaxlm.text.tokenizer import Tokenizer
 from jaxlm.text.vocabulary import look_up
 
 
 def mix(
-    models: Sequence[TextModel],
+    models: Iterable[TextModel],
     valid: TextLike | None = None,
     *,
     weights: Sequence[float] | None = None,
@@ -29,6 +29,7 @@ def mix(
     """`mixtures.mix` over the joint vocabulary. In each model, the words that it lacks share
     `<unk>`'s probability equally with `<unk>`.
     """
+    models, valid = list(models), None if valid is None else as_text(valid)
     check_request(len(models), valid is not None, weights, cache)
     if not all(isinstance(model, TextModel) for model in models):
         raise InputError("jaxlm.mix takes TextModels; give models of ids to mixtures.mix.")

@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from jaxlm.applications.scoring import Scored, following, sum_documents
+from jaxlm.applications.scoring import Scored, lay_out, sum_documents
 from jaxlm.applications.spelling import check_speller, spell, train_speller
 from jaxlm.applications.text_model import TextModel
 from jaxlm.errors import InputError, check_interval
@@ -87,10 +87,10 @@ class OpenVocabulary:
         context: Any = (),
         mesh: Mesh | None = None,
     ) -> Scored:
-        (stream, _, sentences), spelt = self._encode(found, keep_blank=True)
-        whole = following(context, stream)
-        log_probs = self._log_probs(model, whole, spelt, mesh)
-        return sum_documents(model, whole, log_probs, sentences, eos)
+        coded, spelt = self._encode(found, keep_blank=True)
+        layout = lay_out(model, coded.stream, context)
+        scores = self._log_probs(model, layout.ids, layout.spread(spelt), mesh)
+        return sum_documents(model, coded, layout, scores, eos)
 
     def _encode(self, found: Sequence[Document], keep_blank: bool) -> tuple[Coded, np.ndarray]:
         """Also each token's `log P_spelling`, for which every distinct word is spelt once."""
@@ -108,23 +108,21 @@ class OpenVocabulary:
     def _log_probs(
         self,
         model: Model,
-        whole: Int[np.ndarray, " ids"],
+        stream: Int[np.ndarray, " tokens"],
         spelt: Float[np.ndarray, " tokens"],
         mesh: Mesh | None,
     ) -> Float[np.ndarray, " tokens"]:
-        """Of the ids at the end of `whole` that were `spelt`."""
-        new = slice(len(whole) - len(spelt), None)
-        known = np.where(whole == UNKNOWN, -np.inf, score_tokens(model, whole, mesh=mesh))[new]
-        unknown = _unknown_log_probs(model, whole, mesh)[new]
+        known = np.where(stream == UNKNOWN, -np.inf, score_tokens(model, stream, mesh=mesh))
+        unknown = _unknown_log_probs(model, stream, mesh)
         if (share := self.unknown_share) is not None:
             rest = -np.expm1(unknown)
             shared = rest > 0  # or else no known word can follow, and there is nothing to rescale
             known = known + np.log((1 - share) / np.where(shared, rest, 1))
             unknown = np.where(shared, math.log(share), 0)
-        if np.isneginf(unknown[whole[new] == UNKNOWN]).any():
+        if np.isneginf(unknown[stream == UNKNOWN]).any():
             message = "The word model leaves nothing for unknown words; set an --unknown-share."
             warnings.warn(message, stacklevel=3)
-        return np.where(whole[new] == PAD, 0, np.logaddexp(known, unknown + spelt))
+        return np.where(stream == PAD, 0, np.logaddexp(known, unknown + spelt))
 
     @cached_property
     def _speller(self) -> TextModel:

@@ -68,8 +68,12 @@ def rank(
             "list for each prompt."
         )
     questions = [as_question(*pair) for pair in zip(prompts, lists, strict=True)]
-    cuts = continuations.cut(model.tokenizer, questions, separator, eos)
-    scored, unknown = continuations.log_probs(model.model, cuts), model.model.alphabet.unknown
+    alphabet, learnt = model.tokenizer.alphabet, model._learnt_unknown
+    cuts = continuations.cut(model.tokenizer, questions, separator, eos, learnt)
+    scored = continuations.log_probs(model.model, cuts, learnt)
+
+    def tally(ids: list[int]) -> tuple[int, int]:
+        return tally_unknown(continuations.as_ids(ids, alphabet), alphabet)
 
     rankings = []
     for question, cut in zip(questions, cuts, strict=True):
@@ -81,13 +85,12 @@ def rank(
             sure = np.exp(totals).tolist()
         else:
             sure = continuations.sample_shares(model.model, jax.random.key(seed), samples, cut)
-        oov = [max(sum(t == unknown for t in ids) for ids in some) for some in cut.answers]
+        oov = [max(tally(ids)[0] for ids in some) for some in cut.answers]
         names = [wordings[0] for wordings in question.answers]
         columns = _softmax(scores), sure, scores.tolist(), totals.tolist(), tokens, oov
         ranking = map(Ranked, names, range(len(names)), *columns)
         rankings.append(sorted(ranking, key=lambda ranked: -ranked.score))
-    contexts = np.array([token for cut in cuts for token in cut.context], np.int32)
-    warn_if_unknown(*tally_unknown(contexts, model.model.alphabet), "the prompt")
+    warn_if_unknown(*tally([token for cut in cuts for token in cut.context]), "the prompt")
     _warn_of_unknown_answers([r.answer for ranking in rankings for r in ranking if r.oov])
     return rankings[0] if isinstance(prompt, str) else rankings
 
@@ -136,7 +139,6 @@ def _warn_of_unknown_answers(answers: list[str]) -> None:
         others = f" and {len(answers) - 1:,} more" * (len(answers) > 1)
         warnings.warn(
             f"The model does not know every token of the answer {answers[0]!r:.60}{others}. Such a "
-            "token gets the probability of <unk>, which is that of all unknown tokens together, "
-            "so the answer may rank too high.",
+            "token is read as <unk>, so the answer's rank says little; check its spelling and case.",
             stacklevel=3,
         )

@@ -7,8 +7,10 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Bool, Float, Int
 
-from jaxlm.inference.scoring import SentenceScores, score_tokens, sum_sentences
+from jaxlm.applications.unknown_words import Learnt, score_with_unknown_words
+from jaxlm.inference.scoring import SentenceScores, sum_sentences
 from jaxlm.model import Model
+from jaxlm.text.assembly import Coded
 from jaxlm.text.documents import Document
 from jaxlm.text.streams import PAD, sentence_spans
 from jaxlm.text.tokenizer import Tokenizer
@@ -26,6 +28,22 @@ class Scored(NamedTuple):
     context: Int[np.ndarray, " _context"]
 
 
+class Layout(NamedTuple):
+    """The ids that a model reads in order to score a stream."""
+
+    ids: Int[np.ndarray, " ids"]
+    # Where each token of the stream is among the `ids`.
+    places: Int[np.ndarray, " tokens"] | slice
+    # What a later part of the same file needs of this one.
+    context: Int[np.ndarray, " _context"]
+
+    def spread(self, values: np.ndarray) -> np.ndarray:
+        """Turn a value for each token of the stream into a value for each id."""
+        spread = np.zeros(len(self.ids), values.dtype)
+        spread[self.places] = values
+        return spread
+
+
 def score_documents(
     model: Model,
     tokenizer: Tokenizer,
@@ -33,26 +51,49 @@ def score_documents(
     eos: bool,
     context: Any = (),
     mesh: Mesh | None = None,
+    learnt: Learnt = False,
 ) -> Scored:
-    """`context` holds the ids that went before, which a model with a cache can see."""
-    stream, _, sentences = tokenizer._encode(documents, keep_blank=True)
-    whole = following(context, stream)
-    log_probs = score_tokens(model, whole, mesh=mesh)[len(context) :]
-    return sum_documents(model, whole, log_probs, sentences, eos)
+    """`context` holds the ids that went before, which a model with a cache can see. `learnt` says
+    whether the model has learnt `<unk>`, of which an unknown word then gets only a part.
+    """
+    if learnt:
+        coded, unknown = tokenizer._encode_marking_unknown(documents, keep_blank=True)
+    else:
+        coded = tokenizer._encode(documents, keep_blank=True)
+        unknown = np.zeros(len(coded.stream), bool)
+    # Bytes and arrays of ids have no blank lines to skip, in training and evaluation either.
+    verbatim = tokenizer.unit == "byte" or any(document.ids is not None for document in documents)
+    layout = lay_out(model, coded.stream, context, verbatim)
+    scores = score_with_unknown_words(model, layout.ids, layout.spread(unknown), learnt, mesh)
+    return sum_documents(model, coded, layout, scores, eos)
 
 
-def following(context: Any, stream: np.ndarray) -> Int[np.ndarray, " tokens"]:
-    return np.concatenate([context, stream]) if len(context) else stream
+def lay_out(model: Model, stream: np.ndarray, context: Any, verbatim: bool = False) -> Layout:
+    """The stream follows the `context`. Unless it is `verbatim`, its blank lines are taken out,
+    because a cache would count them, and all share one empty sentence at the end.
+    """
+    boundary, context = model.alphabet.boundary, np.asarray(context, np.int32)
+    ends = np.flatnonzero(stream == boundary)
+    blank = ends[(ends == 0) | np.isin(stream[ends - 1], (boundary, PAD))]
+    if verbatim or not len(blank):
+        read = ids = np.concatenate([context, stream]) if len(context) else stream
+        places: Any = slice(len(context), None)
+    else:
+        ids = np.concatenate([context, np.delete(stream, blank), np.int32([PAD, boundary])])
+        read = ids[:-2]
+        places = np.arange(len(context), len(read))
+        places = np.insert(places, blank - np.arange(len(blank)), len(ids) - 1)
+    return Layout(ids, places, read[max(len(read) - model.context_size, 0) :])
 
 
 def sum_documents(
-    model: Model, whole: np.ndarray, log_probs: np.ndarray, sentences: np.ndarray | None, eos: bool
+    model: Model, coded: Coded, layout: Layout, scores: Float[np.ndarray, " ids"], eos: bool
 ) -> Scored:
-    """The rows of the ids at the end of `whole` that have `log_probs`. A record is the sum of its
-    sentences. Without `eos`, their ends become padding.
+    """Add up the `scores` of a layout's ids. A record is the sum of its sentences. Without `eos`,
+    their ends become padding.
     """
-    stream = whole[len(whole) - len(log_probs) :]
-    context = whole[max(len(whole) - model.context_size, 0) :]
+    stream, sentences = coded.stream, coded.sentences
+    log_probs, context = scores[layout.places], layout.context
     rows = sum_sentences(log_probs, stream, model.alphabet)
     unknown = int(rows.oov.sum()), int(rows.tokens.sum()) - len(rows.tokens)
     if not eos:

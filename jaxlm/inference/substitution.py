@@ -54,15 +54,12 @@ def likeliest(
 
 
 def background(model: Model, tokens: Int[np.ndarray, " places"]) -> Float[np.ndarray, " places"]:
-    """About how common each token is: the log of its mean probability after some arbitrary ones.
-
-    A tenth is uniform, since a model of a small corpus allows next to nothing after any token.
-    """
+    """About how common each token is: the log of its mean probability after some arbitrary ones."""
     stream = np.full((len(tokens), _FILLERS, 3), PAD, np.int32)
     stream[..., 1] = np.linspace(model.alphabet.size // 2, model.alphabet.size - 1, _FILLERS)
     stream[..., 2] = tokens[:, None]
     scores = score_tokens(model, stream.ravel()).reshape(stream.shape)[..., 2]
-    return np.log(0.9 * np.exp(scores).mean(axis=1) + 0.1 / model.alphabet.size)
+    return np.log(np.exp(np.maximum(scores, _FLOOR)).mean(axis=1))
 
 
 @jax.jit(static_argnums=(0, 1))

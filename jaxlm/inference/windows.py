@@ -1,7 +1,6 @@
 """Ask a model about every position of a stream, for work that needs more than `log_probs`."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import jax
@@ -47,25 +46,32 @@ def each_block(
     model: Model,
     stream: Int[np.ndarray, " tokens"],
     *arguments: Any,
+    places: Int[np.ndarray, " places"] | None = None,
     mesh: Mesh | None = None,
 ) -> Iterator[tuple[Int[np.ndarray, " _block"], np.ndarray]]:
     """The tokens of a checked stream and their rows, a block at a time, on the host. The query
-    holds about `width` numbers for each position.
+    holds about `width` numbers for each position. With `places`, only those positions are asked.
     """
+    asked = stream if places is None else stream[places]
     size, block, mesh = model.context_size, _most(width), spreading.mesh_for(model, mesh)
-    while block // 16 >= max(len(stream) // spreading.width(model, mesh), 32):
+    while block // 16 >= max(len(asked) // spreading.width(model, mesh), 32):
         block //= 16
-    starts, static = range(0, len(stream), block), (signature(model), query)
-    ids = partial(with_context, stream, size=block, context=size)
+    starts, static = range(0, len(asked), block), (signature(model), query)
+
+    def ids(start: int) -> np.ndarray:
+        if places is None:
+            return with_context(stream, start, block, size)
+        where = with_context(places, start, block, 0)[:, None] + np.arange(-size, 1)
+        return np.where(where < 0, PAD, stream.take(where, mode="clip"))
 
     def cut(start: int, rows: Any) -> tuple[np.ndarray, np.ndarray]:
-        tokens = stream[start : start + block]
+        tokens = asked[start : start + block]
         return tokens, np.asarray(rows)[: len(tokens)]
 
     if mesh is not None:
         results = spreading.each_result(mesh, _ask_any, static, (model, arguments), ids, starts)
         return map(cut, starts, results)
-    model, shape = jax.device_put(model), jax.ShapeDtypeStruct((size + block,), np.int32)
+    model, shape = jax.device_put(model), jax.ShapeDtypeStruct(ids(0).shape, np.int32)
     # Compiled here, because JAX's settings, the default device among them, belong to one thread.
     ask = _ask_any.lower(*static, model, arguments, shape).compile()
     return threads.streamed(
@@ -79,8 +85,10 @@ def _most(width: int) -> int:
     return max(tuning.current().working_set // width, 1)
 
 
-def _ask(query: Query, model: Model, ids: Int[Array, " ids"], *arguments: Any) -> Array:
-    """`ids` start with the context of the first position."""
+def _ask(query: Query, model: Model, ids: Int[Array, "*ids"], *arguments: Any) -> Array:
+    """`ids` start with the context of the first position, or have a row for each position."""
+    if ids.ndim == 2:
+        return query(model, ids[:, :-1], ids[:, -1], *arguments)
     size = model.context_size
     contexts = ids[jnp.arange(len(ids) - size)[:, None] + jnp.arange(size)]
     return query(model, contexts, ids[size:], *arguments)

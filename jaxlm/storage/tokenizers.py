@@ -29,7 +29,7 @@ def encode(tokenizer: Tokenizer) -> tuple[Header, Arrays]:
 
 
 def check_settings(settings: Header) -> None:
-    check_known("tokenizer setting", settings, ("unit", "engine", "lowercase", "normalize"))
+    check_known("tokenizer setting", settings, ("unit", "engine", *vars(Normalizer())))
     check_known("unit", [settings["unit"]], (*UNITS, "subword", "id"))
     check_known("normal form", [settings.get("normalize", FORMS[0])], FORMS)
 
@@ -38,7 +38,9 @@ def decode(settings: Header, arrays: Arrays, alphabet: Alphabet) -> Tokenizer:
     check_settings(settings)
     if (unit := settings["unit"]) == "id":
         return IdTokenizer(alphabet)
-    normalizer = Normalizer(settings.get("lowercase", False), settings.get("normalize"))
+    normalizer = Normalizer(
+        **{name: settings[name] for name in vars(Normalizer()) if name in settings}
+    )
     tokens = strings(arrays["text"], arrays["offsets"])
     tokens.validate(full=True)
     if len(tokens) != alphabet.size:

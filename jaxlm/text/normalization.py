@@ -1,18 +1,26 @@
-"""Lower-casing and Unicode normalisation, as Python's `str.lower` and `unicodedata` do them."""
+"""What is done to text before it is cut into tokens: Unicode normalisation and lower-casing, as
+Python's `unicodedata` and `str.lower` do them, and setting punctuation apart from words.
+"""
 
+import re
 import unicodedata
 from dataclasses import dataclass
 from typing import Any
 
-from jaxlm.errors import check_choice
+from jaxlm.errors import InputError, check_choice
 
 FORMS = ("NFC", "NFD", "NFKC", "NFKD")
+
+# A marker such as <unk>, or a character that may be punctuation. An apostrophe between two letters
+# is part of its word, and an emoji keeps the selectors and joiners that follow it.
+_MARK = re.compile(r"(?<!\S)<(?:/?s|unk)>(?!\S)|(?!(?<=\w)['\u2019]\w)(?:[^\w\s]|_)[\ufe0f\u200d]*")
 
 
 @dataclass(frozen=True)
 class Normalizer:
     lowercase: bool = False
     normalize: str | None = None
+    split_punctuation: bool = False
 
     def __post_init__(self) -> None:
         if self.normalize is not None:
@@ -24,19 +32,31 @@ class Normalizer:
         """Those that change any text."""
         return {name: value for name, value in vars(self).items() if value}
 
+    def check_unit(self, unit: str) -> None:
+        if self.split_punctuation and unit != "word":
+            raise InputError(f"Only words have punctuation to split off, and the unit is {unit}.")
+        if self.settings and unit == "byte":
+            raise InputError("Bytes are never decoded; leave out --lowercase and --normalize.")
+
     def apply(self, data: bytes) -> bytes:
         """Of valid UTF-8. No line is added or lost."""
         if not self.settings:
             return data
-        if data.isascii():
+        if data.isascii() and not self.split_punctuation:
             return data.lower() if self.lowercase else data
         return self.apply_to_str(data.decode()).encode()
 
     def apply_to_str(self, text: str) -> str:
         # A compatibility form can bring out capitals, and lowering can spoil any form.
         text = self._normal(text)
-        return self._normal(text.lower()) if self.lowercase else text
+        text = self._normal(text.lower()) if self.lowercase else text
+        return _MARK.sub(_set_apart, text) if self.split_punctuation else text
 
     def _normal(self, text: str) -> str:
         form: Any = self.normalize
         return unicodedata.normalize(form, text) if form else text
+
+
+def _set_apart(match: re.Match[str]) -> str:
+    """Put spaces around punctuation and symbols, but not around combining marks."""
+    return f" {match[0]} " if unicodedata.category(match[0][0])[0] in "PS" else match[0]

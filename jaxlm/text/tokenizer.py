@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from jaxlm.errors import InputError, check_choice
 from jaxlm.text import coding, units
@@ -17,7 +17,7 @@ from jaxlm.text.documents import Document, report_skipped
 from jaxlm.text.lexicon import Lexicon
 from jaxlm.text.normalization import Normalizer
 from jaxlm.text.reading import TextLike, documents
-from jaxlm.text.streams import PAD, Alphabet, as_stream, sentence_spans
+from jaxlm.text.streams import PAD, Alphabet, as_stream, is_unknown, sentence_spans
 from jaxlm.text.units import UNITS
 from jaxlm.text.vocabulary import BOUNDARY, UNKNOWN
 
@@ -31,6 +31,7 @@ class Tokenizer:
 
     Words and characters are numbered from 2, after `</s>` and `<unk>`. A byte is its own id, and
     LF is the boundary. Every text is first put in the Unicode form `normalize`, and in lower case.
+    With `split_punctuation`, each punctuation mark or symbol is a word of its own.
     """
 
     def __init__(
@@ -40,15 +41,15 @@ class Tokenizer:
         *,
         lowercase: bool = False,
         normalize: str | None = None,
+        split_punctuation: bool = False,
     ) -> None:
         check_choice("The unit", unit, UNITS)
         if (unit == "byte") != (vocabulary is None):
             raise InputError("Give a vocabulary for words or characters, and none for bytes.")
-        self._unit, self._normalizer = unit, Normalizer(lowercase, normalize)
+        self._unit, self._normalizer = unit, Normalizer(lowercase, normalize, split_punctuation)
+        self._normalizer.check_unit(unit)
         if vocabulary is not None:
             self._tokens = vocabularies.from_list(vocabulary, unit, self._normalizer)
-        elif self._normalizer.settings:
-            raise InputError("Bytes are never decoded; leave out --lowercase and --normalize.")
         else:
             self._tokens = pa.array(_BYTE_NAMES, pa.large_string())
 
@@ -112,13 +113,32 @@ class Tokenizer:
         stream = streams[0] if len(streams) == 1 else join([[ids] for ids in streams])
         return Coded(stream, [int(np.count_nonzero(ids != PAD)) for ids in streams])
 
+    def _encode_marking_unknown(
+        self, found: Sequence[Document], keep_blank: bool
+    ) -> tuple[Coded, Bool[np.ndarray, " _tokens"]]:
+        """`_encode`, and which tokens stand for text that the vocabulary lacks. A literal `<unk>`
+        does not, and neither does the unknown id among ids.
+        """
+        numbered = self.unit == "id" or any(document.ids is not None for document in found)
+        if numbered or self.unit != "word":
+            coded = self._encode(found, keep_blank)
+            return coded, is_unknown(coded.stream, self.alphabet) & (not numbered)
+        coded = self._look_up(found, keep_blank, missing=self.alphabet.size)
+        unknown = coded.stream == self.alphabet.size
+        coded.stream[unknown] = UNKNOWN
+        return coded, unknown
+
     def _encode_text(self, found: Sequence[Document], keep_blank: bool) -> Coded:
         if self.unit == "byte":
             return assemble(found, coding.cut_bytes(found), Rules(keep_blank, raw=True))
+        return self._look_up(found, keep_blank, missing=UNKNOWN)
+
+    def _look_up(self, found: Sequence[Document], keep_blank: bool, missing: int) -> Coded:
+        """Encode words or characters. Those that the vocabulary lacks get the id `missing`."""
         words = self.unit == "word"
         split = partial(units.words, lexicon=self._lexicon) if words else units.characters
         pieces = coding.cut(found, self.unit, self._normalizer, split)
-        look_up = partial(vocabularies.look_up, vocabulary=self._tokens)
+        look_up = partial(vocabularies.look_up, vocabulary=self._tokens, missing=missing)
         coding.resolve([piece for some in pieces for piece in some], look_up)
         return assemble(found, pieces, Rules(keep_blank))
 

@@ -54,7 +54,13 @@ def from_list(entries: Iterable[str], unit: str, normalizer: Normalizer) -> pa.A
     names: list[str] = []
     for entry in entries:
         name = normalizer.apply_to_str(entry)
-        names += name if unit == "char" and len(entry) == 1 else [name]  # it may now be several
+        # One token may have become several.
+        if unit == "char" and len(entry) == 1:
+            names += name
+        elif normalizer.split_punctuation and len(entry.split()) == 1:
+            names += name.split()
+        else:
+            names.append(name)
     tokens = pa.array(names, pa.large_string())
     if unit == "word":
         tokens = pc.ascii_trim(tokens, BLANKS)
@@ -80,12 +86,14 @@ def union(vocabularies: Sequence[pa.Array]) -> tuple[pa.Array, list[np.ndarray]]
     return encoded.dictionary, np.split(encoded.indices.to_numpy(), ends[:-1])
 
 
-def look_up(types: pa.Array, vocabulary: pa.Array) -> Int[np.ndarray, " types"]:
+def look_up(
+    types: pa.Array, vocabulary: pa.Array, missing: int = UNKNOWN
+) -> Int[np.ndarray, " types"]:
     """The id of each distinct type. Hashing the shorter side keeps one line cheap to encode."""
     if len(types) >= len(vocabulary):
-        return pc.index_in(types, vocabulary).fill_null(UNKNOWN).to_numpy()
+        return pc.index_in(types, vocabulary).fill_null(missing).to_numpy()
     places = pc.index_in(vocabulary, types)
-    ids = np.full(len(types), UNKNOWN, np.int32)
+    ids = np.full(len(types), missing, np.int32)
     ids[places.drop_null().to_numpy()] = np.flatnonzero(_mask(places.is_valid()))
     return ids
 

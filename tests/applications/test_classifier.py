@@ -37,6 +37,34 @@ def test_the_defaults_are_naive_bayes_without_the_unknown_words():
     assert predictions.label == [["cat", "dog"][n] for n in expected.argmax(axis=1)]
 
 
+@pytest.mark.parametrize(
+    ("text", "tokens"),
+    [
+        ("Terrible!", "terrible !"),
+        ("“good,bad”—so-so…", "“ good , bad ” — so - so …"),
+        ("don't, isn\u2019t 'it'", "don't , isn\u2019t ' it '"),
+        ("<s> <unk> <unk> a<s>b </s>", "<unk> <unk> a < s > b"),
+        ("हिन्दी। cafe\u0301 \u2764\ufe0fit", "हिन्दी । cafe\u0301 \u2764\ufe0f it"),
+    ],
+)
+def test_punctuation_is_split_off(text, tokens):
+    tokenizer, stream = jaxlm.tokenize(text, lowercase=True, split_punctuation=True)
+    assert tokenizer.decode(stream) == [tokens]
+
+
+def test_attached_punctuation_does_not_hide_a_word(tmp_path):
+    texts, labels = ["a fine film", "so fine", "the cat", "terrible, that"], [1, 1, 1, 0]
+    Classifier.train(texts * 5, labels * 5).save(tmp_path / "model")
+    assert Classifier.load(tmp_path / "model").predict(["Terrible!", "(fine)"]).label == [0, 1]
+
+
+def test_only_words_have_punctuation_to_split():
+    with pytest.raises(InputError, match="Only words"):
+        jaxlm.tokenize("a!", unit="char", split_punctuation=True)
+    listed = jaxlm.Tokenizer("word", ["so-so", "end."], split_punctuation=True)
+    assert listed.tokens(range(2, 6)) == ["so", "-", "end", "."]
+
+
 def test_without_evidence_a_text_gets_the_priors():
     texts, labels = ["the cat", "the cat", "the cat", "a dog"], np.array([7, 7, 7, 3])
     classifier = Classifier.train(texts, labels, tokenizer=TOKENIZER, smoother=ngram.MLE())

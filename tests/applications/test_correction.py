@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxlm
+from benchmarks import typos
 from jaxlm import InputError, TextModel, correct
 from jaxlm.applications import correction
 from jaxlm.inference import substitution
@@ -43,6 +44,8 @@ def model():
         (' "Teh  cat\tPURSS!" ', ' "The  cat\tPURRS!" ', ['"Teh', 'PURSS!"']),
         ("<s> the cat, purrs. </s>", "<s> the cat, purrs. </s>", []),
         ("the 1990s sleeps", "the 1990s sleeps", []),
+        ("The Cat: purrs", "The Cat: purrs", []),
+        ("the cat 's purrs", "the cat 's purrs", []),
         ("", "", []),
     ],
 )
@@ -58,6 +61,26 @@ def test_clean_text_is_left_alone_unless_errors_are_thought_common(model):
     (line,) = correct(model, "the cat purrs", error_rate=1 - 1e-9, top=1)
     assert [len(each.replacements) for each in line.suspects if each.word == "cat"] == [1]
     assert correct(model, ["", "?"])[1].suspects == correct(model, []) == []
+
+
+def test_case_and_punctuation_in_the_vocabulary_are_not_corrections():
+    tokenizer, stream = jaxlm.tokenize(["Paris is large, and the river is long."] * 9)
+    counts = np.full((tokenizer.alphabet.size,) * 2, 1e-5)
+    np.add.at(counts, (np.append(0, stream[:-1]), stream), 1)
+    model = TextModel(Table(jnp.array(counts / counts.sum(axis=1, keepdims=True))), tokenizer)
+    clean, typed = correct(model, ["paris is large; and The river is long", "Pairs is lagre; and"])
+    assert (clean.corrected, clean.suspects) == (clean.text, [])
+    assert typed.corrected == "Paris is large; and"
+
+
+def test_clean_prose_is_hardly_changed_and_most_typos_are_fixed(data):
+    train, test = (typos.sentences(data / f"sst/{name}.tsv") for name in ("train", "test"))
+    news = jaxlm.read_text(data / "ptb/train.txt").lines()
+    tokenizer, stream = jaxlm.tokenize(news + train, lowercase=True)
+    counts = jaxlm.ngram.count(stream, tokenizer.alphabet, 3)
+    model = TextModel(jaxlm.ngram.estimate(counts), tokenizer)
+    assert typos.changed(model, test) <= 0.005
+    assert typos.fixed(model, test) >= 0.6
 
 
 def test_parts_do_not_change_the_result(model, monkeypatch):

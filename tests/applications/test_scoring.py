@@ -1,0 +1,44 @@
+"""The scores of lines, under a model that looks across them."""
+
+import numpy as np
+import pytest
+
+import jaxlm
+from jaxlm import OpenVocabulary, TextModel
+from jaxlm.applications.scoring import score_documents
+from jaxlm.text.reading import documents
+from tests.models import TEXT, TOKENIZER, build
+
+LINES = ["the cat sat", "a dog sat down", "the cat ran"]
+SPACED = ["", LINES[0], "", " ", LINES[1], "", LINES[2], ""]
+FILLED = np.array([bool(line.strip()) for line in SPACED])
+
+
+@pytest.fixture(scope="module")
+def model():
+    return jaxlm.mix([TextModel(build("kneser-ney"), TOKENIZER)], weights=[0.5, 0.5], cache=6)
+
+
+@pytest.mark.parametrize("spelt", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_blank_lines_do_not_change_other_lines_under_a_cache(model, spelt):
+    scorer = OpenVocabulary(model) if spelt else model
+    scores = scorer.score(SPACED).log_prob
+    np.testing.assert_allclose(scores[FILLED], scorer.score(LINES).log_prob, rtol=1e-6)
+    np.testing.assert_allclose(scores[~FILLED], scorer.score([""]).log_prob[0], rtol=1e-6)
+    assert scores[FILLED].sum() == pytest.approx(scorer.evaluate(SPACED).log_likelihood)
+
+
+def test_blank_lines_stay_out_of_the_context_of_a_later_part(model):
+    context, scores = (), []
+    for part in SPACED[:3], SPACED[3:4], SPACED[4:]:
+        scored = score_documents(model.model, TOKENIZER, documents(part), True, context)
+        context, scores = scored.context, [*scores, *scored.rows.log_prob]
+    np.testing.assert_allclose(scores, model.score(SPACED).log_prob, rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_mix_reads_an_iterator_once():
+    tokenizer, stream = jaxlm.tokenize(TEXT + "a fox hid\n")
+    unigram = jaxlm.ngram.estimate(jaxlm.ngram.count(stream, tokenizer.alphabet, 1))
+    models = [TextModel(build("kneser-ney"), TOKENIZER), TextModel(unigram, tokenizer)]
+    assert jaxlm.mix(iter(models), iter(LINES)).notes == jaxlm.mix(models, LINES).notes
