@@ -139,6 +139,6 @@ def _warn_of_unknown_answers(answers: list[str]) -> None:
         others = f" and {len(answers) - 1:,} more" * (len(answers) > 1)
         warnings.warn(
             f"The model does not know every token of the answer {answers[0]!r:.60}{others}. Such a "
-            "token is read as <unk>, so the answer's rank says little; check its spelling and case.",
+            "token is read as <unk>, so its rank says little; check its spelling and case.",
             stacklevel=3,
         )
