@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -10,8 +9,11 @@ from statistics import median
 from typing import Any
 
 import jaxlm
+from jaxlm.storage import atomic
+from jaxlm.text.signatures import starting_with
 
 FORMAT_VERSION = 2
+_RESULTS = starting_with("a file of results", rb'\s*\{\s*"version":\s*\d+,\s*"machine":')
 
 OK, NOT_MEASURED, FAILED, OUT_OF_MEMORY = "ok", "not measured", "failed", "out of memory"
 FAILURES = FAILED, OUT_OF_MEMORY
@@ -118,30 +120,15 @@ def parse_measurement(record: dict[str, Any]) -> Measurement:
 
 
 def check_output(path: Path, inputs: Iterable[Path | None]) -> None:
-    irregular = path.exists() and not path.is_file()
-    if irregular or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise jaxlm.InputError(f"Cannot write {path}; name a file in a writable folder.")
-    if any(other and other.resolve() == path.resolve() for other in inputs):
-        raise jaxlm.InputError(f"Writing {path} would overwrite an input; choose another name.")
-    if path.suffix != ".json" and path.exists() and path.stat().st_size:
-        try:
-            load(path)
-        except jaxlm.InputError:
-            raise jaxlm.InputError(
-                f"{path} holds no results; remove it, or choose another name."
-            ) from None
+    atomic.guard(path, _RESULTS, inputs)
 
 
 def save(run: Run, path: Path) -> None:
     """One measurement a line. The earlier file stays until the new one is whole."""
     record = {"version": FORMAT_VERSION, **asdict(run)}
     lines = ",\n".join(map(json.dumps, record.pop("results")))
-    scratch = path.resolve().with_name(f".{path.name}.{os.getpid()}")
-    try:
+    with atomic.replacing(path, _RESULTS) as scratch:
         scratch.write_text(f'{json.dumps(record, indent=1)[:-2]},\n "results": [\n{lines}\n]}}\n')
-        scratch.replace(path.resolve())
-    finally:
-        scratch.unlink(missing_ok=True)
 
 
 def load(path: Path) -> Run:

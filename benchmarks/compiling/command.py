@@ -24,10 +24,10 @@ def compile_programs(
     from benchmarks.compiling.rehearsal import Rehearsal
 
     card = targets.find(target)
-    results.check_output(out)
+    atomic.guard(out, results.REPORT)
     if page:
         _around_table(page)
-        atomic.check_writable(page)
+        atomic.guard(page, atomic.TEXT, [out])
     rehearsal = Rehearsal(card, targets.start(card))
     print(f"Compiling for an {card.name}, which takes a minute or two.", file=sys.stderr)
     jobs.run_all(rehearsal)
@@ -35,7 +35,7 @@ def compile_programs(
     results.save(report, out)
     print(text := table.markdown(report))
     if page:
-        with atomic.replacing(page) as scratch:
+        with atomic.replacing(page, atomic.TEXT) as scratch:
             scratch.write_text(text.join(_around_table(page)), "utf-8")
 
 

@@ -7,8 +7,10 @@ from pathlib import Path
 from benchmarks.compiling.hlo import Contents, Sort
 from jaxlm import InputError
 from jaxlm.storage import atomic
+from jaxlm.text.signatures import starting_with
 
 KIND = "jaxlm's programs: compiled, not measured"
+REPORT = starting_with("a report of `compile`", rb'\s*\{\s*"kind":\s*"' + KIND.encode())
 
 
 @dataclass
@@ -54,18 +56,6 @@ class Report:
     programs: list[Program]
 
 
-def check_output(path: Path) -> None:
-    """Refuse a path that cannot be written, or that holds anything but an earlier report."""
-    atomic.check_writable(path)
-    if path.exists() and path.stat().st_size:
-        try:
-            load(path)
-        except InputError:
-            raise InputError(
-                f"{path} is not a report of `compile`; remove it, or choose another name."
-            ) from None
-
-
 def save(report: Report, path: Path) -> None:
     """Write one program a line, so that a change to a program is a short diff."""
     head = json.dumps({"kind": KIND, "target": report.target, "versions": report.versions})
@@ -73,7 +63,7 @@ def save(report: Report, path: Path) -> None:
         json.dumps(asdict(each) | {"matmul_flops_per_step": each.steps and each.flops})
         for each in report.programs
     )
-    with atomic.replacing(path) as scratch:
+    with atomic.replacing(path, REPORT) as scratch:
         scratch.write_text(f'{head[:-1]}, "programs": [\n{lines}\n]}}\n')
 
 

@@ -1,19 +1,26 @@
 """Runs as one page, in Markdown and in HTML."""
 
+import contextlib
 import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 from benchmarks.report import comparison, scores, series, tables
 from benchmarks.report.series import Row
 from benchmarks.results import REHEARSAL, Run
+from jaxlm.storage.atomic import replacing
+from jaxlm.text.signatures import starting_with
 
 _HEAD = """<!doctype html><meta charset="utf-8"><title>jaxlm benchmarks</title>
 <style>body { font: 15px sans-serif; margin: 2em } img { max-width: 100% }
 table { border-collapse: collapse; font-size: 13px } td, th { border: 1px solid #ccc; padding: 3px }
 </style>
 """
+_TITLE = "# jaxlm benchmarks\n\n"
+_PAGE = starting_with("a page of `report`", rb"(# |<!doctype [^\n]*<title>)jaxlm benchmarks")
+_PICTURE = starting_with("a picture", rb"\x89PNG")
 _VERSIONS = "python", "jax", "torch", "kenlm", "nltk"
 
 
@@ -23,18 +30,22 @@ def write(runs: Mapping[str, Run], folder: Path) -> Path:
     from benchmarks.report import batching, plots  # slow to import
 
     found = series.rows(runs)
-    folder.mkdir(parents=True, exist_ok=True)
+    draw: dict[str, Callable[[Path], None]] = {}
     if _has_headline(found):
-        plots.headline(found, folder / "headline.png")
+        draw["headline.png"] = partial(plots.headline, found)
     if series.batching(found):
-        batching.plot(runs, folder / "batching.png")
+        draw["batching.png"] = partial(batching.plot, runs)
     for study, rows in series.grouped(found, lambda row: row.result.study).items():
         if any(row.measured for row in rows) and not _are_scores(rows):
-            plots.study(rows, folder / _plot_name(study))
-    text = f"# jaxlm benchmarks\n\n{markdown(runs, str)}\n"
-    (folder / "index.md").write_text(text, encoding="utf-8")
-    html = MarkdownIt("commonmark", {"html": False}).enable("table").render(text)
-    (folder / "index.html").write_text(_HEAD + html, encoding="utf-8")
+            draw[_plot_name(study)] = partial(plots.study, rows)
+    text = f"{_TITLE}{markdown(runs, str)}\n"
+    html = _HEAD + MarkdownIt("commonmark", {"html": False}).enable("table").render(text)
+    folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as files:  # if one file is refused, none is replaced
+        for name, content in ("index.md", text), ("index.html", html):
+            files.enter_context(replacing(folder / name, _PAGE)).write_text(content, "utf-8")
+        for name, plot in draw.items():
+            plot(files.enter_context(replacing(folder / name, _PICTURE)))
     return folder / "index.html"
 
 

@@ -8,10 +8,13 @@ from typer import Argument, Option
 
 import jaxlm
 from jaxlm.cli import models, options
+from jaxlm.cli.checks import check_flags
 from jaxlm.cli.corpus import input_paths
 from jaxlm.cli.output import note, print_record, progress_bar
 from jaxlm.cli.runtime import start_jax
-from jaxlm.storage.atomic import check_writable
+from jaxlm.errors import check_integer
+from jaxlm.storage.atomic import guard
+from jaxlm.text import signatures
 
 if TYPE_CHECKING:
     import numpy as np
@@ -40,15 +43,21 @@ def calibrate(
     as_json: options.Json = False,
 ) -> None:
     """Measure whether a model is as sure as it is right, and fit its temperature."""
+    check_flags(tokens, reading)
     paths = input_paths([file], valid)
-    _check_outputs(out, plot, [model, *paths])
-    texts = [jaxlm.read_text(path, **vars(reading)) for path in paths]
+    if out is not None:
+        out = models.check_output(out, [model, *paths], tokens, arpa=False)
+    if plot is not None:
+        plot = guard(plot, signatures.PLOT, [model, *paths, out])
     device = start_jax(device)
     import numpy as np
 
+    from jaxlm.inference.calibration import MAX_BINS
     from jaxlm.text.corpora import encode_corpus
     from jaxlm.text.reading import documents
 
+    check_integer("The number of bins", bins, 1, MAX_BINS)
+    texts = [jaxlm.read_text(path, **vars(reading)) for path in paths]
     text_model = models.load(model, tokens)
     for text in texts:
         models.check_numbering(model, tokens, text_model.tokenizer, documents(text))
@@ -79,16 +88,6 @@ def calibrate(
 
         plot_reliability(figures, plot)
     print_record(record | {"device": device}, as_json)
-
-
-def _check_outputs(out: str | None, plot: str | None, inputs: list[str]) -> None:
-    from jaxlm.text.sources import files_of
-
-    if out is not None:
-        models.check_output(out, inputs, arpa=False)
-    if plot is not None:
-        files = [path for named in inputs for path in files_of(named)]
-        check_writable(plot, [*files, *filter(None, [out])])
 
 
 def _fitted(model: "jaxlm.Model", stream: "np.ndarray") -> Any:

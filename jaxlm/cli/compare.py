@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 import jaxlm
 from jaxlm.cli import models, options, spelling
+from jaxlm.cli.checks import check_flags
 from jaxlm.cli.output import _format, note, to_json
 from jaxlm.cli.runtime import start_jax
 from jaxlm.errors import InputError
@@ -29,8 +30,9 @@ def compare(
 ) -> None:
     """Compare models of any units on one text, per byte and per word."""
     unknown_words.check()
-    text = jaxlm.read_text(file, **vars(reading))
+    check_flags(tokens, reading)
     device = start_jax(device)
+    text = jaxlm.read_text(file, **vars(reading))
     from jaxlm.applications import comparison
     from jaxlm.text.reading import documents
 

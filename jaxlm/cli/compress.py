@@ -12,11 +12,12 @@ from typer import Argument, Option
 
 import jaxlm
 from jaxlm.cli import models, options
+from jaxlm.cli.checks import check_flags
 from jaxlm.cli.corpus import input_paths
 from jaxlm.cli.output import note, print_record, progress_bar
 from jaxlm.cli.runtime import start_jax
 from jaxlm.errors import InputError
-from jaxlm.storage.atomic import check_writable, replacing
+from jaxlm.storage.atomic import BYTES, guard, replacing
 
 Out = Annotated[str, Option(metavar="FILE", help="The file to write.")]
 Force = Annotated[bool, Option("--force", help="Replace the file if it exists.")]
@@ -33,12 +34,13 @@ def compress(
     as_json: options.Json = False,
 ) -> None:
     """Compress a file with a model of bytes."""
-    data = _read(model, file, out, force)
+    out = _check(model, file, out, force, tokens)
     device = start_jax(device)
     from jaxlm.applications.exactness import is_exact
 
     text_model = models.load(model, tokens)
-    size = _write(out, force, "compressing", partial(jaxlm.compress, text_model, data))
+    data, source = _read(file)
+    size = _write(out, source, "compressing", partial(jaxlm.compress, text_model, data))
     if not is_exact(text_model.model):
         note("This model rounds by the device: decompress on the same kind, with the same JAX.")
     _report(out, len(data), size, device, as_json)
@@ -55,44 +57,43 @@ def decompress(
     as_json: options.Json = False,
 ) -> None:
     """Restore a file with the model that compressed it."""
-    data = _read(model, file, out, force)
+    out = _check(model, file, out, force, tokens)
     device = start_jax(device)
     text_model = models.load(model, tokens)
-    size = _write(out, force, "decompressing", partial(jaxlm.decompress, text_model, data))
+    data, source = _read(file)
+    size = _write(out, source, "decompressing", partial(jaxlm.decompress, text_model, data))
     _report(out, size, len(data), device, as_json)
 
 
-def _read(model: str, file: str, out: str, force: bool) -> bytes:
-    """Unlike a corpus, it is neither unpacked nor decoded."""
+def _check(model: str, file: str, out: str, force: bool, tokens: options.Tokens) -> str:
+    check_flags(tokens)
+    return guard(out, BYTES, input_paths([model, file]), replace_existing=force)
+
+
+def _read(file: str) -> tuple[bytes, os.stat_result]:
+    """Return the bytes, neither unpacked nor decoded, and their owner and permissions."""
     from jaxlm import memory
 
-    check_writable(out, input_paths([model, file]))
-    _check_new(out, force)
     if file == "-" and sys.stdin is None:
         raise InputError("Standard input is closed; give the name of a file.")
     try:
         if file == "-":
-            return sys.stdin.buffer.read()
-        memory.require(os.path.getsize(file), f"reading {file}", "Work on it in parts.")
-        return Path(file).read_bytes()
+            return sys.stdin.buffer.read(), os.stat(0)
+        status = os.stat(file)
+        memory.require(status.st_size, f"reading {file}", "Work on it in parts.")
+        return Path(file).read_bytes(), status
     except OSError as error:
         raise InputError(
             f"Cannot read {file}: {error.strerror}. Give the path of a readable file."
         ) from None
 
 
-def _write(out: str, force: bool, task: str, work: Callable[..., bytes]) -> int:
+def _write(out: str, source: os.stat_result, task: str, work: Callable[..., bytes]) -> int:
     with progress_bar() as show:
         result = work(progress=partial(show, task))
-    with replacing(out) as scratch:
+    with replacing(out, BYTES, source) as scratch:
         scratch.write_bytes(result)
-        _check_new(out, force)  # it may have appeared during the work
     return len(result)
-
-
-def _check_new(out: str, force: bool) -> None:
-    if os.path.exists(out) and not force:
-        raise InputError(f"{out} exists; choose another --out, or pass --force to replace it.")
 
 
 def _report(out: str, size: int, compressed_size: int, device: str, as_json: bool) -> None:

@@ -6,13 +6,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from jaxlm.cli import count_files, counting, options
-from jaxlm.cli.corpus import check_unit, input_paths
+from jaxlm.cli.checks import check_flags
+from jaxlm.cli.corpus import input_paths
 from jaxlm.cli.output import print_record, progress_bar
 from jaxlm.cli.runtime import start_cluster
 from jaxlm.errors import InputError, check_integer
 from jaxlm.limits import MAX_ORDER
-from jaxlm.storage.atomic import check_writable
+from jaxlm.storage.atomic import guard
 from jaxlm.storage.names import is_arpa_name
+from jaxlm.text import signatures
 
 if TYPE_CHECKING:
     import jaxlm.storage.count_file
@@ -32,7 +34,7 @@ def count(
 ) -> None:
     """Count n-grams and save them, for `train ngram` to add up later."""
     check_integer("--order", order, 1, MAX_ORDER)
-    check_unit(tokens)
+    check_flags(tokens, reading)
     budget = counting.budget(memory)
     device, mesh = start_cluster(device, cluster)
     from jaxlm import hosts
@@ -40,7 +42,7 @@ def count(
     from jaxlm.storage import count_file
 
     if hosts.is_first():
-        _check_output(out, input_paths(corpus))
+        out = _check_output(out, input_paths(corpus))
     paths = count_files.listed(corpus)
     tokens = count_files.inherited(tokens, paths, order)
     with progress_bar() as show:
@@ -70,12 +72,8 @@ def summarize(counted: "jaxlm.storage.count_file.Counted") -> dict[str, Any]:
     }
 
 
-def _check_output(out: str, inputs: list[str]) -> None:
+def _check_output(out: str, inputs: list[str]) -> str:
     """Counts may be all that is left of a corpus, and `--out *.counts` is an easy slip."""
-    from jaxlm.text.sources import files_of
-
     if is_arpa_name(out) or out.endswith(".jaxlm"):
         raise InputError(f"{out} is the name of a model; use one such as corpus.counts.")
-    check_writable(out, [path for named in inputs for path in files_of(named)])
-    if os.path.exists(out) and os.path.getsize(out):
-        raise InputError(f"{out} exists; remove it, or choose another name.")
+    return guard(out, signatures.COUNTS, inputs, replace_existing=False)

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from jaxlm.cli.options import Tokens, flags
 from jaxlm.errors import InputError
+from jaxlm.text.signatures import holds_counts
+from jaxlm.text.sources import files_of, is_folder_of_counts
 
 
 def is_count_file(path: str) -> bool:
-    from jaxlm.text.formats import holds_counts
-
     try:
         with open(path if os.path.isfile(path) else os.devnull, "rb") as file:
             return path != "-" and holds_counts(file.read(64))
@@ -18,16 +18,12 @@ def is_count_file(path: str) -> bool:
 
 
 def has_counts(*corpus: str) -> bool:
-    from jaxlm.text.sources import files_of
-
-    return any(is_count_file(path) for named in corpus for path in files_of(named))
+    return any(is_count_file(path) or is_folder_of_counts(path) for path in corpus)
 
 
 def listed(corpus: list[str]) -> list[str]:
-    """With the files of each folder that holds counts in its place."""
-    from jaxlm.text.sources import files_of
-
-    return [path for x in corpus for path in (files_of(x) if has_counts(x) else [x])]
+    """With the files of each folder of counts in its place."""
+    return [path for x in corpus for path in (files_of(x) if is_folder_of_counts(x) else [x])]
 
 
 def inherited(tokens: Tokens, paths: list[str], order: int) -> Tokens:

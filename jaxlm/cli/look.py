@@ -6,11 +6,13 @@ from typer import Argument, Option
 
 import jaxlm
 from jaxlm.cli import models, options
+from jaxlm.cli.checks import check_flags
 from jaxlm.cli.output import note, to_json, visible
 from jaxlm.cli.runtime import start_jax
 from jaxlm.errors import InputError, check_integer
 from jaxlm.limits import MAX_SEED
-from jaxlm.storage.atomic import check_writable
+from jaxlm.storage.atomic import guard
+from jaxlm.text import signatures
 
 # More labels than this cannot be read.
 _MAX_TOKENS = 256
@@ -29,7 +31,8 @@ def plot(
     """Draw a model's bigram table: how likely each token is after each other."""
     check_integer("--top", top, 2, _MAX_TOKENS)
     check_integer("--seed", seed, 0, MAX_SEED)
-    check_writable(out, [model])
+    check_flags(tokens)
+    out = guard(out, signatures.PLOT, [model])
     if not out.lower().endswith(".png"):
         raise InputError(f"The picture is a PNG, and --out is {out}; end the name with .png.")
     device = start_jax(device)
@@ -61,6 +64,7 @@ def neighbours(
 ) -> None:
     """List the tokens whose embeddings are nearest to a word's, with their cosines."""
     check_integer("--top", top, 1)
+    check_flags(tokens)
     device = start_jax(device)
     from jaxlm import neural
     from jaxlm.storage.kinds import kind_of

@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 import jaxlm
 from jaxlm.cli import models, options
+from jaxlm.cli.checks import check_flags
 from jaxlm.cli.output import print_record, progress_bar
 from jaxlm.cli.runtime import start_jax
 from jaxlm.errors import InputError
@@ -34,7 +35,8 @@ def mix(
 ) -> None:
     """Interpolate models of one unit, with weights fitted by EM."""
     paths, fixed = _with_weights(paths, weights)
-    models.check_output(out, [*paths, *filter(None, [valid])], arpa=False)
+    check_flags(tokens, reading)
+    out = models.check_output(out, [*paths, *filter(None, [valid])], tokens, arpa=False)
     device = start_jax(device)
     from jaxlm.mixtures.mixing import check_request
     from jaxlm.text.reading import documents
@@ -47,7 +49,9 @@ def mix(
         models.check_numbering(paths[0], tokens, parts[0].tokenizer, documents(text or []))
         show("fitting", 1, 3)
         mixed = jaxlm.mix(parts, text, weights=fixed, cache=cache)
-        mixed = replace(mixed, notes={"sources": paths, **mixed.notes})
+        # The model may be shared, so it does not record the folders that its parts were in.
+        sources = [os.path.basename(path) for path in paths]
+        mixed = replace(mixed, notes={"sources": sources, **mixed.notes})
         show("saving", 2, 3)
         mixed.save(out)
     print_record(models.describe(mixed, out) | {"device": device}, as_json)

@@ -12,8 +12,9 @@ from jaxlm.cli.count_files import is_count_file
 from jaxlm.cli.options import Tokens, flags
 from jaxlm.cli.output import note
 from jaxlm.errors import InputError
-from jaxlm.storage.atomic import check_writable
+from jaxlm.storage.atomic import guard
 from jaxlm.storage.names import is_arpa_name
+from jaxlm.text import signatures, sources
 
 if TYPE_CHECKING:
     from jaxlm.text.documents import Document
@@ -81,20 +82,26 @@ def refuse(given: dict[str, Any], reason: str, *excluded: str) -> None:
             raise InputError(f"{flag} does not go with {reason}; leave it out.")
 
 
-def check_output(out: str, inputs: list[str], *, arpa: bool = True) -> None:
-    """Before the work: `--out *.txt`, with the model's name forgotten, must not cost a corpus."""
+def check_output(out: str, inputs: list[str], tokens: Tokens, *, arpa: bool = True) -> str:
+    """Guard a model's path before the work, and return the path to save to."""
     from jaxlm import hosts
-    from jaxlm.text.sources import files_of
 
     if not hosts.is_first():
-        return
-    check_writable(out, [path for named in inputs for path in files_of(named)])
+        return out
     if is_arpa_name(out) and not arpa:
         raise InputError("ARPA holds only n-gram models; use a name such as model.jaxlm.")
-    if is_arpa_name(out) or out.endswith(".jaxlm") or not os.path.exists(out):
-        return
-    if os.path.getsize(out) and not _is_model(out):
-        raise InputError(f"{out} exists and is not a model; remove it, or choose another name.")
+    kind = signatures.ARPA if is_arpa_name(out) else signatures.MODEL
+    return guard(out, kind, [*inputs, *tokenizer_files(tokens)])
+
+
+def tokenizer_files(tokens: Tokens) -> list[str]:
+    """Return the files that --tokenizer may be read from. A Hugging Face name has none."""
+    if not tokens.tokenizer or not os.path.exists(tokens.tokenizer):
+        return []
+    if not os.path.isdir(tokens.tokenizer):
+        return [tokens.tokenizer]
+    files = sources.walk(tokens.tokenizer)
+    return [file for file in files if sources.kind_of(file) in (None, signatures.TOKENIZER)]
 
 
 def save(text_model: "jaxlm.TextModel", out: str, tokens: Tokens, source: str = "") -> None:
@@ -136,9 +143,7 @@ def _flags_for(tokenizer: "jaxlm.Tokenizer", given: Tokens, source: str) -> dict
 
 
 def _is_model(path: str) -> bool:
-    from jaxlm.text.formats import is_model_file
-
     if not os.path.isfile(path):
         return False
     with open(path, "rb") as file:
-        return is_model_file(file.read(64))
+        return signatures.is_model_file(file.read(64))

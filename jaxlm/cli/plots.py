@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from jaxlm.cli.output import visible
 from jaxlm.storage.atomic import replacing
+from jaxlm.text import signatures
 
 if TYPE_CHECKING:
     from jaxlm.neural import Run
@@ -65,5 +66,5 @@ def _label(token: str) -> str:
 
 
 def _save(figure: Figure, path: str) -> None:
-    with replacing(path) as scratch:
+    with replacing(path, signatures.PLOT) as scratch:
         figure.savefig(scratch, format="png", dpi=150)

@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from jaxlm.cli import models, options
+from jaxlm.cli.checks import check_flags
 from jaxlm.cli.output import print_record
 from jaxlm.cli.runtime import start_jax
 from jaxlm.errors import check_integer
@@ -27,6 +28,7 @@ def profile(
     check_integer("--count", count, 1)
     check_integer("--max-length", max_length, 1)
     check_integer("--seed", seed, 0, MAX_SEED)
+    check_flags(tokens)
     device = start_jax(device)
     from jaxlm.inference import profiling
     from jaxlm.storage.kinds import summarize

@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 
 from jaxlm.inference.calibration import Calibration
 from jaxlm.storage.atomic import replacing
+from jaxlm.text import signatures
 
 
 def plot_reliability(results: Mapping[str, Calibration], path: str) -> None:
@@ -37,5 +38,5 @@ def plot_reliability(results: Mapping[str, Calibration], path: str) -> None:
         histogram.legend()
     grid[0, 0].set(ylabel="accuracy: how often the likeliest token came")
     grid[1, 0].set(ylabel="share of predictions")
-    with replacing(path) as scratch:
+    with replacing(path, signatures.PLOT) as scratch:
         figure.savefig(scratch, format="png", dpi=150)

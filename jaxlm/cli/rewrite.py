@@ -7,10 +7,12 @@ from typing import Annotated
 from typer import Argument, Option
 
 from jaxlm.cli import models, options
+from jaxlm.cli.checks import check_flags
 from jaxlm.cli.output import print_record, progress_bar
 from jaxlm.cli.runtime import start_jax
-from jaxlm.errors import InputError, check_interval
-from jaxlm.storage.atomic import check_writable, replacing
+from jaxlm.errors import InputError, check_integer, check_interval
+from jaxlm.storage.atomic import guard, replacing
+from jaxlm.text import signatures
 
 
 def convert(
@@ -26,9 +28,11 @@ def convert(
     as_json: options.Json = False,
 ) -> None:
     """Convert between ARPA and the model file, by OUT's extension."""
-    models.check_output(out, [model])
+    check_flags(tokens, options.Reading(encoding=encoding))
+    out = models.check_output(out, [model], tokens)
     if save_tokenizer is not None:
-        check_writable(save_tokenizer, [model, out])
+        others = [model, out, *models.tokenizer_files(tokens)]
+        save_tokenizer = guard(save_tokenizer, signatures.TOKENIZER, others)
     start_jax(device)
     from jaxlm.text.subwords import SubwordTokenizer
 
@@ -38,7 +42,7 @@ def convert(
         if save_tokenizer is not None:
             if not isinstance(text_model.tokenizer, SubwordTokenizer):
                 raise InputError(f"{model} has no subword tokenizer; leave out --save-tokenizer.")
-            with replacing(save_tokenizer) as scratch:
+            with replacing(save_tokenizer, signatures.TOKENIZER) as scratch:
                 scratch.write_bytes(text_model.tokenizer._file)
         show("writing", 1, 2)
         models.save(text_model, out, tokens, model)
@@ -65,7 +69,10 @@ def prune(
     if (threshold is None) == (size is None):
         raise InputError("Give either --threshold, such as 1e-7, or --size in n-grams.")
     check_interval("--threshold", threshold or 0, 0, math.inf, "[)")
-    models.check_output(out, [model])
+    if size is not None:
+        check_integer("--size", size, 1, 2**63 - 1)
+    check_flags(tokens, options.Reading(encoding=encoding))
+    out = models.check_output(out, [model], tokens)
     start_jax(device)
     from jaxlm import ngram
 

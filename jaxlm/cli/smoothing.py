@@ -8,9 +8,12 @@ from typer import Option
 import jaxlm
 from jaxlm.errors import InputError, check_choice
 
-_SMOOTHING_HELP = (
-    "mle, add-k, interpolated, dirichlet, witten-bell, absolute, kneser-ney or modified-kneser-ney."
-)
+# The keys of `ngram.smoothers.SMOOTHERS`, which cannot be imported without JAX.
+SMOOTHINGS = (
+    "mle", "add-k", "interpolated", "dirichlet", "witten-bell", "absolute", "kneser-ney",
+    "modified-kneser-ney",
+)  # fmt: skip
+_SMOOTHING_HELP = f"{', '.join(SMOOTHINGS[:-1])} or {SMOOTHINGS[-1]}."
 _PARAMETER_HELP = "The smoother's k, weight, alpha or discount: one number, or one for each order."
 
 Smoothing = Annotated[str, Option(metavar="NAME", help=_SMOOTHING_HELP)]

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -9,8 +11,9 @@ from typer import Option
 import jaxlm
 from jaxlm.cli import options
 from jaxlm.cli.corpus import input_paths
-from jaxlm.errors import InputError
-from jaxlm.storage.atomic import check_writable, replacing
+from jaxlm.errors import check_integer, check_interval
+from jaxlm.limits import MAX_SEED
+from jaxlm.storage.atomic import TEXT, guard, replacing
 
 
 def split(
@@ -28,19 +31,36 @@ def split(
     """Deal a corpus's lines into training, validation and test files."""
     from jaxlm.text.reading import documents
 
-    paths = [os.path.join(out, f"{name}.txt") for name in ("train", "valid", "test")]
-    text = jaxlm.read_text(*input_paths(corpus), **vars(reading))
-    parts = jaxlm.split_text(text, valid=valid, test=test, seed=seed)
-    with contextlib.suppress(OSError):  # check_writable says what is wrong
-        os.makedirs(out, exist_ok=True)
-    for path in paths:
-        check_writable(path, [document.name for document in documents(text)] + corpus)
-        if os.path.exists(path) and not force:
-            raise InputError(f"{path} exists; choose another --out, or pass --force to replace it.")
-    contents = [documents(part)[0].data for part in parts]
+    check_interval("--valid", valid, 0, 1, "[)")
+    check_interval("--test", test, 0, 1, "[)")
+    check_interval("The sum of the two shares", valid + test, 0, 1, "[)")
+    check_integer("--seed", seed, 0, MAX_SEED)
+    inputs = input_paths(corpus)
+    names = [os.path.join(out, f"{name}.txt") for name in ("train", "valid", "test")]
     # All three are written before any is replaced, so a failure cannot mix two splits.
-    with contextlib.ExitStack() as files:
+    with _folder(out), contextlib.ExitStack() as files:
+        paths = [
+            guard(name, TEXT, [*inputs, *{*names} - {name}], replace_existing=force)
+            for name in names
+        ]
+        text = jaxlm.read_text(*inputs, **vars(reading))
+        parts = jaxlm.split_text(text, valid=valid, test=test, seed=seed)
+        contents = [documents(part)[0].data for part in parts]
         for path, data in zip(paths, contents, strict=True):
-            files.enter_context(replacing(path)).write_bytes(data)
+            files.enter_context(replacing(path, TEXT)).write_bytes(data)
     for path, data in zip(paths, contents, strict=True):
         print(path, data.count(b"\n"), sep="\t")
+
+
+@contextlib.contextmanager
+def _folder(path: str) -> Iterator[None]:
+    """Make a folder and its parents, and remove those that are still empty after the block."""
+    new = [folder for folder in (Path(path), *Path(path).parents) if not os.path.lexists(folder)]
+    with contextlib.suppress(OSError):  # the guard says what is wrong
+        os.makedirs(path, exist_ok=True)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            for folder in new:
+                folder.rmdir()

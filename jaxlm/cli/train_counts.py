@@ -6,13 +6,15 @@ from typer import Option
 
 import jaxlm
 from jaxlm.cli import models, options
+from jaxlm.cli.checks import check_flags
 from jaxlm.cli.corpus import TrainingData, input_paths, read_training_data
 from jaxlm.cli.output import print_record, progress_bar
 from jaxlm.cli.runtime import start_jax
 from jaxlm.cli.smoothing import Parameter, Smoothing, smoother
 from jaxlm.errors import InputError, check_integer
 from jaxlm.limits import MAX_ORDER, MAX_SEED
-from jaxlm.storage.atomic import check_writable, replacing
+from jaxlm.storage.atomic import guard, replacing
+from jaxlm.text import signatures
 
 Valid = Annotated[str | None, Option(metavar="FILE", help="Held-out text to score.")]
 
@@ -37,7 +39,8 @@ def train_skipgram(
     words = distances.replace(",", " ").split()
     if not all(word.isdecimal() and len(word) < 10 for word in words):
         raise InputError(f"--distances is {distances!r}; give whole numbers, as in 1,3.")
-    models.check_output(out, input_paths(corpus, valid, vocabulary.vocab), arpa=False)
+    check_flags(tokens, reading, vocabulary)
+    out = models.check_output(out, input_paths(corpus, valid, vocabulary.vocab), tokens, arpa=False)
     device = start_jax(device)
     from jaxlm.mixtures.skipgram import checked_distances, skip_gram
 
@@ -82,11 +85,13 @@ def train_classes(
     check_integer("--order", order, 1, MAX_ORDER)
     check_integer("--seed", seed, 0, MAX_SEED)
     file = None if classes is None or classes.removeprefix("-").isdecimal() else classes
-    models.check_output(
-        out, inputs := input_paths(corpus, valid, vocabulary.vocab, file), arpa=False
-    )
+    if classes is not None and file is None:
+        check_integer("The number of classes", int(classes), 1)
+    check_flags(tokens, reading, vocabulary)
+    inputs = input_paths(corpus, valid, vocabulary.vocab, file)
+    out = models.check_output(out, inputs, tokens, arpa=False)
     if save_classes is not None:
-        check_writable(save_classes, [*inputs, out])
+        save_classes = guard(save_classes, signatures.CLASSES, [*inputs, out])
     device = start_jax(device)
     import jax
     import numpy as np
@@ -112,7 +117,7 @@ def train_classes(
         model = mixtures.class_model(data.stream, alphabet, labels, order, formula)
         record = _save(model, data, notes, out)
     if save_classes is not None:
-        with replacing(save_classes) as scratch:
+        with replacing(save_classes, signatures.CLASSES) as scratch:
             scratch.write_bytes(format_classes(np.asarray(model.classes), data.tokenizer).encode())
     print_record(record | {"device": device}, as_json)
 

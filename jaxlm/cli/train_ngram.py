@@ -2,7 +2,7 @@
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from importlib import import_module
+from functools import partial
 from queue import LifoQueue
 from typing import Annotated, Any
 
@@ -10,10 +10,11 @@ from typer import Option
 
 import jaxlm
 from jaxlm.cli import count_files, counting, models, options
+from jaxlm.cli.checks import check_flags
 from jaxlm.cli.corpus import TrainingData, given, input_paths, read_training_data
 from jaxlm.cli.output import note, print_record, progress_bar
 from jaxlm.cli.runtime import start_cluster
-from jaxlm.cli.smoothing import Parameter, Smoothing
+from jaxlm.cli.smoothing import SMOOTHINGS, Parameter, Smoothing
 from jaxlm.cli.smoothing import smoother as named_smoother
 from jaxlm.errors import InputError, check_integer
 from jaxlm.limits import MAX_ORDER
@@ -44,13 +45,14 @@ def train_ngram(
     """Count n-grams, or add up count files, and smooth them."""
     check_integer("--order", order, 1, MAX_ORDER)
     budget = counting.budget(memory)
+    check_flags(tokens, reading, vocabulary)  # this imports NumPy, so no two threads do at once
     joined = start_cluster(device, cluster) if options.flags(cluster) else None
-    models.check_output(out, inputs := input_paths(corpus, valid, vocabulary.vocab))
+    inputs = input_paths(corpus, valid, vocabulary.vocab)
+    out = models.check_output(out, inputs, tokens)
     if is_arpa_name(out) and smoothing == "mle":
         raise InputError(NO_ZEROS_IN_ARPA)
     if is_arpa_name(out) and vocabulary.bpe is not None:
         raise InputError("ARPA cannot hold the tokenizer that --bpe learns; use a .jaxlm file.")
-    import_module("jaxlm.text.corpora")  # here, so that no two threads import NumPy at once
 
     with progress_bar() as show, ThreadPoolExecutor(1) as pool:
         # Starting JAX takes seconds on a GPU, and reading does not need it.
@@ -61,7 +63,10 @@ def train_ngram(
                 _thresholds(prune, order),
             )
         )
-        if "-" in inputs:  # a bad flag must not use up what cannot be read again
+        # Checking these flags takes JAX, so reading waits unless they are known to be valid.
+        # Standard input cannot be read again, so it also waits to see that the device exists.
+        valid_flags = smoothing in SMOOTHINGS and parameter is None and prune is None
+        if not valid_flags or device not in ("auto", "cpu", "gpu") or "-" in inputs:
             started.result()
         show("reading", 0, 1)
         how: dict[str, Any] = {"beside": out, "memory": budget, "own_share": True}
@@ -69,7 +74,7 @@ def train_ngram(
         compiled = pool.submit(_compile_ahead, started, lengths, order, budget)
         try:
             if not count_files.has_counts(*corpus):
-                how["expect"] = lengths.put
+                how["expect"] = partial(_pass_on, started, lengths)
                 data = read_training_data(corpus, valid, reading, tokens, vocabulary, **how)
         finally:
             lengths.put(0 if data is None else len(data.stream))
@@ -104,6 +109,13 @@ def train_ngram(
             text_model = replace(text_model, model=tree_to_host(text_model.model))
             models.save(text_model, out, tokens)
     print_record(models.describe(text_model, out) | {"device": device_name}, as_json)
+
+
+def _pass_on(started: Future[Any], lengths: LifoQueue[int], length: int) -> None:
+    """Pass on an estimate of the stream's length, or end the reading if JAX has failed to start."""
+    if started.done():
+        started.result()
+    lengths.put(length)
 
 
 def _compile_ahead(

@@ -1,36 +1,98 @@
-"""Write a file whole or not at all."""
+"""Guard every output, and write it whole or not at all."""
 
 import contextlib
 import os
 import secrets
 import shutil
+import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from jaxlm.errors import InputError
+from jaxlm.text import signatures, sources
+from jaxlm.text.signatures import Kind
 
 PathLike = str | os.PathLike[str]
+
+_VALUABLE = (
+    signatures.MODEL, signatures.ARPA, signatures.COUNTS, signatures.TOKENIZER, signatures.PLOT
+)  # fmt: skip
+# Restored or compressed bytes, and splits. `--force` lets these replace a file of no special kind.
+BYTES = Kind("an ordinary file", lambda *file: not any(kind.matches(*file) for kind in _VALUABLE))
+TEXT = BYTES._replace(name="a text")
+# A folder, whose contents `neural.checkpoints` checks whenever a run opens it.
+CHECKPOINTS = Kind("a folder of checkpoints", lambda *_: False)
 
 _in_use: set[Path] = set()
 
 
-def check_writable(path: PathLike, inputs: Iterable[PathLike] = ()) -> None:
-    """Find out now, not after the work, that `path` cannot be written or is one of the inputs."""
-    with _staging(path):
-        for source in inputs:
-            if _same_file(source, path):
-                raise InputError(f"Writing {path} would overwrite {source}; choose another name.")
+class Output(str):
+    """A path that has passed `guard`. It keeps the rules that it passed under, so that `replacing`
+    applies them again, however many functions the path goes through on its way there.
+    """
+
+    others: tuple[str, ...] = ()
+    replace_existing: bool = True
+
+
+def guard(
+    path: PathLike,
+    kind: Kind,
+    others: Iterable[PathLike | None] = (),
+    *,
+    replace_existing: bool = True,
+) -> Output:
+    """Refuse an output that cannot be written, or whose writing would lose or corrupt data.
+
+    Call it before the work, and save to the path that it returns. `replacing` calls it again just
+    before it renames the finished file.
+
+    Args:
+        path: Where the output goes.
+        kind: What the output is. It replaces only an empty file, or a file of this kind.
+        others: The command's inputs, which may be folders, and its other outputs.
+        replace_existing: If false, any file at `path` is refused.
+    """
+    output = Output(os.fspath(path))
+    output.others = tuple(os.fspath(other) for other in others if other is not None)
+    output.replace_existing = replace_existing
+    for other in output.others:
+        _check_apart(output, kind, other)
+    if kind is CHECKPOINTS:
+        return output
+    with _staging(output) as (_, target):
+        if not target.exists():
+            return output
+        if target.stat().st_size and not sources.kind_of(str(target), [kind]):
+            raise InputError(
+                f"{path} exists and is not {kind.name}; remove it, or choose another name."
+            )
+    if not replace_existing:
+        raise _exists(output, kind)
+    return output
 
 
 @contextlib.contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
-    """Give a scratch file that takes the place of `path` once the block ends without an error."""
+def replacing(path: PathLike, kind: Kind, source: os.stat_result | None = None) -> Iterator[Path]:
+    """Give a scratch file that takes the place of `path` once the block ends without an error.
+
+    The file gets the permissions of the one that it replaces, or else those of any new file. With
+    a `source`, nobody may read it who may not read that file.
+    """
+    rules = path if isinstance(path, Output) else Output(os.fspath(path))
+    guard(path, kind, rules.others, replace_existing=rules.replace_existing)
     with _staging(path) as (scratch, target):
         mode = (target if target.exists() else scratch).stat().st_mode
         yield scratch
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
-        scratch.chmod(mode)
+        scratch.chmod(mode & _allowed_by(source, scratch) if source else mode)
+        guard(path, kind, rules.others, replace_existing=rules.replace_existing)
+        if not rules.replace_existing:
+            try:  # of several writers that have all passed the guard, one creates the file
+                target.touch(exist_ok=False)
+            except FileExistsError:
+                raise _exists(rules, kind) from None
         scratch.replace(target)
 
 
@@ -42,16 +104,60 @@ def abandon() -> None:
             shutil.rmtree(folder.rename(f"{folder}-gone"))
 
 
-def _same_file(source: PathLike, path: PathLike) -> bool:
+def _check_apart(path: str, kind: Kind, other: str) -> None:
+    target = Path(os.path.realpath(path))
+    if kind is CHECKPOINTS:
+        if target.is_relative_to(os.path.realpath(other)):
+            raise InputError(f"--checkpoint {path} lies at or in {other}; name another folder.")
+        return
+    files = [other]
+    folders: set[str] = set()
+    if other != "-" and os.path.isdir(other):
+        files = list(sources.walk(other, folders))
+        if sources.kind_of(path):  # an earlier output is not part of the folder's corpus
+            files = []
+    for file in files:
+        if _same_file(file, target):
+            raise InputError(f"Writing {path} would overwrite {file}; choose another name.")
+    # A folder's reader knows every other kind by its content, and passes over it.
+    is_corpus = kind is TEXT or (kind is signatures.COUNTS and sources.is_folder_of_counts(other))
+    if is_corpus and _is_listed(target, folders):
+        raise InputError(
+            f"{path} would become part of the corpus in {other}, and be counted twice. Write it "
+            "outside that folder, or under a name that starts with _."
+        )
+
+
+def _is_listed(target: Path, folders: set[str]) -> bool:
+    """Return whether a walk through these folders would come to a new file."""
+    routes = (target.relative_to(each) for each in target.parents if str(each) in folders)
+    return any(not any(map(sources.is_hidden, route.parts)) for route in routes)
+
+
+def _same_file(source: str, target: Path) -> bool:
     try:
-        return os.path.samestat(os.stat(0 if source == "-" else source), os.stat(path))
+        return os.path.samestat(os.stat(0 if source == "-" else source), target.stat())
     except OSError:  # one of them is yet to be written
-        return os.path.realpath(source) == os.path.realpath(path)
+        return os.path.realpath(source) == str(target)
+
+
+def _exists(path: str, kind: Kind) -> InputError:
+    force = ", or pass --force to replace it" if kind in (BYTES, TEXT) else ""
+    return InputError(f"{path} exists; remove it, or choose another name{force}.")
+
+
+def _allowed_by(source: os.stat_result, file: Path) -> int:
+    """Return the permissions that give a file's group and others no more than the source does."""
+    if file.stat().st_gid == source.st_gid:
+        return stat.S_IRWXU | source.st_mode
+    # The file's group and its others can both hold people from either class of the source.
+    common = source.st_mode & source.st_mode >> 3 & stat.S_IRWXO
+    return stat.S_IRWXU | common << 3 | common
 
 
 @contextlib.contextmanager
 def _staging(path: PathLike) -> Iterator[tuple[Path, Path]]:
-    """An empty file on the target's disk, in a folder of its own that is always removed."""
+    """An empty file on the target's disk, in a private folder that is always removed."""
     target = Path(os.path.realpath(path))  # a link keeps pointing at the new file
     folder = target.parent / f".jaxlm-{secrets.token_hex(8)}"
     try:
@@ -60,7 +166,7 @@ def _staging(path: PathLike) -> Iterator[tuple[Path, Path]]:
         if target.exists() and not os.access(target, os.W_OK):
             raise InputError(f"Cannot write {path}: it is read-only. Choose another name.")
         _in_use.add(folder)
-        folder.mkdir()
+        folder.mkdir(stat.S_IRWXU)
         (folder / target.name).touch()
         yield folder / target.name, target
     except OSError as error:

@@ -14,19 +14,22 @@ import xxhash
 from jaxlm import memory
 from jaxlm.errors import InputError
 from jaxlm.storage.atomic import PathLike, replacing
+from jaxlm.text import signatures
 
 Header = dict[str, Any]
 Arrays = dict[str, np.ndarray]
 
 
 class Envelope(NamedTuple):
-    """A format: the key of its header among the metadata, and its newest version."""
+    """A format: the key of its header among the metadata, its newest version, and its kind."""
 
     key: str
     version: int
+    kind: signatures.Kind
 
 
-MODEL, COUNTS = Envelope("jaxlm", version=1), Envelope("jaxlm-counts", version=1)
+MODEL = Envelope("jaxlm", version=1, kind=signatures.MODEL)
+COUNTS = Envelope("jaxlm-counts", version=1, kind=signatures.COUNTS)
 
 
 def write(path: PathLike, header: Header, arrays: Arrays, envelope: Envelope = MODEL) -> None:
@@ -35,7 +38,7 @@ def write(path: PathLike, header: Header, arrays: Arrays, envelope: Envelope = M
     text = json.dumps({**header, "version": envelope.version}, default=_plain)
     header = json.loads(text, parse_constant=lambda _: None)
     text = json.dumps({**header, "checksum": _checksum(header, arrays)})
-    with replacing(path) as scratch:
+    with replacing(path, envelope.kind) as scratch:
         try:
             safetensors.numpy.save_file(arrays, scratch, {envelope.key: text})
         except safetensors.SafetensorError as error:

@@ -131,9 +131,10 @@ def test_a_missing_device_is_not_measured(tmp_path, monkeypatch):
         ("run {}/empty.py --out {}/kept.json", "defines no function run"),
         ("run --device fpga --out {}/kept.json", "choose cpu, gpu or tpu"),
         ("run --corpus {}/empty.py --out {}/kept.json", "no tokens"),
-        ("run --corpus {}/kept.json --out {}/kept.json", "would overwrite an input"),
+        ("run --corpus {}/kept.json --out {}/kept.json", "would overwrite"),
         ("run --data {}/notes.txt --out {}/kept.json", "is not a folder"),
-        ("run --out {}/notes.txt", "holds no results"),
+        ("run --out {}/notes.txt", "is not a file of results"),
+        ("run --out {}/notes.json", "is not a file of results"),
         ("run --budget 60 --out {}/kept.json", "no results that this version can continue"),
         ("run --budget 0 --out {}/kept.json", "give a positive number of seconds"),
         ("run peers:build --out {}/kept.json", "Only a run with --budget"),
@@ -141,13 +142,16 @@ def test_a_missing_device_is_not_measured(tmp_path, monkeypatch):
         ("run --out {}/no/file", "Cannot write"),
         ("report {}/kept.json", "give a file that `run` wrote"),
         ("report tests/stored/results-v1.json --out {}/kept.json", "Check the path"),
+        ("report tests/stored/results-v1.json --out {}", "index.html exists and is not a page"),
     ],
 )
 def test_bad_input(arguments, cause, tmp_path):
-    (tmp_path / "kept.json").write_text("precious")
-    (tmp_path / "notes.txt").write_text("precious")
+    (tmp_path / "kept.json").write_text('{"version": 2, "machine": "cut short')
+    for name in "notes.txt", "notes.json", "index.html":
+        (tmp_path / name).write_text("precious")
     (tmp_path / "empty.py").touch()
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     done = command(*arguments.replace("{}", str(tmp_path)).split())
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert cause in done.stderr
-    assert (tmp_path / "kept.json").read_text() == "precious"
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

@@ -1,9 +1,12 @@
 import gzip
+import os
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
 
+from jaxlm.storage import atomic
 from tests.cli.running import run
 from tests.models import TEXT
 
@@ -51,3 +54,28 @@ def test_refusals_lose_nothing(command, message, folder):
     assert message in done.err
     assert sorted(path.name for path in folder.iterdir()) == ["bytes", "model", "text"]
     assert Path("text").read_text() == TEXT
+
+
+@pytest.mark.parametrize(
+    ("given", "old", "expected"),
+    [(0o600, None, 0o600), (0o440, None, 0o640), (0o777, None, 0o644), (0o600, 0o666, 0o600),
+     (0o644, 0o600, 0o600)],
+)  # fmt: skip
+def test_the_output_is_no_more_readable_than_the_input(given, old, expected, request):
+    request.addfinalizer(partial(os.umask, os.umask(0o022)))
+    for command, source, out in ("compress", "text", "packed"), ("decompress", "packed", "back"):
+        os.chmod(source, given)
+        if old:
+            Path(out).touch()
+            os.chmod(out, old)
+        assert run(command, "bytes", source, "--out", out, "--force").status == 0
+        assert os.stat(out).st_mode & 0o777 == expected
+
+
+def test_another_group_gets_no_access_and_nobody_sees_an_unfinished_file():
+    os.chmod("text", 0o640)
+    mode, inode, device, links, user, group, *rest = os.stat("text")
+    source = os.stat_result((mode, inode, device, links, user, group + 1, *rest))
+    with atomic.replacing("packed", atomic.BYTES, source) as scratch:
+        assert scratch.parent.stat().st_mode & 0o077 == 0
+    assert os.stat("packed").st_mode & 0o077 == 0

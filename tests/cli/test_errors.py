@@ -15,7 +15,7 @@ NGRAM, MLP = "train ngram text --out model", "train mlp text --out model"
     ("command", "message"),
     [
         ("train ngram absent --out model", "Cannot read absent: No such file"),
-        ("train ngram . --out model", "would overwrite ./model"),
+        ("train ngram . --out text", "would overwrite ./text"),
         ("train ngram text empty --out model", "empty: it is empty"),
         ("train ngram packed --out model", "gzip data is damaged"),
         ("train mlp latin --out model", "latin, line 2: .*--encoding"),

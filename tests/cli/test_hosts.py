@@ -39,7 +39,7 @@ with job.together():
     size = 20_000 if commands else 2  # the large one goes by the devices, not the coordinator
     vectors = [np.arange(3), np.arange(size) << 40]
     assert all(map(np.array_equal, hosts.gather(vectors[int(own)]), vectors))
-    with atomic.replacing(f"{own}/unfinished"):
+    with atomic.replacing(f"{own}/unfinished", atomic.BYTES):
         hosts.wait()
         print("writing", flush=True)
         while True:

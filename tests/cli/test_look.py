@@ -71,7 +71,7 @@ def test_neighbours_go_by_angle(net):
         (["neighbours", "net", "cat", "--top", 0], "--top is 0"),
         (["neighbours", "model", "cat"], "kind ngram, which has no embeddings"),
         (["plot", "model", "--out", "model"], "would overwrite"),
-        (["plot", "model", "--out", "net"], "end the name with .png"),
+        (["plot", "model", "--out", "x.jpg"], "end the name with .png"),
         (["plot", "absent", "--out", "nowhere/x.png"], "Cannot write"),
         (["plot", "model", "--out", "x.png", "--top", 1000], "from 2 to 256"),
     ],

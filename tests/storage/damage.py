@@ -43,6 +43,7 @@ def with_huge_size(path, out, rng):
     text = json.dumps(header["model"])
     number = rng.choice([*re.finditer(r"(?<![\w.])\d+(?![\w.])", text)])
     model = json.loads(f"{text[: number.start()]}{rng.choice(HUGE)}{text[number.end() :]}")
+    out.unlink(missing_ok=True)  # the last damaged copy may no longer be a model
     container.write(out, header | {"model": model}, arrays)
 
 
