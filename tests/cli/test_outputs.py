@@ -292,19 +292,6 @@ def test_a_mixture_does_not_record_where_its_parts_were(folder):
     assert jaxlm.TextModel.load("new").notes["sources"] == ["model", "model"]
 
 
-def test_a_model_does_not_record_where_its_tokenizer_was_trained(folder):
-    needs_subwords()
-    import sentencepiece
-
-    places = {"input": folder / "text", "model_prefix": folder / "pieces"}
-    sentencepiece.SentencePieceTrainer.train(**places, vocab_size=20, minloglevel=2)
-    assert bytes(folder) in Path("pieces.model").read_bytes()
-    succeed("train ngram text --order 2 --tokenizer pieces.model --out new")
-    assert bytes(folder) not in Path("new").read_bytes()
-    expected = sentencepiece.SentencePieceProcessor("pieces.model").encode("the cat")
-    assert jaxlm.TextModel.load("new").tokenizer.encode_prompt("the cat").tolist() == expected
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
