@@ -1,16 +1,22 @@
-"""Find a subword tokenizer, on disk or on the Hugging Face Hub, and choose its special ids."""
+"""Find a subword tokenizer, on disk or on the Hugging Face Hub, choose its special ids, and give
+its file back.
+"""
 
 import codecs
 import contextlib
 import json
 import os
 import re
+import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
 from jaxlm.errors import InputError
+from jaxlm.text import ctc
 from jaxlm.text.engines import ENGINES, library
 from jaxlm.text.normalization import Normalizer
 from jaxlm.text.sources import open_source
@@ -18,9 +24,26 @@ from jaxlm.text.streams import Alphabet
 from jaxlm.text.subwords import SubwordTokenizer
 from jaxlm.text.tokenizer import Tokenizer
 
-_FILES = "tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"
-_SETTINGS = "tokenizer_config.json"
-_REMEDY = "Give a Hugging Face name, a tokenizer.json, or a SentencePiece model."
+_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "vocab.json",
+)
+_REMEDY = "Give a Hugging Face name, a tokenizer.json, a SentencePiece model or a CTC vocab.json."
+
+# jaxlm's own settings go where each library ignores them. In JSON, that is a key of the model. In
+# a SentencePiece model it is a last field, whose number is among those reserved for extensions.
+_MODEL_KEY = re.compile(rb'"model"\s*:\s*\{')
+_FIELD_TAG = b"\xc2\xbb\x01"  # field 3000, a string
+_EMBEDDED = {
+    "huggingface": re.compile(rb'"jaxlm": (\{[^{}]*\}),'),
+    "sentencepiece": re.compile(_FIELD_TAG + rb"..jaxlm(\{[^{}]*\})\Z", re.DOTALL),
+}
+
+# Gives the path of one of a tokenizer's files, if it has that file.
+_Finder = Callable[[str], Path | None]
 
 
 def load_tokenizer(
@@ -30,26 +53,60 @@ def load_tokenizer(
     lowercase: bool = False,
     normalize: str | None = None,
 ) -> Tokenizer:
-    """From a `tokenizer.json`, a SentencePiece model, a folder with one, or a Hugging Face name.
+    """From a `tokenizer.json`, a SentencePiece model, a CTC model's `vocab.json`, a folder with
+    one of those, or a Hugging Face name.
 
     Its numbering is kept. The boundary is by default its end-of-text id, or else a new last id.
+    A file that jaxlm saved brings its own boundary, lower-casing and normal form.
     """
-    name, normalizer = os.fspath(source), Normalizer(lowercase, normalize)
-    path, settings = _locate(name)
+    name, asked = os.fspath(source), Normalizer(lowercase, normalize).settings
+    path, find = _locate(name)
     with open_source(str(path)) as opened:
         file = opened.whole().removeprefix(codecs.BOM_UTF8)
     if not file:
         raise InputError(f"{name} is empty. {_REMEDY}")
     kind = "huggingface" if re.match(rb'\s*\{\s*"', file) else "sentencepiece"
     try:
-        return from_file(
-            kind, file, normalizer, _end_name(settings) if boundary is None else boundary
-        )
+        config = _read_config(find("tokenizer_config.json"))
+        if kind == "huggingface" and not _MODEL_KEY.search(file):
+            file = _from_vocabulary(json.loads(file), config, find)
+        file, saved = _extract_settings(kind, file)
+        end = saved.pop("boundary", config.get("eos_token") or config.get("sep_token"))
+        for setting, value in asked.items():
+            if saved.setdefault(setting, value) != value:
+                raise InputError(
+                    f"{name} was saved with {setting}={saved[setting]}, not {value}; leave that "
+                    "option out."
+                )
+        return from_file(kind, file, Normalizer(**saved), end if boundary is None else boundary)
     except InputError:
         raise
     except Exception as error:  # `tokenizers` raises the bare class
         cause = " ".join(str(error).split())
         raise InputError(f"{name} is not a tokenizer ({cause:.120}). {_REMEDY}") from None
+
+
+def to_file(tokenizer: SubwordTokenizer) -> bytes:
+    """Return the engine's own file, with the settings that `load_tokenizer` would not otherwise
+    find in it. The engine's library still reads the file, but does not apply those.
+    """
+    kind, file, settings = tokenizer._kind, tokenizer._file, tokenizer._normalizer.settings
+    if settings:
+        warnings.warn(
+            f"The saved tokenizer records {json.dumps(settings)}, which jaxlm applies. Other "
+            "programs ignore that, so prepare their text in the same way.",
+            stacklevel=2,
+        )
+    names, end, _ = tokenizer._engine.vocabulary()
+    if tokenizer.alphabet.boundary != (len(names) if end is None else end):
+        settings["boundary"] = tokenizer.alphabet.boundary
+    if not settings:
+        return file
+    record = json.dumps(settings).encode()
+    if kind == "huggingface":
+        return _MODEL_KEY.sub(lambda key: b'%b"jaxlm": %b,' % (key[0], record), file, count=1)
+    high, low = divmod(len(field := b"jaxlm" + record), 128)
+    return file + _FIELD_TAG + bytes([128 + low, high]) + field
 
 
 def from_file(kind: str, file: bytes, normalizer: Normalizer, end: int | str | None) -> Tokenizer:
@@ -70,24 +127,41 @@ def from_file(kind: str, file: bytes, normalizer: Normalizer, end: int | str | N
     return SubwordTokenizer(kind, file, tokens, alphabet, normalizer, engine)
 
 
-def _locate(name: str) -> tuple[Path, Path | None]:
-    """The tokenizer's file, and that of its settings."""
+def _extract_settings(kind: str, file: bytes) -> tuple[bytes, dict[str, Any]]:
+    """Undo `to_file`."""
+    if found := _EMBEDDED[kind].search(file):
+        return file[: found.start()] + file[found.end() :], json.loads(found[1])
+    return file, {}
+
+
+def _from_vocabulary(vocabulary: dict[str, Any], config: dict[str, Any], find: _Finder) -> bytes:
+    if find("merges.txt"):
+        raise ValueError("it has a vocab.json and a merges.txt, but no tokenizer.json")
+    if language := config.get("target_lang"):  # a multilingual model has a vocabulary for each
+        vocabulary = vocabulary.get(language, vocabulary)
+    return ctc.tokenizer_json(vocabulary | _read_config(find("added_tokens.json")), config)
+
+
+def _locate(name: str) -> tuple[Path, _Finder]:
+    """The tokenizer's main file, and the way to its others."""
     path = Path(name)
     if os.path.exists(name) and not path.is_dir():
-        return path, path.with_name(_SETTINGS) if path.name in _FILES else None
-    find: Callable[[str], Path | None]
+        return path, partial(_in_folder, path.parent) if path.name in _FILES else lambda file: None
     if os.path.isdir(name):
-        find = lambda file: path / file if (path / file).exists() else None  # noqa: E731
+        find: _Finder = partial(_in_folder, path)
+        advice = f"The folder has none of {', '.join(_FILES)}."
     elif re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and path.suffix not in (".json", ".model"):
-        find = lambda file: _download(name, file)  # noqa: E731
+        find = partial(_download, name)
+        advice = "Check the name, the network, and for a gated model HF_TOKEN."
     else:
         raise InputError(f"There is no file {name}. {_REMEDY}")
     if found := next(filter(None, map(find, _FILES)), None):
-        return found, find(_SETTINGS)
-    raise InputError(
-        f"Found no tokenizer in {name}. Check the name, the network, and for a gated model "
-        f"HF_TOKEN. {_REMEDY}"
-    )
+        return found, find
+    raise InputError(f"Found no tokenizer in {name}. {advice} {_REMEDY}")
+
+
+def _in_folder(folder: Path, file: str) -> Path | None:
+    return folder / file if (folder / file).exists() else None
 
 
 def _download(repository: str, file: str) -> Path | None:
@@ -98,9 +172,9 @@ def _download(repository: str, file: str) -> Path | None:
         return None
 
 
-def _end_name(settings: Path | None) -> str | None:
+def _read_config(path: Path | None) -> dict[str, Any]:
+    """Read a JSON object beside a tokenizer, with each token's name in place of its record."""
     with contextlib.suppress(OSError, ValueError, AttributeError):
-        found = json.loads(settings.read_bytes()) if settings else {}
-        end = found.get("eos_token") or found.get("sep_token")
-        return end if isinstance(end, str | None) else end.get("content")
-    return None
+        entries = (json.loads(path.read_bytes()) if path else {}).items()
+        return {key: x.get("content") if isinstance(x, dict) else x for key, x in entries}
+    return {}

@@ -7,16 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from jaxlm import memory, threads
 from jaxlm.limits import MAX_TOKENS
 from jaxlm.ngram.listing import Listing, RepeatError, from_listings
 from jaxlm.ngram.model import BackoffModel
 from jaxlm.ngram.tables import Table
+from jaxlm.storage.arpa import preamble
 from jaxlm.storage.arpa.columns import Columns
 from jaxlm.storage.arpa.entries import Entries, parse
-from jaxlm.storage.arpa.sections import Section, bad_line, sections, shown
-from jaxlm.storage.arpa.spelling import positions
+from jaxlm.storage.arpa.sections import Section, bad_line, outline, shown
+from jaxlm.storage.arpa.spelling import END, positions
 from jaxlm.storage.arpa.vocabulary import OPENING, Numbering, Tokens, number
 from jaxlm.text.decoding import Block
 from jaxlm.text.lexicon import Lexicon
@@ -47,10 +49,14 @@ class _Missed(NamedTuple):
 
 
 def read(source: Source, tokens: Tokens, encoding: str | None) -> tuple[BackoffModel, Tokenizer]:
-    name, orders = source.name, sections(source, encoding)
-    unigrams, (names, _, _) = _read_section(name, next(orders), orders, None)
-    numbering = number(name, names, unigrams.lines(np.arange(len(names))), tokens)
-    alphabet, ranked = numbering.tokenizer.alphabet, np.argsort(-unigrams.weights[0])
+    name, (comment, orders) = source.name, outline(source, encoding)
+    if described := comment and preamble.parse(name, comment):
+        tokens = preamble.reconcile(name, described, tokens)
+    names, weights, lines = _read_unigrams(name, orders)
+    numbering = number(name, names, lines, tokens)
+    if described:
+        preamble.check_subwords(name, described, numbering.tokenizer)
+    alphabet, ranked = numbering.tokenizer.alphabet, np.argsort(-weights[0])
     lexicon = Lexicon(names.take(ranked))
     rare = ranked[lexicon.missed()]
     words = _Words(lexicon, numbering.ids[ranked], names.take(rare), numbering.ids[rare])
@@ -65,7 +71,7 @@ def read(source: Source, tokens: Tokens, encoding: str | None) -> tuple[BackoffM
             yield listing
 
     try:
-        model = from_listings(_unigrams(name, unigrams, numbering), listings(), alphabet)
+        model = from_listings(_unigrams(name, weights, numbering), listings(), alphabet)
     except RepeatError as repeat:
         order, *rows = repeat.args
         columns, reachable = found[order - 2]
@@ -73,6 +79,23 @@ def read(source: Source, tokens: Tokens, encoding: str | None) -> tuple[BackoffM
         cause = f"this {order}-gram is on line {first} too"
         raise bad_line(name, second, cause, "Remove one") from None
     return model, numbering.tokenizer
+
+
+def _read_unigrams(name: str, orders: Iterator[Section]) -> tuple[pa.Array, np.ndarray, np.ndarray]:
+    """Return their words, weights and lines. Of a repeated `</s>` only the first is kept, as in
+    KenLM: widely used wav2vec2 recipes add one to a file that already has it.
+    """
+    columns, (names, _, _) = _read_section(name, next(orders), orders, None)
+    lines, kept = columns.lines(np.arange(len(names))), np.ones(len(names), bool)
+    ends = pc.indices_nonzero(pc.equal(names, END)).to_numpy()
+    kept[ends[1:]] = False
+    if len(ends) > 1:
+        warnings.warn(
+            f"{name}, line {lines[ends[1]]}: the unigram </s> is on line {lines[ends[0]]} too. "
+            "The first one is used, as in KenLM.",
+            stacklevel=2,
+        )
+    return names.filter(kept), columns.weights[:, kept], lines[kept]
 
 
 def _read_section(
@@ -99,6 +122,13 @@ def _read_section(
     if columns.rows > MAX_TOKENS:
         cause = f"an order can have {MAX_TOKENS:,} n-grams at most"
         raise bad_line(name, section.line, cause, "Prune the model")
+    if section.is_top and columns.weights[1].any():
+        line = columns.lines(np.flatnonzero(columns.weights[1])[:1])[0]
+        warnings.warn(
+            f"{name}, line {line}: the top order has back-off weights, which are ignored. If the "
+            "file was cut from a model of a higher order, its scores differ from that model's.",
+            stacklevel=2,
+        )
     texts, *where = zip(*parts, strict=True)
     return columns, _Missed(pa.concat_arrays(texts), *map(np.concatenate, where))
 
@@ -112,11 +142,11 @@ def _look_up(name: str, columns: Columns, missed: _Missed, words: _Words) -> Non
     columns.ids[missed.places, missed.rows] = words.rare_ids.take(found)
 
 
-def _unigrams(name: str, columns: Columns, numbering: Numbering) -> Table:
+def _unigrams(name: str, given: np.ndarray, numbering: Numbering) -> Table:
     """An id that the file lacks is scored as its unknown word. The boundary takes the probability
     of `</s>` and the back-off weight of `<s>`.
     """
-    alphabet, ids, given = numbering.tokenizer.alphabet, numbering.ids, columns.weights
+    alphabet, ids = numbering.tokenizer.alphabet, numbering.ids
     size = alphabet.size
     memory.require(48 * size, f"a vocabulary of {size:,}", "Check --unit and --tokenizer.")
     weights = np.zeros((2, size), np.float32)
@@ -124,6 +154,12 @@ def _unigrams(name: str, columns: Columns, numbering: Numbering) -> Table:
     if numbering.unknown >= 0:
         weights[:] = given[:, numbering.unknown, None]
     lacking = size - np.count_nonzero(ids >= 0)
+    if lacking and numbering.unknown < 0:
+        warnings.warn(
+            f"{name} has no <unk>, so each token that it lacks gets a log10 probability of "
+            f"{MISSING_UNKNOWN}, as in KenLM. A few such tokens will dominate a perplexity.",
+            stacklevel=2,
+        )
     if (excess := lacking * math.exp(weights[0, 0])) > _NOTABLE_EXCESS:
         warnings.warn(
             f"{name} lacks {lacking:,} of the tokens. Each scores as <unk>, as in KenLM, which "

@@ -1,4 +1,4 @@
-"""The outline of an ARPA file: its counts, a section for each order, and its end."""
+"""The outline of an ARPA file: its preamble, its counts, a section for each order, and its end."""
 
 import re
 from collections.abc import Iterator
@@ -12,9 +12,13 @@ from jaxlm.limits import MAX_ORDER
 from jaxlm.text.decoding import Block, blocks
 from jaxlm.text.sources import Source
 
+# What begins the line of the preamble that says what the tokens are.
+COMMENT = "# jaxlm:"
+
 # With smaller blocks, the threads lose more in passing the GIL than they gain from the cache.
 _BLOCK_BYTES = 1 << 22
 _MARK = re.compile(rb"[ \t]*(\\.*)\n")
+_COMMENT = re.compile(rb"^[ \t]*%b(.*)" % COMMENT.encode(), re.MULTILINE)
 _COUNT = re.compile(rb"\s*ngram\s+(\d{1,9})\s*=\s*(\d{1,30})\s*")
 
 
@@ -24,12 +28,23 @@ class Section(NamedTuple):
     order: int
     line: int
     declared: int
+    is_top: bool
     blocks: Iterator[Block]
+
+
+class Comment(NamedTuple):
+    """What follows `COMMENT` on its line."""
+
+    text: bytes
+    line: int
 
 
 class _Mark(NamedTuple):
     text: bytes
     line: int
+
+
+_Parts = Iterator[tuple[_Mark, Iterator[tuple[_Mark, Block]]]]
 
 
 def bad_line(
@@ -42,17 +57,24 @@ def shown(text: bytes) -> str:
     return f"{text[:80].decode(errors='replace').strip()!r}"
 
 
-def sections(source: Source, encoding: str | None) -> Iterator[Section]:
-    """No declared size is trusted with memory: the reader compares it with what it finds."""
-    name = source.name
+def outline(source: Source, encoding: str | None) -> tuple[Comment | None, Iterator[Section]]:
+    """Read up to the first section, and return jaxlm's comment, if any, and the sections.
+
+    No declared size is trusted with memory: the reader compares it with what it finds.
+    """
+    name, comment = source.name, None
     parts = groupby(_marked(source, encoding), lambda pair: pair[0])
     for mark, part in parts:
+        text = (block for _, block in part)
         if mark.text == b"\\data\\":
-            counts = _counts(name, mark.line, (block for _, block in part))
-            break
-    else:
-        raise InputError(f"{name} has no \\data\\ line, so it is not an ARPA file; give one.")
+            return comment, _sections(name, _counts(name, mark.line, text), parts)
+        for data, line in text:
+            if found := _COMMENT.search(data):
+                comment = Comment(found[1], line + data.count(b"\n", 0, found.start()))
+    raise InputError(f"{name} has no \\data\\ line, so it is not an ARPA file; give one.")
 
+
+def _sections(name: str, counts: list[int], parts: _Parts) -> Iterator[Section]:
     def enter(expected: str) -> tuple[int, Iterator[Block]]:
         mark, part = next(parts)
         if mark.text == expected.encode():
@@ -63,7 +85,7 @@ def sections(source: Source, encoding: str | None) -> Iterator[Section]:
 
     for order, declared in enumerate(counts, 1):
         line, entries = enter(f"\\{order}-grams:")
-        yield Section(order, line, declared, entries)
+        yield Section(order, line, declared, order == len(counts), entries)
     # Reading to the very end also has a compressed file's checksum verified.
     _, rest = enter("\\end\\")
     marks = ((mark.line, mark.text) for mark, _ in parts if mark.text)

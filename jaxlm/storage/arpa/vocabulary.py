@@ -16,6 +16,7 @@ from jaxlm.storage.arpa.spelling import END, START, UNKNOWN, UPPER_UNKNOWN, posi
 from jaxlm.text.ids import IdTokenizer, parse_ids
 from jaxlm.text.normalization import Normalizer
 from jaxlm.text.streams import Alphabet
+from jaxlm.text.subwords import SubwordTokenizer
 from jaxlm.text.tokenizer import Tokenizer
 from jaxlm.text.units import UNITS
 from jaxlm.text.vocabulary import RESERVED
@@ -105,9 +106,19 @@ def _match(words: pa.Array, tokens: Tokens) -> tuple[Tokenizer, np.ndarray]:
         return tokenizer, np.where(ids < tokenizer.alphabet.size, ids, -1)
     if tokenizer.unit == "byte":
         words = pa.array(map(spelling.as_byte, words.to_pylist()), words.type)
+    ids = _ids(words, tokenizer)
+    if isinstance(tokenizer, SubwordTokenizer) and (ids < 0).any() and (ids >= 0).any():
+        # SentencePiece writes unknown characters as themselves, so `lmplz` has learnt them.
+        others = map(spelling.unescape, words.filter(ids < 0).to_pylist())
+        tokenizer = tokenizer._with_unknown_pieces([*dict.fromkeys(others)])
+        ids = _ids(words, tokenizer)
+    return tokenizer, ids
+
+
+def _ids(words: pa.Array, tokenizer: Tokenizer) -> np.ndarray:
     # Other tools write a token as the tokenizer names it.
     ids, bare = positions(words, spelling.spell(tokenizer)), positions(words, tokenizer._tokens)
-    return tokenizer, np.where(ids < 0, bare, ids)
+    return np.where(ids < 0, bare, ids)
 
 
 def _as_text(name: str, words: pa.Array, lines: np.ndarray, tokens: Tokens) -> pa.Array:

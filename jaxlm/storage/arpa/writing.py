@@ -1,10 +1,14 @@
-"""A model to an ARPA file. Blocks of rows are formatted, and compressed, on all cores."""
+"""A model to an ARPA file. Blocks of rows are sorted, formatted and compressed on all cores.
+
+Each section is sorted in the order of the unigrams, or IRSTLM would miss some of its n-grams.
+"""
 
 import math
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,8 +18,8 @@ from jaxlm import memory, threads
 from jaxlm.errors import InputError
 from jaxlm.model import Model
 from jaxlm.ngram.model import BackoffModel
-from jaxlm.ngram.tables import Table, tables_of
-from jaxlm.storage.arpa import spelling
+from jaxlm.ngram.tables import Rows, Table, tables_of
+from jaxlm.storage.arpa import preamble, spelling
 from jaxlm.storage.arpa.reading import MISSING_UNKNOWN
 from jaxlm.storage.atomic import PathLike, replacing
 from jaxlm.storage.names import NO_ZEROS_IN_ARPA
@@ -25,6 +29,13 @@ from jaxlm.text.tokenizer import Tokenizer
 _BLOCK_ROWS = 1 << 17
 # For each token of the n-grams whose text is held: those of two orders.
 _PEAK_BYTES = 24
+
+
+class _Written(NamedTuple):
+    """The n-grams of one order as the file lists them: their text, and their rows in the table."""
+
+    texts: pa.ChunkedArray
+    rows: Rows
 
 
 def write(path: PathLike, model: Model, tokenizer: Tokenizer) -> None:
@@ -42,60 +53,89 @@ def write(path: PathLike, model: Model, tokenizer: Tokenizer) -> None:
         warnings.warn(
             "The model has the word <UNK>, which KenLM will take for <unk>.", stacklevel=3
         )
-    codec = compression.by_name(path)
+    comment, codec = preamble.comment_for(tokenizer), compression.by_name(path)
+    pack = codec.pack if codec else lambda data: data
     with replacing(path) as scratch, scratch.open("wb") as file:
-        for part in _parts(model, tables, names, codec.pack if codec else lambda data: data):
+        for part in _parts(model, tables, comment, names, pack):
             file.write(part)
 
 
 def _parts(
-    model: BackoffModel, tables: list[Table], names: pa.Array, pack: Callable[[Any], Any]
+    model: BackoffModel,
+    tables: list[Table],
+    comment: str,
+    names: pa.Array,
+    pack: Callable[[Any], Any],
 ) -> Iterator[Any]:
     boundary, closed = model.alphabet.boundary, model.alphabet.unknown is None
     sizes = [len(table.tokens) for table in tables]
     sizes[0] += 1 + closed
-    yield pack(
-        ("\\data\\\n" + "".join(f"ngram {n}={size}\n" for n, size in enumerate(sizes, 1))).encode()
-    )
+    counts = "".join(f"ngram {n}={size}\n" for n, size in enumerate(sizes, 1))
+    yield pack(f"{comment}\\data\\\n{counts}\n\\1-grams:\n".encode())
 
     # The boundary is two unigrams: `<s>` takes its back-off weight, and `</s>` its probability.
-    opening, backoffs = tables[0].log_backoffs[boundary], tables[0].log_backoffs.copy()
-    backoffs[boundary] = 0
-    markers = [(spelling.START, 0.0, opening)]
+    # They are listed together, so that the order of the unigrams is that of the ids.
+    weights = np.stack([tables[0].log_probs, tables[0].log_backoffs])
+    markers = [(spelling.START, 0.0, weights[1, boundary])]
     markers += [(spelling.UNKNOWN, MISSING_UNKNOWN * math.log(10), 0.0)] * closed
-    words, probs, weights = zip(*markers, strict=True)
-    top = model.order == 1
-    yield pack(b"\n\\1-grams:\n")
-    yield pack(_lines(pa.array(words, names.type), np.array(probs), np.array(weights), top))
-    yield pack(_lines(names, tables[0].log_probs, backoffs, top))
+    weights[1, boundary] = 0
+    words, probs, backoffs = zip(*markers, strict=True)
+    unigrams = pa.concat_arrays([names[:boundary], pa.array(words, names.type), names[boundary:]])
+    parts = weights[:, :boundary], [probs, backoffs], weights[:, boundary:]
+    log_probs, log_backoffs = np.hstack(parts)
+    yield pack(_lines(unigrams, log_probs, log_backoffs, model.order == 1))
 
-    opens = np.arange(len(names)) == boundary
-    contexts = pa.chunked_array([pc.if_else(opens, spelling.START, names)])
+    ids = tables[0].tokens
+    contexts = _Written(pa.chunked_array([pc.if_else(ids == boundary, spelling.START, names)]), ids)
     for order, table in enumerate(tables[1:], 2):
         yield pack(f"\n\\{order}-grams:\n".encode())
-        top, texts = order == model.order, []
-        block = partial(_block, table, contexts, names, top, pack)
-        for grams, part in threads.streamed(block, range(0, len(table.tokens), _BLOCK_ROWS)):
-            texts += [] if top else [grams]
+        top, texts, rows = order == model.order, [], np.empty_like(table.tokens)
+        starts, done = _starts(table.contexts, len(contexts.rows)), 0
+        block = partial(_block, table, starts, contexts, names, top, pack)
+        for grams, some, part in threads.streamed(block, _spans(starts, contexts.rows)):
+            if not top:
+                texts.append(grams)
+                rows[done : done + len(some)] = some
+                done += len(some)
             yield part
-        contexts = pa.chunked_array(texts, names.type)
+        contexts = _Written(pa.chunked_array(texts, names.type), rows)
     yield pack(b"\n\\end\\\n")
+
+
+def _starts(contexts: Rows, size: int) -> Rows:
+    """Where the run of each of `size` contexts starts in a sorted column, and the last ends."""
+    starts = np.zeros(size + 1, np.int32)
+    np.cumsum(np.bincount(contexts, minlength=size), out=starts[1:])
+    return starts
+
+
+def _spans(starts: Rows, contexts: Rows) -> list[slice]:
+    """Cut the contexts into spans that have about `_BLOCK_ROWS` continuations each."""
+    ends = np.cumsum(np.diff(starts).take(contexts), dtype=np.int32)
+    cuts = np.searchsorted(ends, np.arange(0, starts[-1], _BLOCK_ROWS, dtype=np.int32), "right")
+    return [slice(*pair) for pair in pairwise([*np.unique(cuts).tolist(), len(contexts)])]
 
 
 def _block(
     table: Table,
-    contexts: pa.ChunkedArray,
+    starts: Rows,
+    contexts: _Written,
     names: pa.Array,
     top: bool,
     pack: Callable[[Any], Any],
-    start: int,
-) -> tuple[pa.Array, Any]:
-    """The text of some n-grams, which the next order reuses for its contexts, and their lines."""
-    rows = Table(*(column[start : start + _BLOCK_ROWS] for column in table))
-    first, last = rows.contexts[0], rows.contexts[-1]
-    before = contexts[first : last + 1].combine_chunks().take(rows.contexts - first)
-    grams = _joined(" ", before, names.take(rows.tokens))
-    return grams, pack(_lines(grams, rows.log_probs, rows.log_backoffs, top))
+    span: slice,
+) -> tuple[pa.Array, Rows, Any]:
+    """Return the text and the rows of the n-grams that continue a span of the contexts, which the
+    next order reuses for its own contexts, and their lines.
+    """
+    firsts = starts.take(contexts.rows[span])
+    sizes = starts[1:].take(contexts.rows[span]) - firsts
+    owners = np.repeat(np.arange(len(sizes)), sizes)
+    rows = np.arange(len(owners)) + (firsts - np.cumsum(sizes) + sizes).take(owners)
+    rows = rows.take(np.argsort(owners * len(names) + table.tokens.take(rows), kind="stable"))
+    tokens, log_probs, log_backoffs = (column.take(rows) for column in table[1:])
+    grams = _joined(" ", contexts.texts[span].combine_chunks().take(owners), names.take(tokens))
+    return grams, rows, pack(_lines(grams, log_probs, log_backoffs, top))
 
 
 def _lines(
