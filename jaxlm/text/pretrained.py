@@ -33,13 +33,15 @@ _FILES = (
 )
 _REMEDY = "Give a Hugging Face name, a tokenizer.json, a SentencePiece model or a CTC vocab.json."
 
+_PATH_FIELDS = "input", "model_prefix", "seed_sentencepieces_file", "normalization_rule_tsv"
+
 # jaxlm's own settings go where each library ignores them. In JSON, that is a key of the model. In
 # a SentencePiece model it is a last field, whose number is among those reserved for extensions.
 _MODEL_KEY = re.compile(rb'"model"\s*:\s*\{')
 _FIELD_TAG = b"\xc2\xbb\x01"  # field 3000, a string
 _EMBEDDED = {
-    "huggingface": re.compile(rb'"jaxlm": (\{[^{}]*\}),'),
-    "sentencepiece": re.compile(_FIELD_TAG + rb"..jaxlm(\{[^{}]*\})\Z", re.DOTALL),
+    "huggingface": re.compile(rb'"jaxlm"\s*:\s*(\{[^{}]*\})\s*,'),
+    "sentencepiece": re.compile(_FIELD_TAG + rb"..?jaxlm(\{[^{}]*\})\Z", re.DOTALL),
 }
 
 # Gives the path of one of a tokenizer's files, if it has that file.
@@ -90,7 +92,8 @@ def to_file(tokenizer: SubwordTokenizer) -> bytes:
     """Return the engine's own file, with the settings that `load_tokenizer` would not otherwise
     find in it. The engine's library still reads the file, but does not apply those.
     """
-    kind, file, settings = tokenizer._kind, tokenizer._file, tokenizer._normalizer.settings
+    kind, settings = tokenizer._kind, tokenizer._normalizer.settings
+    file = _without_paths(kind, tokenizer._file)
     if settings:
         warnings.warn(
             f"The saved tokenizer records {json.dumps(settings)}, which jaxlm applies. Other "
@@ -111,7 +114,7 @@ def to_file(tokenizer: SubwordTokenizer) -> bytes:
 
 def from_file(kind: str, file: bytes, normalizer: Normalizer, end: int | str | None) -> Tokenizer:
     """`end` is the boundary's id, or a name that it may have."""
-    engine = ENGINES[kind](file)
+    engine, file = ENGINES[kind](file), _without_paths(kind, file)
     names, boundary, unknown = engine.vocabulary()
     if isinstance(end, str):
         boundary = names.index(end) if end in names else boundary
@@ -132,6 +135,19 @@ def _extract_settings(kind: str, file: bytes) -> tuple[bytes, dict[str, Any]]:
     if found := _EMBEDDED[kind].search(file):
         return file[: found.start()] + file[found.end() :], json.loads(found[1])
     return file, {}
+
+
+def _without_paths(kind: str, file: bytes) -> bytes:
+    """Remove the paths that SentencePiece's trainer records, so that no saved file holds them."""
+    if kind != "sentencepiece":
+        return file
+    library("sentencepiece")
+    model = library("sentencepiece.sentencepiece_model_pb2").ModelProto.FromString(file)
+    for spec in model.trainer_spec, model.normalizer_spec, model.denormalizer_spec:
+        for field, _ in spec.ListFields():
+            if field.name in _PATH_FIELDS:
+                spec.ClearField(field.name)
+    return model.SerializeToString()
 
 
 def _from_vocabulary(vocabulary: dict[str, Any], config: dict[str, Any], find: _Finder) -> bytes:

@@ -47,13 +47,14 @@ def test_every_command_takes_an_arpa_file():
         "ids.npy --boundary 7 --unknown 2",
     ],
 )
-def test_the_note_says_how_to_read_it_back(flags):
+def test_only_subwords_need_a_flag_and_the_note_gives_it(flags):
     needs_subwords()
     np.save("ids.npy", np.uint16([3, 0, 7, 3, 9, 7]))
     record("train ngram text --bpe 30 --order 1 --out bpe")
     record(f"train ngram {flags} --order 2 --out model")
     for command in f"train ngram {flags} --order 2 --out m.arpa", "convert model m.arpa":
-        (needed,) = re.findall("Read it with: (.*)", run(*command.split()).err)
+        needed = "".join(re.findall("Read it with: (.*)", run(*command.split()).err))
+        assert bool(needed) == ("--tokenizer" in flags)
         corpus = flags.split()[0]
         found = run("eval", "m.arpa", corpus, "--json", *shlex.split(needed)).rows[0]
         assert found["log_likelihood"] == likelihood(f"model {corpus}")
@@ -144,9 +145,22 @@ def test_the_same_file_as_lmplz(prune):
 def test_an_array_needs_an_arpa_files_numbering(command):
     np.save("ids.npy", np.int32([3, 2, 7]))
     record("train ngram ids.npy --boundary 7 --order 2 --out m.arpa")
+    for flags in [], ["--unit", "id"]:
+        done = run(command, "m.arpa", "ids.npy", *flags)
+        assert (done.status, "Taking the id" in done.err) == (0, False)
+
+    Path("m.arpa").write_text(Path("m.arpa").read_text().partition("\n")[2])  # without the comment
     done = run(command, "m.arpa", "ids.npy")
     assert (done.status, "does not say how its tokens are numbered" in done.err) == (1, True)
     assert "Taking the id 7 as </s>" in run(command, "m.arpa", "ids.npy", "--unit", "id").err
+
+
+def test_a_speller_keeps_its_unit():
+    record("train ngram text --unit byte --order 2 --out bytes")
+    record("convert bytes bytes.arpa")
+    Path("new").write_text("the héron sat\n")
+    found = record("eval model new --spelling bytes.arpa")
+    assert found["log_likelihood"] == likelihood("model new --spelling bytes")
 
 
 def test_names_that_promise_another_format():

@@ -44,3 +44,10 @@ def write(grams, order):
         lines += ["", f"\\{n}-grams:"]
         lines += [f"{grams[g][0]}\t{' '.join(g)}" + f"\t{grams[g][1]}" * (n < order) for g in some]
     return "\n".join([*lines, "", "\\end\\", ""])
+
+
+def is_sorted(text):
+    """Whether each section lists its n-grams in the order of the unigrams."""
+    grams = [*parse(text)[0]]
+    ranks = {gram[0]: rank for rank, gram in enumerate(grams) if len(gram) == 1}
+    return grams == sorted(grams, key=lambda gram: (len(gram), [ranks[word] for word in gram]))

@@ -54,6 +54,7 @@ def assert_scores(model, text, sentences):
     np.testing.assert_allclose(model.score(sentences).log_prob, expected, atol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:.*has no <unk>")
 @pytest.mark.parametrize("case", GOOD, ids=lambda case: case["file"])
 def test_valid_files(case, blocks):
     scores = jaxlm.TextModel.load(FOLDER / case["file"]).score(case["sentences"])
@@ -150,6 +151,7 @@ def test_parts_that_are_missing_are_added(tmp_path):
     ],
     ids=["below one", "far above one", "vast back-off", "far below one"],
 )
+@pytest.mark.filterwarnings("ignore:.*has no <unk>")
 def test_sampling_renormalises(load, changes, tmp_path):
     grams = {("<s>",): (0, 0), ("</s>",): (-1, 0), ("a",): (-0.5, 0), ("b",): (-0.8, 0)}
     load(arpa_reference.write(grams | {("<s>", "a"): (-1, 0)} | changes, 2)).save(tmp_path / "m")

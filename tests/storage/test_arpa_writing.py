@@ -38,6 +38,7 @@ def test_the_file_gives_the_models_scores(name, tmp_path, monkeypatch):
     expected, loaded = model.score(SENTENCES).log_prob, jaxlm.TextModel.load(path)
     np.testing.assert_allclose(arpa_reference.score(path.read_text(), SENTENCES), expected, 1e-6)
     np.testing.assert_allclose(loaded.score(SENTENCES).log_prob, expected, 1e-6)
+    assert arpa_reference.is_sorted(path.read_text())
     assert loaded.tokenizer.encode(TEXT).tolist() == TOKENIZER.encode(TEXT).tolist()
 
 
@@ -118,8 +119,21 @@ def test_kenlm_reads_escaped_bytes(tmp_path):
     assert model.score("a é\v\\x").log_prob[0] == pytest.approx(theirs * math.log(10), abs=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:.*has no <unk>")
 def test_a_probability_of_zero_is_written(tmp_path):
     grams = {("<s>",): (0, 0), ("</s>",): (-1, 0), ("a",): (-math.inf, 0)}
     (tmp_path / "m.arpa").write_text(arpa_reference.write(grams, 1))
     jaxlm.TextModel.load(tmp_path / "m.arpa").save(tmp_path / "m.arpa")
     assert "-inf\ta" in (tmp_path / "m.arpa").read_text()
+
+
+@pytest.mark.parametrize("rows", [1, 7, 1000])
+def test_sections_are_sorted_wherever_the_boundary_is(tmp_path, monkeypatch, rows):
+    """The boundary of bytes is the id 10, and a tab comes before it."""
+    monkeypatch.setattr(writing, "_BLOCK_ROWS", rows)
+    model = trained(TEXT.replace(" ", "\t"), 3, unit="byte")
+    model.save(tmp_path / "m.arpa")
+    text = (tmp_path / "m.arpa").read_text()
+    assert arpa_reference.is_sorted(text)
+    (expected,) = arpa_reference.score(text, [r"t h e \x09 c a t"])
+    assert model.score("the\tcat").log_prob[0] == pytest.approx(expected, rel=1e-6)

@@ -2,7 +2,9 @@
 
 import io
 import json
+import math
 import os
+import pickle
 import sys
 from pathlib import Path
 
@@ -11,18 +13,22 @@ import pytest
 
 import jaxlm
 from jaxlm import ngram
+from jaxlm.text import pretrained
 from tests.models import TEXT
+from tests.storage import arpa_reference
 
 sentencepiece = pytest.importorskip("sentencepiece", reason="needs the subwords extra")
 tokenizers = pytest.importorskip("tokenizers", reason="needs the subwords extra")
 
 LINES = [*TEXT.splitlines(), "a héron sat"]
+CASES = Path(__file__).parent.parent / "cases"
+PIECES = CASES / "pieces"
+FLAGS = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
 
 
 def word_pieces(extra=("[SEP]",), gap=0):
     names = ["the", "[UNK]", "cat", "s", "##at", "a", "d", "##o", "##g", "[", "]", "SEP", *extra]
     ids = {name: n + gap * (n > 0) for n, name in enumerate(names)}
-    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     return {
         "version": "1.0",
         "truncation": {
@@ -31,7 +37,7 @@ def word_pieces(extra=("[SEP]",), gap=0):
             "strategy": "LongestFirst",
             "direction": "Right",
         },
-        "added_tokens": [{"id": ids[t], "content": t, "special": True, **flags} for t in extra],
+        "added_tokens": [{"id": ids[t], "content": t, "special": True, **FLAGS} for t in extra],
         "pre_tokenizer": {"type": "BertPreTokenizer"},
         "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": False},
         "model": {
@@ -181,3 +187,188 @@ def test_an_empty_tokenizer_file(tmp_path):
     (tmp_path / "m").touch()
     with pytest.raises(jaxlm.InputError, match="is empty"):
         jaxlm.load_tokenizer(tmp_path / "m")
+
+
+def unigram(pieces, special, unknown):
+    """A SentencePiece model as a `tokenizer.json`, in the layout of T5's."""
+    names = [name for name, _ in pieces]
+    spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"}
+    return {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": names.index(name), "content": name, "special": True, **FLAGS} for name in special
+        ],
+        "pre_tokenizer": {
+            "type": "Sequence",
+            "pretokenizers": [{"type": "WhitespaceSplit"}, spaces],
+        },
+        "decoder": spaces,
+        "model": {"type": "Unigram", "unk_id": unknown, "vocab": pieces},
+    }
+
+
+def test_special_tokens_are_text(tmp_path):
+    special = ["<pad>", "</s>", "<unk>"]
+    pieces = [[name, 0.0] for name in special] + [[c, -3.0] for c in "▁<>/acdehiklnopstuw"]
+    tokenizer = load(tmp_path, unigram(pieces, special, 2))
+    assert tokenizer.alphabet == jaxlm.Alphabet(22, boundary=1, unknown=2)
+    for line in (CASES / "reported/quoted_end.txt").read_text().strip(), "a<pad> <unk></s>":
+        assert tokenizer.tokens(tokenizer.encode([line])) == [*f" {line}".replace(" ", "▁"), "</s>"]
+        assert tokenizer.decode(tokenizer.encode([line])) == [line]
+    assert tokenizer.decode([0, 7]) == ["<pad>a"]
+
+    # A pre-tokenizer that leaves the name whole would find it among the word pieces.
+    settings = word_pieces(("[SEP]", "[CLS]")) | {"pre_tokenizer": {"type": "WhitespaceSplit"}}
+    assert load(tmp_path, settings).encode("[CLS] a [SEP]").tolist() == [1, 5, 1, 12]
+
+
+def pieces_tokenizer(kind, folder):
+    """The SentencePiece model that `pieces.arpa` was made with, in either form."""
+    if kind == "sentencepiece":
+        return jaxlm.load_tokenizer(PIECES / "pieces.model")
+    own = sentencepiece.SentencePieceProcessor(model_file=str(PIECES / "pieces.model"))
+    pieces = [[own.id_to_piece(n), own.get_score(n)] for n in range(own.get_piece_size())]
+    return load(folder, unigram(pieces, ["<unk>", "<s>", "</s>"], own.unk_id()))
+
+
+@pytest.mark.filterwarnings("ignore:.*Each scores as <unk>")
+@pytest.mark.parametrize("kind", ["sentencepiece", "json"])
+def test_unknown_pieces_score_as_in_kenlm(tmp_path, kind):
+    """SentencePiece gave `lmplz` the unknown pieces é, 日本 and 😀."""
+    rows = json.loads((PIECES / "expected.json").read_text("utf-8"))["sentences"]
+    tokenizer = pieces_tokenizer(kind, tmp_path)
+    model = jaxlm.TextModel.load(PIECES / "pieces.arpa", tokenizer=tokenizer)
+    assert model.model.alphabet.size == tokenizer.alphabet.size + 3
+    model.save(tmp_path / "m.jaxlm")
+    model.save(tmp_path / "m.arpa")
+    for loaded in (
+        model,
+        jaxlm.TextModel.load(tmp_path / "m.jaxlm"),
+        jaxlm.TextModel.load(tmp_path / "m.arpa", tokenizer=tokenizer),
+    ):
+        scores = loaded.score([row["text"] for row in rows])
+        assert scores.log_prob / math.log(10) == pytest.approx([r["log10"] for r in rows], abs=1e-5)
+        assert scores.oov.tolist() == [row["oov"] for row in rows]
+        lines = ["日本 the héron 😀", "the hen"]
+        assert loaded.tokenizer.decode(loaded.tokenizer.encode(lines)) == lines
+    assert model.sample(prompt="a fox in 日本", top_k=1, max_length=2) == ["a fox in 日本 😀"]
+
+
+def test_only_what_the_tokenizer_could_report_is_an_unknown_piece(tmp_path):
+    text, own = (PIECES / "pieces.arpa").read_text("utf-8"), pieces_tokenizer("json", tmp_path)
+    (tmp_path / "m.arpa").write_text(text.replace("日本", "▁日本"), "utf-8")
+    with pytest.raises(jaxlm.InputError, match="'▁日本' is not a token of the tokenizer"):
+        jaxlm.TextModel.load(tmp_path / "m.arpa", tokenizer=own)
+    grams = {("</s>",): (-1, 0), ("a",): (-1, 0), ("é",): (-1, 0)}
+    (tmp_path / "m.arpa").write_text(arpa_reference.write(grams, 1), "utf-8")
+    for other in jaxlm.train_bpe(TEXT, 1000), load(tmp_path, word_pieces()):
+        with pytest.raises(jaxlm.InputError, match="'é' is not a token of the tokenizer"):
+            jaxlm.TextModel.load(tmp_path / "m.arpa", tokenizer=other)
+
+
+def test_an_arpa_file_needs_its_own_tokenizer(tmp_path):
+    own = load(tmp_path, word_pieces(), lowercase=True)
+    trained(own).save(path := tmp_path / "m.arpa")
+    assert str(tmp_path) not in path.read_text()
+    for options, message in [
+        ({}, "needs a tokenizer"),
+        ({"unit": "word"}, "needs a tokenizer"),
+        ({"tokenizer": load(tmp_path, word_pieces(("[SEP]", "x")))}, "with another tokenizer\\."),
+        ({"tokenizer": load(tmp_path, word_pieces(), boundary=5)}, "add --boundary 12"),
+        ({"tokenizer": load(tmp_path, word_pieces(), normalize="NFC")}, "normalize=None, not NFC"),
+    ]:
+        with pytest.raises(jaxlm.InputError, match=message):
+            jaxlm.TextModel.load(path, **options)
+    loaded = jaxlm.TextModel.load(path, tokenizer=load(tmp_path, word_pieces()))
+    assert loaded.tokenizer.encode("THE Cat").tolist() == [0, 2, 12]
+    other = load(tmp_path, word_pieces() | {"pre_tokenizer": {"type": "WhitespaceSplit"}})
+    with pytest.warns(UserWarning, match="another tokenizer file that has the same vocabulary"):
+        jaxlm.TextModel.load(path, tokenizer=other)
+
+
+@pytest.mark.parametrize("kind", ["sentencepiece", "json"])
+def test_a_saved_tokenizer_keeps_its_settings(tmp_path, kind):
+    plain = pieces_tokenizer(kind, tmp_path)
+    assert pretrained.to_file(plain) == plain._file
+    source = PIECES / "pieces.model" if kind == "sentencepiece" else tmp_path
+    tokenizer = jaxlm.load_tokenizer(source, boundary=1, lowercase=True, normalize="NFKC")
+    with pytest.warns(UserWarning, match="Other programs ignore"):
+        (path := tmp_path / "saved").write_bytes(file := pretrained.to_file(tokenizer))
+    for loaded in jaxlm.load_tokenizer(path), jaxlm.load_tokenizer(path, lowercase=True):
+        assert (loaded.alphabet.boundary, loaded._file) == (1, plain._file)
+        assert (
+            loaded.encode_prompt("THE \uff26ox").tolist() == plain.encode_prompt("the fox").tolist()
+        )
+    with pytest.raises(jaxlm.InputError, match="saved with normalize=NFKC, not NFC"):
+        jaxlm.load_tokenizer(path, normalize="NFC")
+
+    if kind == "json":
+        (theirs,) = own_ids(file, ["the fox"])
+    else:
+        theirs = sentencepiece.SentencePieceProcessor(model_proto=file).encode("the fox")
+    assert theirs == plain.encode_prompt("the fox").tolist()
+
+
+def test_the_trainers_paths_are_not_kept(tmp_path):
+    (tmp_path / "text").write_text(TEXT)
+    sentencepiece.SentencePieceTrainer.train(
+        input=tmp_path / "text", model_prefix=tmp_path / "m", vocab_size=22, minloglevel=2
+    )
+    assert os.fsencode(tmp_path) in (tmp_path / "m.model").read_bytes()
+    assert os.fsencode(tmp_path) not in jaxlm.load_tokenizer(tmp_path / "m.model")._file
+
+
+def write_files(folder, **files):
+    for name, content in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(content, indent=2))
+    return folder
+
+
+def test_the_vocabulary_of_a_fine_tuned_speech_model(tmp_path):
+    vocabulary = {"a": 0, "é": 1, "ch": 2, "c": 3, "_": 4, "[UNK]": 5, "[PAD]": 6}
+    config = {"unk_token": {"content": "[UNK]"}, "word_delimiter_token": "_", "target_lang": "fra"}
+    added = {"<s>": 7, "</s>": 8}
+    write_files(tmp_path, vocab={"fra": vocabulary}, tokenizer_config=config, added_tokens=added)
+    tokenizer = jaxlm.load_tokenizer(tmp_path)
+    assert tokenizer.alphabet == jaxlm.Alphabet(9, boundary=8, unknown=5)
+    assert tokenizer.encode("caché a??<s>").tolist() == [3, 0, 2, 1, 4, 0, 5, 5, 5, 5, 5, 8]
+    assert tokenizer.decode([3, 0, 2, 1, 4, 0]) == ["caché a"]
+
+
+def test_a_speech_vocabulary_without_special_tokens(tmp_path):
+    write_files(tmp_path, vocab={"A": 0, "|": 1}, tokenizer_config={"do_lower_case": True})
+    tokenizer = jaxlm.load_tokenizer(tmp_path)
+    assert tokenizer.alphabet == jaxlm.Alphabet(4, boundary=3, unknown=2)
+    assert tokenizer.encode("aA b").tolist() == [0, 0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({}, "The folder has none of tokenizer.json"),
+        ({"vocab": {"a": 0, "the": 1, "model": 2}}, "only if it is one of characters"),
+        ({"vocab": {"a": "b"}}, "nor maps tokens to ids"),
+        ({"vocab": {"a": 0}, "tokenizer_config": {"tokenizer_class": "Marian"}}, "of a Marian"),
+        ({"vocab": {"a": 0}, "merges": []}, "a merges.txt, but no tokenizer.json"),
+    ],
+)
+def test_folders_without_a_tokenizer(tmp_path, files, message):
+    if "merges" in files:
+        (tmp_path / "merges.txt").touch()
+    with pytest.raises(jaxlm.InputError, match=message) as refusal:
+        jaxlm.load_tokenizer(write_files(tmp_path, **files))
+    assert "network" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("kind", ["sentencepiece", "json", "bpe", "ctc"])
+def test_pickling_a_tokenizer_that_is_in_use(tmp_path, kind):
+    if kind == "bpe":
+        tokenizer = jaxlm.train_bpe(TEXT, 40, lowercase=True)
+    elif kind == "ctc":
+        tokenizer = jaxlm.load_tokenizer(CASES / "reported/ctc")
+    else:
+        tokenizer = pieces_tokenizer(kind, tmp_path)._with_unknown_pieces(["é"])
+    ids = tokenizer.encode(lines := [*LINES, "AB The BA"])
+    copy = pickle.loads(pickle.dumps(tokenizer))
+    assert (copy.alphabet, copy.encode(lines).tolist()) == (tokenizer.alphabet, ids.tolist())
+    assert copy.decode(ids) == tokenizer.decode(ids)

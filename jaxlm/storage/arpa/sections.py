@@ -1,5 +1,6 @@
 """The outline of an ARPA file: its preamble, its counts, a section for each order, and its end."""
 
+import os
 import re
 from collections.abc import Iterator
 from itertools import chain, groupby
@@ -9,8 +10,8 @@ import numpy as np
 
 from jaxlm.errors import InputError
 from jaxlm.limits import MAX_ORDER
-from jaxlm.text.decoding import Block, blocks
-from jaxlm.text.sources import Source
+from jaxlm.text.decoding import Block, blocks, preview
+from jaxlm.text.sources import Source, open_source
 
 # What begins the line of the preamble that says what the tokens are.
 COMMENT = "# jaxlm:"
@@ -72,6 +73,14 @@ def outline(source: Source, encoding: str | None) -> tuple[Comment | None, Itera
             if found := _COMMENT.search(data):
                 comment = Comment(found[1], line + data.count(b"\n", 0, found.start()))
     raise InputError(f"{name} has no \\data\\ line, so it is not an ARPA file; give one.")
+
+
+def has_comment(path: str) -> bool:
+    """Whether a file says what its tokens are. A pipe is left unread, and counts as not saying."""
+    if not os.path.isfile(path):
+        return False
+    with open_source(path) as source:
+        return bool(_COMMENT.search(preview(source.head, None).encode()))
 
 
 def _sections(name: str, counts: list[int], parts: _Parts) -> Iterator[Section]:
