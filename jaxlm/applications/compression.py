@@ -121,7 +121,7 @@ def _prepared(model: object) -> _Prepared:
     if model.tokenizer.unit != "byte":
         raise InputError(
             f"The model is of {model.tokenizer.unit}s, and compression needs one of bytes; train "
-            "one with --unit byte, or give that option for an ARPA file of bytes."
+            "one with --unit byte, or give that option for another tool's ARPA file of bytes."
         )
     if model not in _PREPARED:
         _PREPARED[model] = _Prepared(model.model)

@@ -57,7 +57,7 @@ def _joint(tokenizers: list[Tokenizer]) -> Tokenizer:
         if other._normalizer != first._normalizer:
             raise InputError(
                 f"Models 1 and {n} prepare text differently; train both with the same --lowercase "
-                "and --normalize, and repeat those flags for an ARPA file."
+                "and --normalize, and repeat those flags for another tool's ARPA file."
             )
         if first.unit not in ("word", "char") and not is_same(first, other):
             raise InputError(

@@ -56,7 +56,7 @@ class TextModel:
     ) -> "TextModel":
         """Open a model file or an ARPA file onto the default device. No code in it is run.
 
-        The options say what an ARPA file cannot. By default it holds words, in UTF-8. N-gram
+        The options say what an ARPA file does not. By default it holds words, in UTF-8. N-gram
         tables that outgrow the device are sharded over the `mesh`.
         """
         tokens = Tokens(unit, tokenizer, Normalizer(lowercase, normalize))

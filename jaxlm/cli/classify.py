@@ -9,7 +9,8 @@ from typer import Argument, Option
 
 import jaxlm
 from jaxlm.cli import examples, models, options
-from jaxlm.cli.corpus import check_unit, encode, input_paths
+from jaxlm.cli.checks import check_flags
+from jaxlm.cli.corpus import encode, input_paths
 from jaxlm.cli.output import note, print_record, to_json
 from jaxlm.cli.runtime import start_jax
 from jaxlm.cli.smoothing import Parameter, Smoothing, smoother
@@ -39,12 +40,12 @@ def train_classifier(
     as_json: options.Json = False,
 ) -> None:
     """Train one n-gram model for each label, on a shared vocabulary."""
-    check_unit(tokens)
+    check_flags(tokens, reading, vocabulary)
     if keep_case:
         models.refuse(options.flags(tokens), "--keep-case", "--lowercase")
     elif tokens.unit in (None, "word", "char") and not (tokens.tokenizer or tokens.vocab_size):
         tokens = replace(tokens, lowercase=True)
-    models.check_output(out, input_paths(files, vocabulary.vocab), arpa=False)
+    out = models.check_output(out, input_paths(files, vocabulary.vocab), tokens, arpa=False)
     device = start_jax(device)
     from jaxlm.applications import classifier
 

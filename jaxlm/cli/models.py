@@ -3,7 +3,6 @@
 import os
 import shlex
 from collections.abc import Iterable
-from dataclasses import astuple
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +28,7 @@ def load(
     if tokenizer := fixed_tokenizer(tokens):
         return read(tokenizer=tokenizer)
     text_model = read(unit=tokens.unit, lowercase=tokens.lowercase, normalize=tokens.normalize)
-    if tokens.unit == "id" and not _is_model(path):
+    if tokens.unit == "id" and not says_its_tokens(path):
         boundary = text_model.model.alphabet.boundary
         note(f"Taking the id {boundary} as </s>; --boundary and --vocab-size name another.")
     return text_model
@@ -105,17 +104,18 @@ def tokenizer_files(tokens: Tokens) -> list[str]:
 
 
 def save(text_model: "jaxlm.TextModel", out: str, tokens: Tokens, source: str = "") -> None:
-    """ARPA does not say what its tokens are, so the user is told how to. `source` is the file
-    that the model came from. Of many processes, the first writes.
+    """ARPA cannot hold a subword tokenizer, so the user is told where to find it. `source` is the
+    file that the model came from. Of many processes, the first writes.
     """
     from jaxlm import hosts
 
     if not hosts.is_first():
         return
     text_model.save(out)
-    needed = _flags_for(text_model.tokenizer, tokens, source) if is_arpa_name(out) else {}
-    if words := [str(x) for pair in needed.items() for x in pair if x is not True]:
-        note(f"An ARPA file does not say what its tokens are. Read it with: {shlex.join(words)}")
+    if is_arpa_name(out) and text_model.tokenizer.unit == "subword":
+        needed = flags(Tokens(tokenizer=tokens.tokenizer or source, boundary=tokens.boundary))
+        words = [str(word) for pair in needed.items() for word in pair]
+        note(f"An ARPA file does not hold its tokenizer. Read it with: {shlex.join(words)}")
 
 
 def describe(text_model: "jaxlm.TextModel", path: str) -> dict[str, Any]:
@@ -132,14 +132,10 @@ def describe(text_model: "jaxlm.TextModel", path: str) -> dict[str, Any]:
     return record | {name: value for name, value in text_model.notes.items() if name not in record}
 
 
-def _flags_for(tokenizer: "jaxlm.Tokenizer", given: Tokens, source: str) -> dict[str, Any]:
-    if tokenizer.unit == "subword":
-        return flags(given if given.tokenizer else Tokens(tokenizer=source))
-    if tokenizer.unit == "id":
-        size, boundary, unknown = astuple(tokenizer.alphabet)
-        return flags(Tokens("id", vocab_size=size, boundary=boundary, unknown=unknown))
-    unit = None if tokenizer.unit == "word" else tokenizer.unit
-    return flags(Tokens(unit, **tokenizer._normalizer.settings))
+def says_its_tokens(path: str) -> bool:
+    from jaxlm.storage.arpa.sections import has_comment
+
+    return _is_model(path) or has_comment(path)
 
 
 def _is_model(path: str) -> bool:

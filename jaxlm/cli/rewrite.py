@@ -34,6 +34,7 @@ def convert(
         others = [model, out, *models.tokenizer_files(tokens)]
         save_tokenizer = guard(save_tokenizer, signatures.TOKENIZER, others)
     start_jax(device)
+    from jaxlm.text.pretrained import to_file
     from jaxlm.text.subwords import SubwordTokenizer
 
     with progress_bar() as show:
@@ -43,7 +44,7 @@ def convert(
             if not isinstance(text_model.tokenizer, SubwordTokenizer):
                 raise InputError(f"{model} has no subword tokenizer; leave out --save-tokenizer.")
             with replacing(save_tokenizer, signatures.TOKENIZER) as scratch:
-                scratch.write_bytes(text_model.tokenizer._file)
+                scratch.write_bytes(to_file(text_model.tokenizer))
         show("writing", 1, 2)
         models.save(text_model, out, tokens, model)
     print_record(models.describe(text_model, out), as_json)

@@ -49,5 +49,5 @@ class Spelling:
     def _speller(self) -> "jaxlm.TextModel | None":
         if self.spelling is None or self.spelling == "auto":
             return None
-        unit = None if models._is_model(self.spelling) else "char"
+        unit = None if models.says_its_tokens(self.spelling) else "char"
         return jaxlm.TextModel.load(self.spelling, unit=unit)

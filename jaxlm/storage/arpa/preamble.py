@@ -55,7 +55,9 @@ def parse(name: str, comment: Comment) -> Description:
         check_choice("the unit", unit := record.pop("unit"), (*UNITS, "id", "subword"))
         alphabet = None if unit in UNITS else Alphabet(*map(record.pop, _ALPHABET))
         hashes = tuple(map(record.pop, _HASHES)) if unit == "subword" else ()
-        return Description(unit, Normalizer(**_checked(record, unit)), alphabet, hashes)
+        normalizer = Normalizer(**_checked(record, unit))
+        normalizer.check_unit(unit)
+        return Description(unit, normalizer, alphabet, hashes)
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
         cause = f"the comment that says what the tokens are cannot be read ({cause:.200})"

@@ -23,7 +23,7 @@ from jaxlm.storage.arpa import preamble, spelling
 from jaxlm.storage.arpa.reading import MISSING_UNKNOWN
 from jaxlm.storage.atomic import PathLike, replacing
 from jaxlm.storage.names import NO_ZEROS_IN_ARPA
-from jaxlm.text import compression
+from jaxlm.text import compression, signatures
 from jaxlm.text.tokenizer import Tokenizer
 
 _BLOCK_ROWS = 1 << 17
@@ -55,7 +55,7 @@ def write(path: PathLike, model: Model, tokenizer: Tokenizer) -> None:
         )
     comment, codec = preamble.comment_for(tokenizer), compression.by_name(path)
     pack = codec.pack if codec else lambda data: data
-    with replacing(path) as scratch, scratch.open("wb") as file:
+    with replacing(path, signatures.ARPA) as scratch, scratch.open("wb") as file:
         for part in _parts(model, tables, comment, names, pack):
             file.write(part)
 
