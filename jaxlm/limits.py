@@ -12,6 +12,17 @@ MAX_VOCABULARY = 2_000_000_000
 # A smaller budget is surely a number without its unit.
 MIN_MEMORY = 1 << 15
 MAX_SEED = 2**32 - 1
+# A line or a record is held whole. The longest in common use is text8, one line of 100 MB.
+MAX_LINE_BYTES = 1 << 27
+
+
+def check_line(size: int, name: str, place: int, noun: str = "line") -> None:
+    if size > MAX_LINE_BYTES:
+        raise InputError(
+            f"{name}, {noun} {place}: a line or record is longer than the limit of "
+            f"{MAX_LINE_BYTES >> 20} MiB. Break it into shorter ones, or if it is CSV, look for a "
+            "quotation mark that is never closed."
+        )
 
 
 def check_tokens(tokens: int) -> None:

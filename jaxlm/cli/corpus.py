@@ -12,11 +12,14 @@ from jaxlm.cli.models import fixed_tokenizer, refuse
 from jaxlm.cli.options import Reading, Tokens, Vocabulary, flags
 from jaxlm.cli.output import note
 from jaxlm.errors import InputError, check_choice
+from jaxlm.limits import MAX_VOCABULARY
 
 if TYPE_CHECKING:
     import numpy as np
 
     from jaxlm.text.shares import Share
+
+_SPECIAL_IDS = {"--boundary", "--unknown"}
 
 
 class TrainingData(NamedTuple):
@@ -61,14 +64,14 @@ def read_training_data(
     from jaxlm.text.normalization import Normalizer
     from jaxlm.text.shares import Share
 
-    check_unit(tokens)
     alone = hosts.count() == 1
     if not alone:
         _refuse_pipes(*corpus, valid, vocabulary.vocab)
+    tokenizer = preset(reading, tokens, vocabulary)
     held_out = [jaxlm.read_text(valid, **vars(reading))] if valid is not None else []
     read_whole = partial(jaxlm.read_text, *corpus, **vars(reading))
     if alone and (vocabulary.bpe is not None or (beside is None and ranked)):
-        data = encode(read_whole(), held_out, reading, tokens, vocabulary)
+        data = encode(read_whole(), held_out, reading, tokens, vocabulary, tokenizer)
         if beside is None:
             return data
         return data._replace(stream=spooling.set_aside(data.stream, beside, memory))
@@ -77,7 +80,7 @@ def read_training_data(
     if vocabulary.bpe is not None:
         with warnings.catch_warnings(action="ignore"):  # the share gives them
             tokenizer = _bpe(read_whole(), tokens, vocabulary)
-    else:
+    elif tokenizer is None:
         tokenizer = given(reading, _sized(tokens, vocabulary, held_out, share), vocabulary)
     if tokenizer is None:
         normalizer = Normalizer(tokens.lowercase, tokens.normalize)
@@ -94,20 +97,40 @@ def check_unit(tokens: Tokens) -> None:
     check_choice("--unit", tokens.unit or "word", ("word", "char", "byte", "id"))
 
 
+def preset(reading: Reading, tokens: Tokens, vocabulary: Vocabulary) -> "jaxlm.Tokenizer | None":
+    """Refuse flags that conflict, and return the tokenizer that a file defines, if one does.
+
+    Call this before reading the corpus, so that a mistake costs no time.
+    """
+    check_unit(tokens)
+    if vocabulary.bpe is not None:
+        others = flags(replace(tokens, lowercase=False, normalize=None)) | flags(vocabulary)
+        refuse(others, "--bpe", *sorted(others.keys() - {"--bpe"}))
+        return None
+    if tokens.tokenizer or vocabulary.vocab:
+        return given(reading, tokens, vocabulary)
+    if tokens.vocab_size is None and (tokens.unit == "id" or flags(tokens).keys() & _SPECIAL_IDS):
+        tokens = replace(tokens, vocab_size=MAX_VOCABULARY)  # an array may give the real size
+    given(reading, tokens, vocabulary)
+    return None
+
+
 def encode(
     text: "jaxlm.Text",
     held_out: list["jaxlm.Text"],
     reading: Reading,
     tokens: Tokens,
     vocabulary: Vocabulary,
+    tokenizer: "jaxlm.Tokenizer | None" = None,
 ) -> TrainingData:
-    """`read_training_data` for a text in memory."""
+    """`read_training_data` for a text in memory. `tokenizer` is the result of `preset`."""
     from jaxlm.text.corpora import encode_corpus
+    from jaxlm.text.reading import as_corpus
     from jaxlm.text.streams import count_tokens
 
     if vocabulary.bpe is not None:
         tokenizer = _bpe(text, tokens, vocabulary)
-    else:
+    elif tokenizer is None:
         tokenizer = given(reading, _sized(tokens, vocabulary, [text, *held_out]), vocabulary)
     ranked = tokenizer is None
     if tokenizer is None:
@@ -119,7 +142,7 @@ def encode(
             **_normal(tokens),
         )
     else:
-        stream = encode_corpus(tokenizer, text)[0]
+        stream = encode_corpus(tokenizer, as_corpus(text, for_training=True))[0]
     valid_stream = encode_corpus(tokenizer, *held_out)[0] if held_out else None
     return TrainingData(tokenizer, stream, valid_stream, count_tokens(stream), ranked)
 
@@ -136,9 +159,7 @@ def _refuse_pipes(*paths: str | None) -> None:
 
 
 def _bpe(text: "jaxlm.Text", tokens: Tokens, vocabulary: Vocabulary) -> "jaxlm.Tokenizer | None":
-    others = flags(replace(tokens, lowercase=False, normalize=None)) | flags(vocabulary)
-    refuse(others, "--bpe", *sorted(others.keys() - {"--bpe"}))
-    return jaxlm.train_bpe(text, others["--bpe"], **_normal(tokens))
+    return jaxlm.train_bpe(text, vocabulary.bpe or 0, **_normal(tokens))
 
 
 def given(reading: Reading, tokens: Tokens, vocabulary: Vocabulary) -> "jaxlm.Tokenizer | None":

@@ -36,10 +36,10 @@ def evaluate(
     unknown_words.check()
     device, mesh = start_cluster(device, cluster)
     check_shared(*files)
-    text = jaxlm.read_text(*input_paths(files), **vars(reading))
     from jaxlm.text.reading import documents
 
     text_model = models.load(model, tokens, mesh=mesh)
+    text = jaxlm.read_text(*input_paths(files), **vars(reading))
     models.check_numbering(model, tokens, text_model.tokenizer, documents(text))
     result = (unknown_words.open(text_model, model) or text_model).evaluate(text, mesh=mesh)
     print_record({name: getattr(result, name) for name in _MEASURES} | {"device": device}, as_json)

@@ -29,6 +29,7 @@ def for_training(
 ) -> tuple["jaxlm.Text", list[str]]:
     """Every text that is not blank needs a label."""
     from jaxlm.text.documents import Document, Rejects
+    from jaxlm.text.labelled import merge_spellings
     from jaxlm.text.reading import documents
     from jaxlm.text.sources import files_of
 
@@ -41,12 +42,18 @@ def for_training(
                 f"There is no text with a label in {file.name}. Give a label, a tab and a text on "
                 f"each line; {_COLUMNS}."
             )
+        if len({row.text for row in rows}) < len({row.label for row in rows}) / 2:
+            raise InputError(
+                f"{file.name} has far more labels than texts, so its columns seem to be swapped. "
+                f"The label should come first; {_COLUMNS}."
+            )
         for row in rows:
             if row.label is None:
                 rejects.add(f"{file.name}, {file.noun} {row.place}", "a text without a label")
         found += documents(_text(file, [row for row in rows if row.label], rejects))
         labels += [row.label for row in rows if row.label]
     rejects.report()
+    labels = merge_spellings(labels)
     _check_labels(Counter(labels))
     return jaxlm.Text(tuple(found)), labels
 
@@ -56,15 +63,18 @@ def for_classifying(
 ) -> tuple["jaxlm.Text", list[str | None]]:
     """A line without a label is a text all the same."""
     from jaxlm.text.documents import Rejects
+    from jaxlm.text.labelled import respell
 
     file = _read(path, label_field, reading, rejects := Rejects(reading.skip_bad))
     if not (rows := file.rows):
         cause = "all its records are bad" if rejects.count else "it is empty"
         raise InputError(f"There is nothing to classify in {file.name}: {cause}. Give some text.")
-    labels = [row.label for row in rows]
+    labels = respell((row.label for row in rows), known)
     bare = [row.place for row in rows if row.label is None and row.text.strip()]
     if label_field is not None and not any(labels):
-        raise InputError(f"{file.name} has no labels in --label-field {label_field!r}; mend it.")
+        raise InputError(
+            f"{file.name} has no labels in --label-field {label_field!r}; name another."
+        )
     if bare and len(bare) > len([*filter(None, labels)]) and not set(known) & set(labels):
         # Plain text, of which a few lines hold a tab.
         rows = [row._replace(text=f"{row.label} {row.text}") if row.label else row for row in rows]
@@ -89,7 +99,7 @@ def _read(path: str, label_field: str | None, reading: Reading, rejects: "Reject
         encoding=reading.encoding,
         rejects=rejects,
     )
-    if file.header is not None:
+    if file.header:
         note(f"Taking line {file.header} of {file.name} as the names of its columns.")
     return file
 

@@ -33,10 +33,10 @@ class Reading:
     ] = None
     format: Annotated[
         str | None,
-        Option(metavar="text|jsonl|csv|tsv|parquet", help="If a file's name and start mislead."),
+        Option(metavar="text|jsonl|csv|tsv|parquet", help="If a file's name does not give it."),
     ] = None
     skip_bad: Annotated[
-        bool, Option("--skip-bad", help="Skip a table's bad records, and count them.")
+        bool, Option("--skip-bad", help="Skip bad lines and records, and count them.")
     ] = False
     encoding: Encoding = None
 

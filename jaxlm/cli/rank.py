@@ -10,7 +10,8 @@ import jaxlm
 from jaxlm.cli import models, options
 from jaxlm.cli.output import note, to_json, visible
 from jaxlm.cli.runtime import start_jax
-from jaxlm.errors import InputError
+from jaxlm.errors import InputError, check_integer
+from jaxlm.limits import MAX_SEED
 
 _QUESTIONS_HELP = "Many questions: JSON Lines, or a prompt and its answers with tabs between."
 _SEPARATOR_HELP = "Joins an answer to the prompt; by default a space, or nothing for characters."
@@ -55,10 +56,13 @@ def rank(
         raise InputError("Give either a prompt and its answers, or a file of --questions.")
     if paraphrases == "":
         raise InputError("--paraphrases is empty; give the mark between them, such as '|'.")
+    if samples is not None:
+        check_integer("--samples", samples, 1)
+    check_integer("--seed", seed, 0, MAX_SEED)
     device = start_jax(device)
     text_model = models.load(model, tokens)
     if questions is None:
-        asked = [_question({"prompt": prompt, "answers": answers}, paraphrases)]
+        asked = [_question(prompt, answers, None, paraphrases)]
     else:
         asked = list(_read(questions, encoding, paraphrases))
     rankings = jaxlm.rank(
@@ -88,20 +92,20 @@ def rank(
 def _read(path: str, encoding: str | None, mark: str | None) -> Iterator[_Question]:
     from jaxlm.text.questions import read_questions
 
-    for where, fields in read_questions(path, encoding):
+    for where, asked in read_questions(path, encoding):
         try:
-            yield _question(fields, mark)
+            yield _question(asked.prompt, asked.answers, asked.correct, mark)
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
 
 
-def _question(fields: dict[str, Any], mark: str | None) -> _Question:
+def _question(prompt: Any, answers: Any, correct: Any, mark: str | None) -> _Question:
     from jaxlm.applications.ranking import as_question
 
-    prompt, answers = as_question(fields["prompt"], fields["answers"])
+    prompt, answers = as_question(prompt, answers)
     if mark is not None:
         answers = [[part for text in some for part in text.split(mark)] for some in answers]
-    if (correct := fields.get("correct")) is None:
+    if correct is None:
         return _Question(prompt, answers)
     for index, wordings in enumerate(answers):
         if correct in wordings or (type(correct) is int and correct == index):

@@ -13,13 +13,15 @@ from jaxlm.cli import models, options, spelling
 from jaxlm.cli.output import note, print_lines, to_json, visible
 from jaxlm.cli.runtime import check_shared, start_cluster
 from jaxlm.errors import InputError
+from jaxlm.text.rows import Row, json_line
 
 if TYPE_CHECKING:
     from jaxlm.applications.scoring import Scored
     from jaxlm.text.documents import Document
-    from jaxlm.text.tables import Row
 
 _COLUMNS = ("log_prob", "tokens", "oov", "perplexity")
+# The row of a line that --skip-bad leaves unscored.
+_SKIPPED: dict[str, Any] = dict(zip(_COLUMNS, (math.nan, 0, 0, math.nan), strict=True))
 
 
 @dataclass
@@ -91,7 +93,11 @@ def score(
             if bounded:  # rows no longer line up with the input
                 texts = _texts(document, scored, tokenizer)
                 rows = (row | {"text": text} for row, text in zip(rows, texts, strict=True))
-            lines = [*map(to_json if as_json else _tabulate, compress(rows, passed))]
+                rows = compress(rows, passed)
+            elif not scored.kept.all():
+                skipped = {**_SKIPPED, "per_token": []} if per_token else _SKIPPED
+                rows = [next(rows) if kept else skipped for kept in scored.kept]
+            lines = [*map(to_json if as_json else _tabulate, rows)]
             totals.tabulated = not as_json
         print_lines(lines)
         totals.scored += len(passed)
@@ -126,21 +132,21 @@ def _rows(
 
 
 def _texts(document: "Document", scored: "Scored", tokenizer: "jaxlm.Tokenizer") -> list[str]:
+    from jaxlm.text.decoding import decode
+
     if document.ids is not None or tokenizer.unit == "byte":
         return tokenizer.decode(scored.stream)
-    return jaxlm.Text((document,)).lines()
+    return [*compress(decode(document).decode().split("\n"), scored.kept)]
 
 
-def _extended(record: "Row", row: dict[str, Any], prefix: str, document: "Document") -> str:
-    """A line of JSON keeps its own spelling, large numbers included."""
+def _extended(record: Row, row: dict[str, Any], prefix: str, document: "Document") -> str:
     added = {prefix + name: value for name, value in row.items()}
     if taken := sorted(added.keys() & record.fields.keys()):
         raise InputError(
             f"{document.name} already has a field {taken[0]!r}; give the new ones a --prefix, "
             "such as lm_."
         )
-    line = record.line or to_json(record.fields, escaped=False)
-    return f"{line[:-1]}, {to_json(added)[1:]}"
+    return json_line(record, added)
 
 
 def _tabulate(row: dict[str, Any]) -> str:

@@ -11,7 +11,7 @@ from jaxlm.text import coding, units
 from jaxlm.text.assembly import Rules, assemble
 from jaxlm.text.corpora import _check_filled
 from jaxlm.text.decoding import end_last_line, raw_bytes
-from jaxlm.text.documents import Document, Records, Rejects
+from jaxlm.text.documents import Document, Records
 from jaxlm.text.normalization import Normalizer
 from jaxlm.text.reading import Text, documents
 from jaxlm.text.streams import PAD
@@ -52,6 +52,6 @@ def _rewritten(text: Text, unit: str) -> Text:
     spelt = table.take(np.where(stream == PAD, len(table) - 1, stream + inside * len(types)))
     offsets = np.frombuffer(spelt.buffers()[1], np.int64, len(spelt) + 1)
     ends = np.setdiff1d(offsets[np.append(stream == PAD, True)], [0])
-    records = Records(ends, [*range(1, len(ends) + 1)], "record", Rejects())
+    records = Records(ends, [*range(1, len(ends) + 1)], "record")
     data = spelt.buffers()[2][: ends[-1]].to_pybytes()
     return Text((Document(str(text), data, "utf-8", records=records),))

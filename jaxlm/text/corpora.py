@@ -1,5 +1,6 @@
 """Whole texts to train on, evaluate or score, with the checks that each deserves."""
 
+import os
 import warnings
 from collections.abc import Container, Iterable, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from jaxlm.text import vocabulary as vocabularies
 from jaxlm.text.assembly import Rules, assemble
 from jaxlm.text.documents import Document, report_skipped
 from jaxlm.text.normalization import Normalizer
-from jaxlm.text.reading import TextLike, as_text, documents
+from jaxlm.text.reading import TextLike, as_corpus, documents
 from jaxlm.text.streams import PAD, Alphabet, is_unknown, slabs
 from jaxlm.text.tokenizer import Stream, Tokenizer
 from jaxlm.text.units import UNITS
@@ -37,7 +38,7 @@ def tokenize(
     """
     normal: dict[str, Any] = {"lowercase": lowercase, "normalize": normalize}
     tokenizer = given_tokenizer(unit, min_count, max_size, vocabulary, **normal)
-    text = as_text(text)
+    text = as_corpus(text, for_training=True)
     if tokenizer:
         return tokenizer, encode_corpus(tokenizer, text)[0]
     found, normalizer = documents(text), Normalizer(lowercase, normalize)
@@ -61,6 +62,11 @@ def given_tokenizer(
     check_integer("The minimum count", min_count, 1)
     if max_size is not None:
         check_integer("The maximum vocabulary size", max_size, len(RESERVED) + 1, MAX_VOCABULARY)
+    if isinstance(vocabulary, str) and os.path.isfile(vocabulary):
+        raise InputError(
+            f"The vocabulary {vocabulary!r} is the name of a file; give a list of tokens, such as "
+            "read_text(path).lines()."
+        )
     if unit != "byte" and vocabulary is None:
         return None
     if min_count != 1 or max_size is not None:
@@ -73,7 +79,7 @@ def given_tokenizer(
 
 def encode_corpus(tokenizer: Tokenizer, text: TextLike) -> tuple[Stream, int | None]:
     """The stream of a text to train or evaluate on, and unless it was ids, its size in bytes."""
-    text = as_text(text)
+    text = as_corpus(text)
     stream, sizes, _ = tokenizer._encode(found := documents(text), keep_blank=False)
     _check_filled(found, sizes)
     warn_if_unknown(*tally_unknown(stream, tokenizer.alphabet), str(text))
@@ -108,7 +114,7 @@ def check_filled(names: list[str], filled: Container[str]) -> None:
     for name in names or ["the list"]:
         if name not in filled:
             raise InputError(
-                f"There are no tokens in {name}: it is empty or blank, or all its records were "
+                f"There are no tokens in {name}: it is empty or blank, or all its lines were "
                 "skipped. Give one sentence a line."
             )
 

@@ -13,22 +13,37 @@ from jaxlm.errors import InputError
 
 @dataclass
 class Rejects:
-    """Refuses a bad record, or if asked to skip them, counts it."""
+    """Refuses a bad line or record, or counts it if `skip` is set."""
 
     skip: bool = False
     count: int = 0
     first: str = ""
+    # What the first bad one is: a "record" of a table, or a "line" of plain text.
+    noun: str = "record"
+    # How many lines were scored with a misplaced <s> or </s>, and where the first one is.
+    marked: int = 0
+    first_marked: str = ""
 
-    def add(self, where: str, cause: str) -> None:
+    def add(self, where: str, cause: str, remedy: str = "Fix it", noun: str = "record") -> None:
         if not self.skip:
-            raise InputError(f"{where}: {cause}. Mend the record, or pass --skip-bad.")
-        self.count, self.first = self.count + 1, self.first or f"{where}: {cause}"
+            raise InputError(f"{where}: {cause}. {remedy}, or pass --skip-bad.")
+        if not self.count:
+            self.first, self.noun = f"{where}: {cause}", noun
+        self.count += 1
+
+    def add_marked(self, where: str, count: int) -> None:
+        self.marked, self.first_marked = self.marked + count, self.first_marked or where
 
     def report(self) -> None:
+        """Warn of what was counted since the last report."""
         if self.count:
-            noun = "record" if self.count == 1 else "records"
+            noun = self.noun if self.count == 1 else f"{self.noun}s"
             warnings.warn(f"Skipped {self.count:,} bad {noun}, from {self.first}.", stacklevel=3)
-        self.count, self.first = 0, ""
+        if self.marked:
+            more = f", as in {self.marked - 1:,} more" if self.marked > 1 else ""
+            message = f"{self.first_marked}: a misplaced <s> or </s> is read as an unknown word"
+            warnings.warn(f"{message}{more}.", stacklevel=3)
+        self.count, self.first, self.marked, self.first_marked = 0, "", 0, ""
 
 
 class Records(NamedTuple):
@@ -37,7 +52,6 @@ class Records(NamedTuple):
     ends: Int[np.ndarray, " records"]
     places: list[int]
     noun: str
-    rejects: Rejects
 
 
 class Document(NamedTuple):
@@ -54,6 +68,14 @@ class Document(NamedTuple):
     records: Records | None = None
     # If the file holds ids in the place of text.
     ids: np.ndarray | None = None
+    # Receives its bad lines or records. Without one, they are refused.
+    rejects: Rejects | None = None
+    # Training refuses a misplaced <s> or </s>, which scoring reads as an unknown word.
+    for_training: bool = False
+
+    @property
+    def skips_bad(self) -> bool:
+        return self.rejects is not None and self.rejects.skip
 
     @property
     def origin(self) -> str:
@@ -76,5 +98,5 @@ class Document(NamedTuple):
 
 def report_skipped(documents: Iterable[Document]) -> None:
     for document in documents:
-        if document.records:
-            document.records.rejects.report()
+        if document.rejects:
+            document.rejects.report()

@@ -1,35 +1,33 @@
-"""Tell what a file holds, by its name and its first bytes."""
+"""Tell a file's format from its name, and refuse the files that are not text at all."""
 
 import re
 
 from jaxlm.errors import InputError
 from jaxlm.text.compression import inner_suffix
 from jaxlm.text.decoding import preview
-from jaxlm.text.delimited import DELIMITERS, first_rows, is_grid
 from jaxlm.text.sources import Source
 
+# CSV or TSV in a file whose name does not say which.
+DELIMITED = "delimited"
+IDS = "npy"
 TABLES = {"jsonl": "JSON Lines", "csv": "CSV", "tsv": "TSV", "parquet": "Parquet"}
 FORMATS = ("text", *TABLES)
-IDS = "npy"
 KENLM_SIGNATURE = b"mmap lm http://kheafield.com/code"
 
 _SUFFIXES = {".ndjson": "jsonl", ".json": "jsonl"} | {f".{name}": name for name in TABLES}
-_ARPA = re.compile(r"^[ \t]*\\data\\\s*^[ \t]*ngram\s+1\s*=", re.MULTILINE)
-_JSON = re.compile(r'\s*\[?\s*\{\s*"[^"\n]*"\s*:\s*(["\d{\[-]|true|false|null)')
-_COLUMN_NAME = re.compile(r"[A-Za-z_][\w .-]{0,30}")
-# Fewer rows may line up by chance, unless they are this long.
-_ENOUGH_ROWS, _ENOUGH_TEXT = 4, 10_000
+_ARPA = re.compile(r"^[ \t]*+\\data\\[ \t]*+\n\s*+ngram\s++1\s*+=", re.MULTILINE)
+_OBJECT = re.compile(r'\{\s*+"[^"]*+"\s*+:')
+# An array of objects, or an object that is spread over several lines.
+JSON_VALUE = re.compile(r'\s*+(\[\s*+\{|\{ *+\n)\s*+"[^"\n]*+"\s*+:')
 
 
-def detect(source: Source, encoding: str | None, field: str | None, guess: bool) -> str:
-    """One of `FORMATS`, or `IDS`. A model is refused. To `guess` is to take for a table whatever
-    could be one.
-    """
+def detect(source: Source, encoding: str | None, field: str | None = None) -> str:
+    """Return one of `FORMATS`, or `IDS`. Tabs and commas never make a file a table."""
     if source.head.startswith(b"\x93NUMPY"):
         return IDS
     if source.head.startswith(b"PAR1\x15"):
         return "parquet"
-    head, suffix = preview(source.head, encoding), inner_suffix(source.name)
+    head = preview(source.head, encoding)
     if _ARPA.search(head) or source.head.startswith(KENLM_SIGNATURE) or is_model_file(source.head):
         kind = "an ARPA model" if _ARPA.search(head) else "a model"
         raise InputError(
@@ -41,19 +39,10 @@ def detect(source: Source, encoding: str | None, field: str | None, guess: bool)
             f"{source.name} is a count file. Only `train ngram` and `count` take one, as a CORPUS "
             "that is neither compressed nor piped."
         )
-    if source.head[257:262] == b"ustar":
+    if source.head[257:265].startswith((b"ustar\0", b"ustar  \0")):
         raise InputError(f"{source.name} is a tar archive; unpack it, and give its folder.")
-    if suffix in _SUFFIXES:
-        return _SUFFIXES[suffix]
-    objects = [bool(_JSON.match(line)) for line in head.split("\n", 50)[:50] if line.strip()]
-    if _JSON.match(head) or (field is not None and 2 * sum(objects) > len(objects)):
-        return "jsonl"
-    for delimiter in reversed(DELIMITERS):
-        if _is_delimited(head, delimiter, field):
-            return "tsv" if delimiter == "\t" else "csv"
-    if not guess or not objects or suffix == ".txt":
-        return "text"
-    return "jsonl" if re.search(r"^\s*\{", head, re.MULTILINE) else "csv"
+    named = _SUFFIXES.get(inner_suffix(source.name))
+    return named or ("jsonl" if _is_json(head, field) else "text")
 
 
 def is_model_file(head: bytes) -> bool:
@@ -64,22 +53,11 @@ def holds_counts(head: bytes) -> bool:
     return head[8:9] == b"{" and b"\0" in head[:8] and b'"jaxlm-counts"' in head[:64]
 
 
-def _is_delimited(head: str, delimiter: str, field: str | None) -> bool:
-    rows = first_rows(head, delimiter)
-    if len(rows) < 2 or len(rows[0]) < 2:
-        return False
-    names = [cell.strip() for cell in rows[0]]
-    if field in names:
-        return True
-    if not is_grid(rows) or (len(rows) < _ENOUGH_ROWS and len(head) < _ENOUGH_TEXT):
-        return False
-    if field is not None and field.isdecimal():
-        return True
-    # Prose has commas, and may have tabs for indentation or between all its words.
-    columns = [column for column in zip(*rows[:-1], strict=True) if "".join(column).strip()]
-    named = all(map(_COLUMN_NAME.fullmatch, names[not names[0] :]))
-    numbered = named and any("".join(column[1:]).isdecimal() for column in columns)
-    if delimiter == "\t":
-        phrases = any(" " in cell.strip() for column in columns for cell in column)
-        return len(columns) > 1 and (phrases or numbered)
-    return numbered or (named and f"{delimiter} " not in head.lstrip().partition("\n")[0])
+def _is_json(head: str, field: str | None) -> bool:
+    """Whether most lines are JSON objects. With a field, the first line's brace is enough."""
+    *whole, last = (line.strip(" \t\ufeff") for line in head.split("\n"))
+    objects = [bool(_OBJECT.match(line)) and line.endswith("}") for line in whole if line]
+    if last:  # which the head may have cut short
+        objects.append(bool(_OBJECT.match(last)) and (last.endswith("}") or len(last) > 4096))
+    braced = field is not None and head.lstrip().startswith("{")
+    return braced or 2 * sum(objects) > len(objects) or bool(JSON_VALUE.match(head))

@@ -1,20 +1,22 @@
 """Files of texts with labels: a label, a tab and a text on each line, or any other table."""
 
-from collections.abc import Iterator, Sequence
-from itertools import chain
+import re
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
-from jaxlm.errors import InputError, check_choice
-from jaxlm.text import delimited, formats, tables
-from jaxlm.text.decoding import check_encoding, preview
+from jaxlm.errors import InputError
 from jaxlm.text.documents import Rejects
-from jaxlm.text.sources import open_source
-from jaxlm.text.tables import File
+from jaxlm.text.formats import DELIMITED
+from jaxlm.text.reading import open_table
+from jaxlm.text.rows import first_known, listed, pick
+from jaxlm.text.tables import ID_NAMES, Table
 
-# What a header is known by, the likeliest first.
-_LABEL_NAMES = ("label", "labels", "class", "category", "sentiment", "target", "topic", "language")
-_TEXT_NAMES = ("text", "sentence", "review", "content", "message", "document", "comment", "tweet")
-_ID_NAMES = ("", "id", "idx", "index")
+# The usual names of columns, the likeliest first.
+LABEL_NAMES = ("label", "labels", "class", "category", "sentiment", "target", "topic", "language")
+TEXT_NAMES = ("text", "sentence", "review", "content", "message", "document", "comment", "tweet")
 
 
 class Example(NamedTuple):
@@ -31,8 +33,8 @@ class Examples(NamedTuple):
     name: str
     noun: str
     rows: list[Example]
-    # The line that names the columns.
-    header: int | None = None
+    # The line that names the columns, or 0 if none does.
+    header: int
 
 
 def read_labelled(
@@ -45,119 +47,98 @@ def read_labelled(
     rejects: Rejects,
 ) -> Examples:
     """The fields are names, or numbers of columns from 1. Plain text gives no labels."""
-    check_encoding(encoding)
-    if format is not None:
-        check_choice("The format", format, formats.FORMATS)
     if field is not None and field == label_field:
         raise InputError(f"--field and --label-field are both {field!r}; name two columns.")
-    with open_source(path) as source:
-        found = format or formats.detect(source, encoding, field, guess=False)
-        if found == formats.IDS:
-            raise InputError(f"{source.name} holds ids, where text is needed; give text alone.")
-        file = File(source, found, field, encoding, rejects)
-        if found in ("jsonl", "parquet"):
-            return Examples(source.name, file.noun, list(_of_records(file, label_field)))
-        lines = list(tables._lines(file))
-    if found == "csv":
-        head = preview(source.head, encoding)
-        rows = delimited.csv_rows(source.name, iter(lines), head, file.reject)
-    elif format != "text" and any("\t" in line.strip() for line in lines):
-        rows = delimited.tsv_rows(source.name, iter(lines), file.reject)
-    else:
-        rows = ((n, [line]) for n, line in enumerate(lines, 1) if line.strip(" \t"))
-    return _of_cells(file, label_field, list(rows), lines, "," if found == "csv" else "\t")
+    with open_table(path, encoding, field, format, rejects) as file:
+        table = Table(file, label_field, partial(_is_header, file.format))
+        rows = list(_examples(table, field, label_field))
+    return Examples(file.source.name, file.noun, rows, table.header)
 
 
-def _of_records(file: File, label_field: str | None) -> Iterator[Example]:
-    if file.format == "jsonl":
-        rows = tables._json(file)
-    else:
-        rows = tables._parquet(file._replace(field=file.field or _TEXT_NAMES[0]), True)
-    for row in rows:
-        field = file.field or _named(row.fields, _TEXT_NAMES) or _TEXT_NAMES[0]
-        text = tables._pick(row.fields, field)
-        label = tables._pick(row.fields, label_field or _named(row.fields, _LABEL_NAMES) or "")
+def merge_spellings(labels: list[str]) -> list[str]:
+    """Give one spelling to the labels that differ only in case, or as 1 and 1.0 do."""
+    groups = defaultdict(list)
+    for label, _ in Counter(labels).most_common():
+        groups[_identity(label)].append(label)
+    chosen = {label: min(group, key=len) for group in groups.values() for label in group}
+    if merged := [f"{old!r} as {new!r}" for old, new in chosen.items() if old != new]:
+        warnings.warn(f"Reading the label {', '.join(merged):.200}.", stacklevel=2)
+    return [chosen[label] for label in labels]
+
+
+def respell(labels: Iterable[str | None], known: list[str]) -> list[str | None]:
+    """Spell each label as the `known` label that it stands for, if there is one."""
+    spellings = {_identity(label): label for label in known} | {label: label for label in known}
+    return [s and (spellings.get(s) or spellings.get(_identity(s), s)) for s in labels]
+
+
+def _is_header(format: str, rows: list[list[str]]) -> bool:
+    """A header has the usual name of a label's or a text's column.
+
+    A label may itself be called "topic", and a text may be the word "review". Such a row is told
+    from a header by a cell that recurs in its column, or by the sentence that follows the label.
+    """
+    first = rows[0]
+    known = [name for some in (LABEL_NAMES, TEXT_NAMES) if (name := first_known(first, some))]
+    if len(known) != 1 or (len(first) == 1 and format == DELIMITED):
+        return len(known) == 2
+    pairs = (pair for row in rows if row != first for pair in zip(first, row, strict=False))
+    has_sentence = known == first[:1] and any(len(cell.split()) > 3 for cell in first)
+    return not has_sentence and not any(name and name == cell for name, cell in pairs)
+
+
+def _examples(table: Table, field: str | None, label_field: str | None) -> Iterator[Example]:
+    names, file, has_tabs = table.names, table.file, table.delimiter == "\t"
+    by_default = not (table.header or field) and label_field in (None, "1")
+    if file.format == "text" or (has_tabs and by_default) or (table.delimiter and not names):
+        for place, cells in table.cells():
+            label = _label(cells.pop(0)) if len(cells) > 1 else None
+            yield Example(place, "\t".join(cells), label)
+        return
+    if names:
+        field, label_field = _columns(table, field, label_field)
+
+    def fit(cells: list[str]) -> list[str]:
+        if len(cells) <= has_tabs:  # a blank line, or a text without a label
+            return ["".join(cells) if name == field else "" for name in names]
+        if has_tabs and field == names[-1] and len(cells) > len(names):
+            return [*cells[: len(names) - 1], "\t".join(cells[len(names) - 1 :])]
+        return cells
+
+    for row in table.rows(fit):
+        text_key = field or first_known(row.fields, TEXT_NAMES) or TEXT_NAMES[0]
+        label_key = label_field or (None if names else first_known(row.fields, LABEL_NAMES))
+        text = pick(row.fields, text_key)
+        label = None if label_key is None else pick(row.fields, label_key)
         if not isinstance(text, str):
-            file.reject(row.place, f"no text in --field {field!r} of {tables._listed(row.fields)}")
+            file.reject(row.place, f"no text in --field {text_key!r} of {listed(row.fields)}")
         elif isinstance(label, list | dict):
             file.reject(row.place, f"the label is {label!r:.40}, not a string or a number")
         else:
             yield Example(row.place, text, _label(label))
 
 
-def _of_cells(
-    file: File,
-    label_field: str | None,
-    rows: list[tuple[int, list[str]]],
-    lines: list[str],
-    delimiter: str,
-) -> Examples:
-    first = [cell.strip() for cell in rows[0][1]] if rows else []
-    label, text, headed = _columns(file, label_field, first)
-    examples, within = [], set[int]()
-    for place, cells in rows[headed:]:
-        within.update(range(place + 1, place + 1 + sum(cell.count("\n") for cell in cells)))
-        if not all(map(tables._is_utf8, cells)):
-            file.reject(place, tables._NOT_UTF8)
-        elif len(cells) == 1:
-            examples.append(Example(place, cells[0]))
-        else:
-            # The last column takes the rest of the line, whose delimiters may not be quoted.
-            last = text == len(first) - 1 if headed else file.field is None and text == 1
-            body = delimiter.join(cells[text : None if last else text + 1])
-            named = cells[label] if label is not None and label < len(cells) else None
-            examples.append(Example(place, body, _label(named)))
-    blanks = (n for n, line in enumerate(lines, 1) if not line.strip(" \t") and n not in within)
-    examples = sorted(chain(examples, (Example(n, "") for n in blanks)), key=lambda e: e.place)
-    return Examples(file.source.name, file.noun, examples, rows[0][0] if headed else None)
-
-
-def _columns(file: File, label_field: str | None, first: list[str]) -> tuple[int | None, int, bool]:
-    """Which columns hold the label and the text, and whether the first row is a header."""
-    given = label_field, file.field
-    known = _named(first, _LABEL_NAMES), _named(first, _TEXT_NAMES)
-    named = [field for field in given if field is not None and not _is_number(field)]
-    is_table = len(first) > 1 or file.format != "text"
-    # A label may well be called "text" or "topic", but the text beside it then has blanks.
-    terse = not any(" " in cell for cell in first)
-    headed = bool(named) or (is_table and (all(known) or (any(known) and terse)))
-
-    def column(field: str | None) -> int | None:
-        if field is None or (headed and field in first):
-            return None if field is None else first.index(field)
-        if _is_number(field) and int(field) <= len(first):
-            return int(field) - 1
-        raise InputError(
-            f"{file.source.name} has no column {field!r}; give a number from 1 to {len(first)}, "
-            f"or a name from its first row: {tables._listed(first)}."
-        )
-
-    label, text = (
-        column(mine or (guess if headed else None))
-        for mine, guess in zip(given, known, strict=True)
-    )
-    if text is None and headed and len(first) > 2:
-        raise InputError(
-            f"{file.source.name} has the columns {tables._listed(first)}; name the one that holds "
-            "the text with --field."
-        )
+def _columns(table: Table, field: str | None, label_field: str | None) -> tuple[str, str | None]:
+    """Return the columns of the text and of the label. By default, the label comes first."""
+    text = table.column(field) if field else None
+    label = table.column(label_field) if label_field else None
+    others = [name for name in table.names if name and name not in (text, label)]
+    text = text or first_known(others, TEXT_NAMES)
+    label = label or first_known(others, LABEL_NAMES)
+    others = [name for name in others if name not in (text, label)]
     if text is None:
-        text = int(label in (None, 0))
-    other = int(text == 0)
-    paired = len(first) == 2 and first[other].lower() not in _ID_NAMES
-    if label is None and (paired or not headed):
-        label = other
-    return None if label == text else label, text, headed
-
-
-def _named(names: Sequence[str] | dict[str, Any], wanted: Sequence[str]) -> str | None:
-    lowered = {name.lower(): name for name in reversed(list(names))}
-    return next((lowered[name] for name in wanted if name in lowered), None)
-
-
-def _is_number(field: str) -> bool:
-    return field.isdecimal() and len(field) < 10 and int(field) > 0
+        if not 0 < len(others) <= 1 + (label is None):
+            raise table.no_field(TEXT_NAMES[0])
+        text = others.pop(label is None and len(others) > 1)
+    if label is None and (len(others) == 1 or (others and not table.header)):
+        label = None if first_known(others[:1], ID_NAMES) else others[0]
+    return text, label
 
 
 def _label(value: Any) -> str | None:
-    return None if value is None or value is ... else " ".join(str(value).split()) or None
+    is_missing = value is None or value is ... or value != value  # only NaN differs from itself
+    return None if is_missing else " ".join(str(value).split()) or None
+
+
+def _identity(label: str) -> str:
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", label).casefold()

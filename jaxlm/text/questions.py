@@ -1,66 +1,102 @@
 """Files of prompts with their answers."""
 
-from typing import Any
+import re
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from jaxlm.errors import InputError
-from jaxlm.text import delimited, formats, tables
-from jaxlm.text.decoding import check_encoding, preview
 from jaxlm.text.documents import Rejects
-from jaxlm.text.sources import open_source
-from jaxlm.text.tables import File
+from jaxlm.text.labelled import LABEL_NAMES
+from jaxlm.text.reading import open_table
+from jaxlm.text.rows import first_known, listed, pick
+from jaxlm.text.tables import ID_NAMES, Table
 
+_PROMPT_NAMES = "prompt", "question"
+_KEY_NAMES = "correct", "correct answer", "correct_answer", "key", "label", "answer"
+# The name of a column of answers, such as "B", "2" or "option_3".
+_ANSWER_NAME = re.compile(r"[a-z]|\d+|(answers?|choice|option|ending)[ _.-]?([a-z]|\d*)", re.I)
 _REMEDY = (
     'On each line give {"prompt": "...", "answers": ["...", "..."]}, or a prompt and its answers '
     "with tabs between."
 )
 
 
+class Asked(NamedTuple):
+    """A question as the file gives it. `place` is a line, or in Parquet a row."""
+
+    place: int
+    prompt: Any
+    answers: Any
+    correct: Any = None
+
+
 class _Refusals(Rejects):
     """A skipped question would shift the results of all after it."""
 
-    def add(self, where: str, cause: str) -> None:
+    def add(self, where: str, cause: str, remedy: str = "", noun: str = "") -> None:
         raise InputError(f"{where}: {cause}. {_REMEDY}")
 
 
-def read_questions(path: str, encoding: str | None) -> list[tuple[str, dict[str, Any]]]:
-    """Where each question is, and its fields, among them `prompt` and `answers`."""
-    check_encoding(encoding)
-    with open_source(path) as source:
-        found = formats.detect(source, encoding, None, guess=False)
-        file = File(source, found, "prompt", encoding, _Refusals())
-        if found in ("jsonl", "parquet"):
-            rows = tables._json(file) if found == "jsonl" else tables._parquet(file, True)
-            records = [(row.place, row.fields) for row in rows]
-        else:
-            records = _of_cells(file)
-    for place, fields in records:
-        if "prompt" not in fields or not fields.get("answers"):
-            file.reject(place, "no prompt with answers")
-    if not records:
-        raise InputError(f"There are no questions in {source.name}. {_REMEDY}")
-    return [(f"{source.name}, {file.noun} {place}", fields) for place, fields in records]
+def read_questions(path: str, encoding: str | None) -> list[tuple[str, Asked]]:
+    """Return each question, with a description of its place for messages."""
+    with open_table(path, encoding, None, None, _Refusals()) as file:
+        questions = list(_questions(Table(file, is_header=_is_header)))
+    for question in questions:
+        if question.prompt is None or not question.answers:
+            file.reject(question.place, "no prompt with answers")
+    if not questions:
+        raise InputError(f"There are no questions in {file.source.name}. {_REMEDY}")
+    return [(f"{file.source.name}, {file.noun} {each.place}", each) for each in questions]
 
 
-def _of_cells(file: File) -> list[tuple[int, dict[str, Any]]]:
-    """A first row that starts with "prompt" is a header, and may have a column "correct"."""
-    name, lines = file.source.name, tables._lines(file)
-    if file.format == "csv":
-        rows = delimited.csv_rows(
-            name, lines, preview(file.source.head, file.encoding), file.reject
-        )
+def _is_header(rows: list[list[str]]) -> bool:
+    """A header starts with the prompt's name, or has it beside the names of other columns."""
+    first = [cell.casefold() for cell in rows[0]]
+    answers = [cell for cell in first if cell not in _KEY_NAMES and _ANSWER_NAME.fullmatch(cell)]
+    has_others = first[0] in ID_NAMES or "correct" in first or len(answers) > 1
+    return first_known(first if has_others else first[:1], _PROMPT_NAMES) is not None
+
+
+def _questions(table: Table) -> Iterator[Asked]:
+    if not table.delimiter:
+        for row in table.rows():
+            values = (pick(row.fields, name) for name in Asked._fields[1:])
+            yield Asked(row.place, *(None if value is ... else value for value in values))
+    elif not table.header:
+        for place, cells in table.cells():
+            if "".join(cells).strip():
+                yield Asked(place, cells[0].strip(), [s.strip() for s in cells[1:] if s.strip()])
     else:
-        rows = delimited.tsv_rows(name, lines, file.reject)
-    records, names = [], list[str]()
-    for n, (place, cells) in enumerate(rows):
-        if not all(map(tables._is_utf8, cells)):
-            file.reject(place, tables._NOT_UTF8)
-        if n == 0 and cells[0].strip().lower() in ("prompt", "question"):
-            names = [cell.strip().lower() for cell in cells]
-        elif "".join(cells).strip():
-            marked = "correct" in names[: len(cells)]
-            correct = cells.pop(names.index("correct")) if marked else ""
-            answers = [cell for cell in cells[1:] if cell]
-            records.append(
-                (place, {"prompt": cells[0], "answers": answers, "correct": correct or None})
+        prompt, answers, key = _columns(table)
+        # Without a key that would shift, a row may leave out its last answers.
+        missing = [""] * len(table.names)
+        for row in table.rows(None if key else lambda cells: cells + missing):
+            named = {name: cell.strip() for name, cell in row.fields.items() if cell.strip()}
+            if named:
+                offered = {name: named[name] for name in answers if name in named}
+                correct = named.get(key) if key else None
+                if correct and correct not in offered.values() and not correct.isdecimal():
+                    correct = offered.get(first_known(offered, [correct.casefold()]) or "", correct)
+                yield Asked(row.place, named.get(prompt, ""), [*offered.values()], correct)
+
+
+def _columns(table: Table) -> tuple[str, list[str], str | None]:
+    """Return the columns of the prompt, of the answers, and of the correct answer."""
+    prompt, name = first_known(table.names, _PROMPT_NAMES) or "", table.file.source.name
+    rest = [s for s in table.names if s != prompt and s.casefold() not in ID_NAMES]
+    repeated = any(column.casefold().startswith("answer.") for column in rest)
+    key = first_known(rest, _KEY_NAMES[: -1 if repeated else None])
+    others = [column for column in rest if column != key and column.partition(".")[0]]
+    answers = [column for column in others if _ANSWER_NAME.fullmatch(column)]
+    answers = answers or [s for s in others if s.casefold() not in LABEL_NAMES]
+    if key and not _ANSWER_NAME.fullmatch("".join(answers[:1])):
+        sides = {rest.index(column) < rest.index(key) for column in answers}
+        if len(sides) > 1:
+            raise InputError(
+                f"{name}, line {table.header}: it is unclear which of {listed(answers)} hold "
+                "answers. Name those columns A, B, C and so on."
             )
-    return records
+    if unused := [column for column in others if column not in answers]:
+        warnings.warn(f"Ignoring the columns {listed(unused)} of {name}.", stacklevel=2)
+    return prompt, answers, key

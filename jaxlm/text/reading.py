@@ -1,14 +1,11 @@
 """Where text comes from: files, folders, tables, standard input and Python strings."""
 
-import codecs
 import contextlib
 import dataclasses
 import os
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -16,14 +13,17 @@ import numpy as np
 from jaxlm.errors import InputError, check_choice
 from jaxlm.text import decoding, formats, tables
 from jaxlm.text.arrays import load_array
-from jaxlm.text.documents import Document, Records, Rejects
+from jaxlm.text.compression import inner_suffix
+from jaxlm.text.documents import Document, Records, Rejects, report_skipped
+from jaxlm.text.rows import Row
 from jaxlm.text.sources import files_of, open_source
 from jaxlm.text.spans import Span
-from jaxlm.text.tables import File, Row
+from jaxlm.text.tables import File
 
 # What a part holds. Rows count for more than their text, because each is a Python object.
 _PART_BYTES = 1 << 22
 _ROW_BYTES = 128
+_LONGEST_PATH = 4096
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,10 @@ class Text:
     _documents: tuple[Document, ...] = dataclasses.field(repr=False)
 
     def lines(self) -> list[str]:
-        """Every line, decoded and without its end."""
+        """Every line, decoded and without its end. A line that is skipped as bad is blank."""
+        for document in self._documents:
+            decoding.skip_undecodable(document)
+        report_skipped(self._documents)
         decoded = (decoding.decode(document).decode() for document in self._documents)
         return [line for text in decoded for line in text.split("\n")[:-1]]
 
@@ -41,8 +44,8 @@ class Text:
         return ", ".join(dict.fromkeys(document.origin for document in self._documents))
 
 
-# A `str` is always the text itself, never a file's name. An iterable holds one line an item.
-TextLike = Text | Path | str | bytes | Iterable[str] | np.ndarray
+# A `str` is the text itself, and is refused if it names a file. An iterable has one line an item.
+TextLike = Text | os.PathLike[str] | str | bytes | Iterable[str] | np.ndarray
 
 
 class Part(NamedTuple):
@@ -62,12 +65,13 @@ def read_text(
     """Read files and folders, compressed or not, with `-` for standard input.
 
     A byte order mark selects the encoding. Without one it is `encoding`, by default UTF-8. Of a
-    table, the `field` of each record is read. A `.npy` file is mapped, and taken as ids.
+    table, the `field` of each record is read. A `.npy` file is mapped, and taken as ids. With
+    `skip_bad`, bad lines and records are left out and counted in a warning.
     """
     rejects = Rejects(skip_bad)
     found: list[Document] = []
     for file, folder in _open(paths, encoding, field, format, rejects):
-        if file.format in formats.TABLES:
+        if file.is_table:
             some = []
             for part in _record_parts(file, keep_rows=False):
                 some.append(part.document)
@@ -89,16 +93,12 @@ def read_parts(
 ) -> Iterator[Part]:
     """`read_text` in constant memory. Plain text is left undecoded if it is wanted `raw`."""
     for file, _ in _open([path], encoding, field, format, rejects):
-        source = file.source
-        if file.format in formats.TABLES:
+        if file.is_table:
             yield from _record_parts(file, keep_rows=True)
         elif file.format == formats.IDS:
             yield Part(_whole(file))
         else:
-            if encoding is None and not raw:
-                decoding.check_looks_like_text(source.name, source.head)
-            for data, line in decoding.blocks(source, encoding, _PART_BYTES, raw):
-                yield Part(Document(source.name, data, "utf-8", first_line=line))
+            yield from map(Part, _line_parts(file, Span(0), _PART_BYTES, raw))
 
 
 def documents_of(
@@ -106,23 +106,16 @@ def documents_of(
 ) -> Iterator[Document]:
     """What `read_text` makes of a file, but plain text of more than `size` bytes comes in parts."""
     source, whole = file.source, span == Span(span.file)
-    if file.format in formats.TABLES:
+    if file.is_table:
         yield from (part.document for part in _record_parts(file, keep_rows=False))
     elif file.format == formats.IDS:
         yield Document(source.name, b"", None, ids=load_array(source, beside, size))
     elif whole and source.path and os.path.getsize(source.path) <= size:
         yield _whole(file)
     else:
-        if file.encoding is None and not raw:
-            decoding.check_looks_like_text(source.name, source.head)
-        if not whole:
-            source.narrow(span.start, span.stop)
-        size = min(size // 4, _PART_BYTES)
-        blocks = decoding.blocks(source, file.encoding, size, raw, span.first_line)
-        for data, line in chain([next(blocks, decoding.Block(b"", span.first_line))], blocks):
-            # Decoding takes a mark off a first part, and this one has lost its own.
-            mark = codecs.BOM_UTF8 if line == 1 and not raw else b""
-            yield Document(source.name, mark + data, "utf-8", first_line=line)
+        parts = _line_parts(file, span, min(size // 4, _PART_BYTES), raw)
+        yield next(parts, Document(source.name, b"", "utf-8", first_line=span.first_line))
+        yield from parts
 
 
 def check_options(encoding: str | None, format: str | None) -> None:
@@ -140,12 +133,33 @@ def open_file(
     format: str | None,
     rejects: Rejects,
 ) -> Iterator[File | None]:
-    """With a field, a folder's plain text is taken for its README or licence, and is `None`."""
+    """With a field, a file is a table. Plain text may still accompany one, as a `.txt` file or as
+    a folder's README. The latter is not part of the corpus, and is `None`.
+    """
     with open_source(path) as source:
-        guess = field is not None and folder is None
-        found = format or formats.detect(source, encoding, field, guess)
-        passed = field is not None and found == "text" and folder and not format
-        yield None if passed else File(source, found, field, encoding, rejects)
+        found = format or formats.detect(source, encoding, field)
+        if field is not None and found == "text" and not format:
+            may_be_text = folder or inner_suffix(path) == ".txt"
+            if not may_be_text or tables.has_columns(source, encoding, field):
+                found = formats.DELIMITED
+            elif folder:
+                yield None
+                return
+        yield File(source, found, field, encoding, rejects)
+
+
+@contextlib.contextmanager
+def open_table(
+    path: str, encoding: str | None, field: str | None, format: str | None, rejects: Rejects
+) -> Iterator[File]:
+    """Open a file that must be a table, whatever its name: labelled texts, or questions."""
+    check_options(encoding, format)
+    with open_source(path) as source:
+        found = formats.detect(source, encoding, field) if format is None else format
+        if found == formats.IDS:
+            raise decoding.not_text(source.name)
+        found = formats.DELIMITED if found == "text" and format is None else found
+        yield File(source, found, field, encoding, rejects)
 
 
 def warn_of_plain_text(name: str) -> None:
@@ -163,19 +177,30 @@ def report_passed(named: str, inside: list[str], passed: list[str]) -> None:
 def as_text(text: TextLike) -> Text:
     if isinstance(text, Text):
         return text
-    if isinstance(text, Path):
+    if isinstance(text, os.PathLike):
         return read_text(text)
     if isinstance(text, bytes):
-        return Text((Document("the text", text, None),))
+        return Text((Document("the text", text, None, rejects=Rejects()),))
     if isinstance(text, np.ndarray) and text.dtype.kind in "iu":
         return Text((Document("the array", b"", None, ids=text),))
+    if isinstance(text, str) and _names_file(text, folders="/" in text or os.sep in text):
+        raise _not_text(text)
     string = text if isinstance(text, str) else _join(text)
     try:
         data = string.encode(errors="surrogateescape")
     except UnicodeEncodeError as error:
         line = string.count("\n", 0, error.start) + 1
         raise InputError(f"The text, line {line}: a lone surrogate; remove it.") from None
-    return Text((Document("the text", data, "utf-8"),))
+    return Text((Document("the text", data, "utf-8", rejects=Rejects()),))
+
+
+def as_corpus(text: TextLike, for_training: bool = False) -> Text:
+    """`as_text` for a whole corpus, which is never a folder's name or a list of file names."""
+    names = [text] if isinstance(text, str) else text if isinstance(text, list | tuple) else []
+    if names and all(isinstance(name, str) and _names_file(name, folders=True) for name in names):
+        raise _not_text(names[0])
+    found = documents(text)
+    return Text(tuple(d._replace(for_training=True) for d in found) if for_training else found)
 
 
 def documents(text: TextLike) -> tuple[Document, ...]:
@@ -208,7 +233,20 @@ def _open(
 def _whole(file: File) -> Document:
     if file.format == formats.IDS:
         return Document(file.source.name, b"", None, ids=load_array(file.source))
-    return Document(file.source.name, file.source.whole(), file.encoding)
+    data = decoding.read_whole(file.source)
+    return Document(file.source.name, data, file.encoding, rejects=file.rejects)
+
+
+def _line_parts(file: File, span: Span, size: int, raw: bool) -> Iterator[Document]:
+    """Yield a span of plain text, about `size` bytes at a time."""
+    source, rejects = file.source, file.rejects
+    if file.encoding is None and not raw:
+        decoding.check_looks_like_text(source.name, source.head)
+    if span != Span(span.file):
+        source.narrow(span.start, span.stop)
+    blocks = decoding.blocks(source, file.encoding, size, raw, span.first_line, rejects.skip)
+    for data, line in blocks:
+        yield Document(source.name, data, "utf-8", first_line=line, rejects=rejects)
 
 
 def _record_parts(table: File, keep_rows: bool) -> Iterator[Part]:
@@ -217,8 +255,9 @@ def _record_parts(table: File, keep_rows: bool) -> Iterator[Part]:
     def part(records: list[tuple[Row, bytes]]) -> Part:
         texts = [text if text.endswith(b"\n") else text + b"\n" for _, text in records]
         ends = np.cumsum([len(text) for text in texts], dtype=np.int64)
-        layout = Records(ends, [row.place for row, _ in records], table.noun, table.rejects)
-        document = Document(table.source.name, b"".join(texts), "utf-8", records=layout)
+        layout = Records(ends, [row.place for row, _ in records], table.noun)
+        name, data = table.source.name, b"".join(texts)
+        document = Document(name, data, "utf-8", records=layout, rejects=table.rejects)
         return Part(document, [row for row, _ in records] if keep_rows else None)
 
     size = 0
@@ -230,6 +269,21 @@ def _record_parts(table: File, keep_rows: bool) -> Iterator[Part]:
         waiting.append((row, text))
         size += row.size + _ROW_BYTES
     yield part(waiting)
+
+
+def _names_file(text: str, folders: bool) -> bool:
+    """Punctuation such as "." or "/" does not count as the name of a folder."""
+    if len(text) > _LONGEST_PATH or "\n" in text or not text.strip("./\\~"):
+        return False
+    return (os.path.exists if folders else os.path.isfile)(os.path.expanduser(text))
+
+
+def _not_text(name: str) -> InputError:
+    return InputError(
+        f"{name!r} is the name of a file or folder, but a string is taken as the text itself. To "
+        f"read it, pass jaxlm.read_text({name!r}). If it really is the text, end it with a line "
+        f"break: {name + chr(10)!r}."
+    )
 
 
 def _join(items: Iterable[str]) -> str:

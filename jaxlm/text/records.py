@@ -31,5 +31,5 @@ def records_of(
         except UnicodeEncodeError:
             raise InputError(f"{where}: a lone surrogate; remove it.") from None
     ends = np.cumsum([len(text) for text in encoded], dtype=np.int64)
-    layout = Records(ends, places, noun, rejects) if encoded else None
-    return Text((Document(name, b"".join(encoded), "utf-8", records=layout),))
+    layout = Records(ends, places, noun) if encoded else None
+    return Text((Document(name, b"".join(encoded), "utf-8", records=layout, rejects=rejects),))

@@ -132,7 +132,7 @@ class Share:
 
         Returns the processes whose stream follows padding in that of the whole corpus.
         """
-        skipped = [(each.count, each.first) for each in (self._unread, self._uncut)]
+        skipped = [(each.count, each.first, each.noun) for each in (self._unread, self._uncut)]
         continues = bool(self._own and self._own[0].start)
         found, skips, continuing = zip(*from_all((self._names, skipped, continues)), strict=True)
         names = _united(found)
@@ -143,8 +143,8 @@ class Share:
             reading.report_passed(named, inside, passed)
         _check_unmixed(names)
         for step in zip(*skips, strict=True):
-            counts, firsts = zip(*step, strict=True)
-            Rejects(True, sum(counts), next(filter(None, firsts), "")).report()
+            _, first, noun = max(step, key=lambda each: each[0] > 0)
+            Rejects(True, sum(count for count, *_ in step), first, noun).report()
         check_filled(list(map(name_of, self._listed)), names["filled"])
         readers = [n for n, each in enumerate(found) if each["texts"] or each["arrays"]]
         return [process for process in readers[1:] if not continuing[process]]
@@ -182,8 +182,7 @@ class Share:
             if file.lacks_field:
                 self._names["plain"][file.source.name] = None
             for document in reading.documents_of(file, span, self.size, raw, self.beside):
-                records = document.records and document.records._replace(rejects=self._uncut)
-                yield document._replace(folder=folder, records=records)
+                yield document._replace(folder=folder, rejects=self._uncut, for_training=True)
 
 
 def batch_bytes(memory: int | None) -> int:

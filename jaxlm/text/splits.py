@@ -6,9 +6,9 @@ import pyarrow.compute as pc
 
 from jaxlm.errors import InputError, check_integer, check_interval
 from jaxlm.limits import MAX_SEED
-from jaxlm.text.decoding import decode
-from jaxlm.text.documents import Document
-from jaxlm.text.reading import Text, TextLike, as_text, documents
+from jaxlm.text.decoding import decode, skip_undecodable
+from jaxlm.text.documents import Document, Rejects, report_skipped
+from jaxlm.text.reading import Text, TextLike, as_corpus, documents
 from jaxlm.text.units import BLANKS, NOTHING, split_lines
 
 
@@ -24,7 +24,10 @@ def split_text(
     check_interval("The test share", test, 0, 1, "[)")
     check_interval("The sum of the two shares", valid + test, 0, 1, "[)")
     check_integer("The seed", seed, 0, MAX_SEED)
-    text = as_text(text)
+    text = as_corpus(text)
+    for document in documents(text):
+        skip_undecodable(document)
+    report_skipped(documents(text))
     found = [split_lines(decode(document)) for document in documents(text)]
     lines = pa.concat_arrays([NOTHING, *found])
     opens = np.concatenate([np.zeros(0, bool), *map(_opens, documents(text), found)])
@@ -57,4 +60,4 @@ def _opens(document: Document, lines: pa.Array) -> np.ndarray:
 
 def _text(name: str, lines: pa.Array) -> Text:
     data = "\n".join([*lines.to_pylist(), ""]).encode()
-    return Text((Document(name, data, "utf-8"),))
+    return Text((Document(name, data, "utf-8", rejects=Rejects()),))

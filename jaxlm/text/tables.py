@@ -1,33 +1,28 @@
-"""JSON Lines, CSV, TSV and Parquet as records, each with the text of one field."""
+"""The one reader of JSON Lines, CSV, TSV and Parquet, for corpora, labelled files and questions."""
 
 import json
 import re
-from collections.abc import Iterable, Iterator
-from itertools import count
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from jaxlm import limits, memory
 from jaxlm.errors import InputError
 from jaxlm.text import delimited
 from jaxlm.text.decoding import blocks, check_looks_like_text, preview
 from jaxlm.text.documents import Rejects
-from jaxlm.text.formats import TABLES
+from jaxlm.text.formats import DELIMITED, JSON_VALUE, TABLES
+from jaxlm.text.rows import Row, listed, matching, pick
 from jaxlm.text.sources import Source
+
+# The usual names of a column that only numbers the rows.
+ID_NAMES = ("", "id", "idx", "index")
 
 _BLOCK_BYTES = 1 << 20
 _NOT_UTF8 = "not valid UTF-8 (--encoding names another encoding)"
-
-
-class Row(NamedTuple):
-    """A record's line or row number, its fields, and about how many bytes those take. From JSON
-    Lines, the line as it was too.
-    """
-
-    place: int
-    fields: dict[str, Any]
-    size: int
-    line: str | None = None
 
 
 class File(NamedTuple):
@@ -44,6 +39,10 @@ class File(NamedTuple):
         return "row" if self.format == "parquet" else "line"
 
     @property
+    def is_table(self) -> bool:
+        return self.format in (*TABLES, DELIMITED)
+
+    @property
     def lacks_field(self) -> bool:
         return self.field is not None and self.format == "text" and bool(self.source.head)
 
@@ -51,130 +50,267 @@ class File(NamedTuple):
         self.rejects.add(f"{self.source.name}, {self.noun} {place}", cause)
 
 
-def records(table: File, all_fields: bool) -> Iterator[tuple[Row, bytes]]:
-    """The sound records in order, each with its text."""
-    if table.format == "parquet":
-        rows = _parquet(table, all_fields)
-    else:
-        rows = _json(table) if table.format == "jsonl" else _delimited(table)
-    for row in rows:
-        if table.field is None:
-            raise _no_field(table, row.fields)
-        text = _pick(row.fields, table.field)
+class Table:
+    """The records of a file, which can be read once.
+
+    `file.field` and `label_field` are names, or numbers of columns from 1. The header is the row
+    that has one of those names, or that `is_header` accepts.
+    """
+
+    def __init__(
+        self,
+        file: File,
+        label_field: str | None = None,
+        is_header: delimited.HeaderTest = lambda _: False,
+    ) -> None:
+        self.file, self._asked = file, [s for s in (file.field, label_field) if s is not None]
+        # For CSV and TSV: the delimiter, the header's line or 0, and the name of each column.
+        # The columns of a table without a header are named by their numbers.
+        self.delimiter, self.header, self.names = "", 0, list[str]()
+        self._first = list[str]()
+        self._cells: delimited.Cells = iter(())
+        if file.format in ("csv", "tsv", DELIMITED):
+            self._open_cells(lambda rows: self._is_named_in(rows[0]) or is_header(rows))
+        elif file.format == "text":
+            self._cells = _unquoted(_lines(file), 1, "\n")
+
+    def column(self, field: str) -> str:
+        """Return the key in `Row.fields` for a field's name, or for a column's number from 1."""
+        if not self.names:
+            return field
+        where = f"{self.file.source.name}, line {self.header or 1}"
+        found = matching(self._first, field)
+        if _is_number(field, self._first):
+            if found and "".join(self._first).isdecimal():
+                raise InputError(
+                    f"{where}: {field!r} is ambiguous, because it is both the number of a column "
+                    "and a cell of the first row. Give the columns names that are not numbers."
+                )
+            return self.names[int(field) - 1]
+        if not (self.header and found):
+            raise self.no_field(field)
+        if len(found) > 1:
+            raise InputError(
+                f"{where}: {field!r} is ambiguous, because {len(found)} columns have that name. "
+                "Rename all but one of them."
+            )
+        return found[0]
+
+    def rows(
+        self, fit: Callable[[list[str]], list[str]] | None = None, only: str | None = None
+    ) -> Iterator[Row]:
+        """Yield the valid records in order, and reject the others.
+
+        A row of cells must have every column. `fit` may first repair it, and also receives the
+        blank lines, which are otherwise skipped. Of Parquet, `only` selects one field to read.
+        """
+        if self.file.format == "parquet":
+            return self._parquet_rows(only)
+        return self._json_rows() if self.file.format == "jsonl" else self._cell_rows(fit)
+
+    def cells(self) -> delimited.Cells:
+        """Yield the rows below the header as lists of any length, and blank lines as empty ones."""
+        for place, cells in self._cells:
+            is_repeated = self.header and len(cells) > 1 and cells == self._first  # in joined files
+            if not _is_utf8("".join(cells)):
+                self.file.reject(place, _NOT_UTF8)
+            elif place != self.header and not is_repeated:
+                yield place, cells
+
+    def no_field(self, field: str | None, names: Iterable[str] = ()) -> InputError:
+        kind = TABLES.get(self.file.format)
+        cause = f"is {kind}, not plain text" if field is None else f"has no field {field!r}"
+        number = ", or a column's number if there is no header" if self.delimiter else ""
+        is_label = field in self._asked and field != self.file.field
+        flag = "label with --label-field" if is_label else "text with --field"
+        return InputError(
+            f"{self.file.source.name} {cause}. Name the field that holds the {flag}: "
+            f"one of {listed(names or self._first)}{number}. To read it as plain text, pass "
+            "--format text."
+        )
+
+    def _is_named_in(self, cells: list[str]) -> bool:
+        return any(matching(cells, field) for field in self._asked if not _is_number(field, cells))
+
+    def _open_cells(self, is_header: delimited.HeaderTest) -> None:
+        file, name = self.file, self.file.source.name
+        sample, lines = delimited.peek(_lines(file))
+        named = re.fullmatch(r'sep=([^"])\W*', sample[0]) if sample else None  # as Excel reads
+        if named:
+            found = [delimited.layout(["", *sample[1:]], named[1], is_header)]
+        else:
+            found = [] if file.format == "tsv" else delimited.layouts(sample, is_header)
+            evident = found and (self._asked or (found[0].header == 1 and found[0].regular))
+            if file.format != "csv" and not evident:
+                found = [delimited.layout(sample, "\t", is_header)]
+        if len(found) > 1:
+            raise InputError(
+                f"{name}, line 1: both commas and semicolons could separate the columns. Add a "
+                "first line that says `sep=,` or `sep=;`."
+            )
+        self.delimiter, self.header, self._first, *_ = found[0]
+        numbers = [str(n + 1) for n in range(len(self._first))]
+        self.names = _distinct(self._first) if self.header else numbers
+
+        start = self.header or 1 + bool(named)
+        if any(line.strip(f" {self.delimiter}") for line in sample[bool(named) : start - 1]):
+            warnings.warn(f"Skipped the title above line {start} of {name}.", stacklevel=2)
+        lines = islice(lines, start - 1, None)
+        if self.delimiter != "\t" or file.format == "csv":
+            top = next(filter(None, sample[start - 1 :]), "")
+            spaced = top.count(f"{self.delimiter} ") >= len(self._first) - 1 > 0
+            cells = delimited.csv_cells(name, lines, start, file.reject, self.delimiter, spaced)
+        elif file.format == "tsv" or self._asked or len(self._first) > 1:
+            cells = delimited.tsv_cells(name, lines, start, file.reject)
+        else:  # mostly plain sentences, whose quotation marks are part of them
+            cells = _unquoted(lines, start, "\t")
+        self._cells = cells
+
+    def _cell_rows(self, fit: Callable[[list[str]], list[str]] | None) -> Iterator[Row]:
+        names = self.names
+        least = max((n for n, cell in enumerate(self._first, 1) if cell), default=0)
+        for place, cells in self.cells():
+            cells = fit(cells) if fit else cells
+            size = sum(map(len, cells))
+            if (size and len(cells) < least) or "".join(cells[len(names) :]).strip():
+                noun = "column" if len(cells) == 1 else "columns"
+                self.file.reject(place, f"{len(cells)} {noun}, where the table has {len(names)}")
+            elif cells:
+                cells += [""] * (len(names) - len(cells))
+                yield Row(place, dict(zip(names, cells, strict=False)), size)
+
+    def _json_rows(self) -> Iterator[Row]:
+        file = self.file
+        if JSON_VALUE.match(preview(file.source.head, file.encoding)):
+            raise InputError(
+                f"{file.source.name} is one JSON value, not JSON Lines. Put one object on each "
+                "line, as `jq -c '.[]'` does with an array."
+            )
+        for place, line in enumerate(_lines(file), 1):
+            if not (line := line.strip(" \t")):
+                continue
+            try:
+                fields = json.loads(line)
+            except (ValueError, RecursionError) as error:
+                file.reject(place, f"not JSON ({error.args[0].partition(':')[0]:.60})")
+                continue
+            if not isinstance(fields, dict):
+                file.reject(place, "not a JSON object")
+            elif not _is_utf8(line):
+                file.reject(place, _NOT_UTF8)
+            else:
+                yield Row(place, fields, len(line), line)
+
+    def _parquet_rows(self, only: str | None) -> Iterator[Row]:
+        import pyarrow.parquet as pq
+
+        source, start = self.file.source, 1
+        data = source.path or pa.BufferReader(source.whole())
+        try:
+            with pq.ParquetFile(data, buffer_size=_BLOCK_BYTES, pre_buffer=False) as file:
+                names, columns = file.schema_arrow.names, None
+                for field in self._asked:
+                    found = matching(names, field) or matching(names, field.partition(".")[0])
+                    if not found:
+                        raise self.no_field(field, names)
+                    columns = found if field == only else columns
+                size = _batch_size(source.name, file.metadata, columns)
+                for batch in file.iter_batches(size, columns=columns):
+                    if columns is None:
+                        batch = batch.cast(pa.schema(map(_without_times, batch.schema)))
+                    size = batch.nbytes
+                    for n in range(len(batch)) if size > limits.MAX_LINE_BYTES else ():
+                        limits.check_line(batch.slice(n, 1).nbytes, source.name, start + n, "row")
+                    rows = enumerate(batch.to_pylist(), start)
+                    yield from (Row(place, fields, size // len(batch)) for place, fields in rows)
+                    start += len(batch)
+        except InputError:
+            raise
+        except (pa.ArrowException, OSError, ValueError) as error:
+            cause = " ".join(str(error).split())
+            raise InputError(
+                f"{source.name} is not a valid Parquet file ({cause:.200}). Copy or write it again."
+            ) from None
+
+
+def records(file: File, all_fields: bool) -> Iterator[tuple[Row, bytes]]:
+    """Yield the valid records of a corpus in order, each with the text of its field."""
+    table, field = Table(file), file.field
+    if field is None:
+        if table.names:
+            raise table.no_field(None)
+        for row in table.rows():
+            raise table.no_field(None, row.fields)
+        return
+    key = table.column(field)
+    for row in table.rows(only=None if all_fields else field):
+        text = pick(row.fields, key)
         if isinstance(text, str):
             try:
                 text = text.encode()
             except UnicodeEncodeError:
-                table.reject(row.place, f"{table.field!r} holds a lone surrogate")
+                file.reject(row.place, f"{field!r} holds a lone surrogate")
                 continue
             yield row, text
         elif text is ...:
-            table.reject(row.place, f"no --field {table.field!r} among {_listed(row.fields)}")
+            file.reject(row.place, f"no --field {field!r} among {listed(row.fields)}")
         else:
-            table.reject(row.place, f"{table.field!r} is {text!r:.40}, not a string")
+            file.reject(row.place, f"{field!r} is {text!r:.40}, not a string")
 
 
-def _pick(fields: Any, name: str) -> Any:
-    """A field, or by a name with dots one within another. `...` if there is none."""
-    if not isinstance(fields, dict):
-        return ...
-    outer, dot, inner = name.partition(".")
-    return fields.get(name, ...) if name in fields or not dot else _pick(fields.get(outer), inner)
+def has_columns(source: Source, encoding: str | None, field: str) -> bool:
+    """Whether a file starts with a header that has the field, or with rows of equal width."""
+    sample, _ = delimited.peek(iter(preview(source.head, encoding).split("\n")))
+    best, *_ = delimited.layouts(sample, lambda rows: bool(matching(rows[0], field)))
+    return best.regular or (best.header > 0 and not field.isdecimal())
 
 
-def _lines(table: File) -> Iterator[str]:
-    """Bytes that are not UTF-8 become surrogates, so that only their record is bad."""
-    if table.encoding is None:
-        check_looks_like_text(table.source.name, table.source.head)
-    for block in blocks(table.source, table.encoding, _BLOCK_BYTES):
+def _lines(file: File) -> Iterator[str]:
+    """Bytes that cannot be decoded become surrogates, so that only their record is bad."""
+    if file.encoding is None:
+        check_looks_like_text(file.source.name, file.source.head)
+    for block in blocks(file.source, file.encoding, _BLOCK_BYTES, lenient=file.rejects.skip):
         yield from block.data.decode(errors="surrogateescape").split("\n")[:-1]
+
+
+def _unquoted(lines: Iterator[str], first: int, delimiter: str) -> delimited.Cells:
+    return ((n, s.split(delimiter) if s.strip(" \t") else []) for n, s in enumerate(lines, first))
+
+
+def _is_number(field: str, columns: list[str]) -> bool:
+    return field.isdecimal() and len(field) < 10 and 0 < int(field) <= len(columns)
 
 
 def _is_utf8(text: str) -> bool:
     return text.isascii() or text.encode(errors="ignore") == text.encode(errors="surrogateescape")
 
 
-def _json(table: File) -> Iterator[Row]:
-    for place, line in enumerate(_lines(table), 1):
-        if not (line := line.strip(" \t\ufeff")):  # joined files keep their marks
-            continue
-        if place == 1 and (line in ("{", "[") or re.match(r"\[\s*\{", line)):
-            raise InputError(
-                f"{table.source.name} is one JSON value, not JSON Lines. Put one object on each "
-                "line, as `jq -c '.[]'` does with an array."
-            )
-        try:
-            fields = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            table.reject(place, f"not JSON ({error.args[0].partition(':')[0]:.60})")
-            continue
-        if not isinstance(fields, dict):
-            table.reject(place, "not a JSON object")
-        elif not _is_utf8(line):
-            table.reject(place, _NOT_UTF8)
-        else:
-            yield Row(place, fields, len(line), line)
-
-
-def _delimited(table: File) -> Iterator[Row]:
-    """The first row names the columns, unless the field is a column's number."""
-    name, names = table.source.name, list[str]()
-    if table.format == "tsv":
-        rows = delimited.tsv_rows(name, _lines(table), table.reject)
-    else:
-        head = preview(table.source.head, table.encoding)
-        rows = delimited.csv_rows(name, _lines(table), head, table.reject)
-    for place, cells in rows:
-        if not names:
-            least = max((n for n, cell in enumerate(cells, 1) if cell.strip()), default=0)
-            numbers = [str(n + 1) for n in range(len(cells))]
-            names = numbers if table.field in numbers else _distinct(cells)
-            if table.field not in names:
-                raise _no_field(table, names)
-            if names is not numbers:
-                continue
-        if len(cells) < least or "".join(cells[len(names) :]).strip():
-            table.reject(place, f"{len(cells)} columns, where the first row has {len(names)}")
-        elif not all(map(_is_utf8, cells)):
-            table.reject(place, _NOT_UTF8)
-        else:
-            yield Row(place, dict(zip(names, cells, strict=False)), sum(map(len, cells)))
-
-
 def _distinct(header: list[str]) -> list[str]:
     names: dict[str, None] = {}
-    for n, name in enumerate((cell.strip() for cell in header), 1):
+    for n, name in enumerate(header, 1):
         names[f"{name}.{n}" if name in names else name] = None
     return list(names)
 
 
-def _parquet(table: File, all_fields: bool) -> Iterator[Row]:
-    import pyarrow.parquet as pq
+def _batch_size(name: str, metadata: Any, columns: list[str] | None) -> int:
+    """Return how many rows of Parquet to decode at once, judging by the sizes of its row groups.
 
-    source, field = table.source, table.field or ""
-    data = source.path or pa.BufferReader(source.whole())
-    try:
-        with pq.ParquetFile(data, buffer_size=_BLOCK_BYTES, pre_buffer=False) as file:
-            names = file.schema_arrow.names
-            column = field if field in names else field.partition(".")[0]
-            if column not in names:
-                raise _no_field(table, names)
-            groups = map(file.metadata.row_group, range(file.num_row_groups))
-            size = max((g.total_byte_size // max(g.num_rows, 1) for g in groups), default=0)
-            batch_size = min(_BLOCK_BYTES // (size + 1) + 1, 1024)
-            places = count(1)
-            for batch in file.iter_batches(batch_size, columns=None if all_fields else [column]):
-                size = batch.nbytes // max(len(batch), 1)
-                if all_fields:
-                    batch = batch.cast(pa.schema(map(_without_times, batch.schema)))
-                yield from (Row(next(places), fields, size) for fields in batch.to_pylist())
-    except InputError:
-        raise
-    except (pa.ArrowException, OSError, ValueError) as error:
-        cause = " ".join(str(error).split())
-        raise InputError(
-            f"{source.name} is not a sound Parquet file ({cause:.200}). Copy or write it again."
-        ) from None
+    A group whose average row is over the limit is refused before any of it is decompressed.
+    """
+    batch_size, place, free = 1024, 1, memory.free()
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        size = 1 + sum(
+            chunk.total_uncompressed_size
+            for chunk in map(group.column, range(group.num_columns))
+            if any(f"{chunk.path_in_schema}.".startswith(f"{c}.") for c in columns or ())
+            or columns is None
+        )
+        average = size // max(group.num_rows, 1)
+        limits.check_line(average, name, place, "the group from row")
+        # With dictionary encoding, every row may expand to the size of the whole group.
+        batch_size = min(batch_size, _BLOCK_BYTES // (average + 1) + 1, free // (4 * size) + 1)
+        place += group.num_rows
+    return batch_size
 
 
 def _without_times(field: pa.Field) -> pa.Field:
@@ -189,17 +325,3 @@ def _without_times(field: pa.Field) -> pa.Field:
     if hasattr(kind, "value_field"):
         return field.with_type(pa.large_list(_without_times(kind.value_field)))
     return field
-
-
-def _no_field(table: File, names: Iterable[str]) -> InputError:
-    name, kind = table.source.name, TABLES[table.format]
-    cause = f"has no field {table.field!r}" if table.field else f"is {kind}, not plain text"
-    number = ", or a column's number if there is no header" if "SV" in kind else ""
-    return InputError(
-        f"{name} {cause}. Name the field that holds the text with --field: one of "
-        f"{_listed(names)}{number}. To read it as plain text, pass --format text."
-    )
-
-
-def _listed(names: Iterable[str]) -> str:
-    return f"{', '.join(f'{name!r:.40}' for name in names):.300}" or "no fields"

@@ -25,6 +25,8 @@ FORMS = {
         b'id,text,class\n1,"""A fine"" film, truly",pos\n2,a dull film,neg\n3,fine,pos\n4,dull,neg',
         [],
     ),
+    "piped": (b'label,text\npos,"""A fine"" film, truly"\nneg,a dull film\npos,fine\nneg,dull', []),
+    "titled.tsv": (f"My export\n\n LABEL\tReview text\n{TSV}".encode(), []),
     "a.jsonl": ("\n".join(json.dumps({"label": n, "text": t}) for n, t in ROWS).encode(), []),
 }
 
@@ -70,6 +72,15 @@ def test_plain_text_may_hold_tabs(trained, text, flags):
     assert "Accuracy" not in done.err
 
 
+def test_quotation_marks_and_commas_leave_plain_lines_alone(trained):
+    assert len(run("classify", trained, "--json", stdin='"fine\nso dull"\n').rows) == 2
+    assert len(run("classify", trained, "--json", stdin="so\n\nwell, text\nso, fine").rows) == 4
+
+
+def test_given_labels_match_in_any_case(trained):
+    assert "2 of 2" in run("classify", trained, stdin="POS\tfine\nNeg\tdull").err
+
+
 def test_the_flags_reach_the_models():
     flags = "--keep-case --min-count 2 --smoothing dirichlet --parameter 3 --json"
     text = "x\tA A a b\ny\ta b c\n"
@@ -89,8 +100,11 @@ def test_the_flags_reach_the_models():
         ("train classifier - --out c", f"{TSV}\nno tab", "line 6: a text without a label"),
         ("train classifier - --out c", f"\n{TSV}pos\ta <s>", "line 6: <s>"),
         ("train classifier - --out c", "x\ta\nx\tb", "only the label 'x'"),
-        ("train classifier - --out c", "".join(f"a {n}\tx\n" for n in range(30)), "of their own"),
-        ("train classifier - --out c --field body", TSV, "no column 'body'"),
+        ("train classifier - --out c", "".join(f"a {n}\t{n}\n" for n in range(30)), "of their own"),
+        ("train classifier - --out c", "".join(f"a {n}\tx\n" for n in range(5)), "swapped"),
+        ("train classifier - --out c --format csv", "x,a, b\ny,c, d", "with --field"),
+        ("train classifier - --out c --field body", TSV, "no field 'body'"),
+        ("train classifier - --out c --label-field mood", TSV, "label with --label-field"),
         ("train classifier - --out c.arpa", TSV, "ARPA holds only"),
         ("train classifier - --out c --order 0", TSV, "--order is 0"),
         ("train classifier - --out c --keep-case --lowercase", TSV, "does not go with"),

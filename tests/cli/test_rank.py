@@ -22,6 +22,9 @@ def test_the_flags_reach_the_library():
         '{"prompt": "the", "answers": ["sat", ["cat", "dog"]], "correct": 1}\n\n'
         '{"prompt": "a dog", "answers": ["sat", "the"], "correct": "the"}',
         "\ufeffprompt\ta\tb\tcorrect\r\nthe\tsat\tcat\tcat\r\n\r\na dog\tsat\tthe\tthe\r\n",
+        "correct\tB\tA\tprompt\ncat\tcat\tsat\tthe\nthe\tthe\tsat\ta dog\n",
+        "ID, Question, A, B, C, Key\n1, the, sat, cat, , B\n2, a dog, sat, the, , b\n",
+        "prompt\tcorrect\tone\tother\nthe\tcat\tsat\tcat\na dog\tthe\tsat\tthe\n",
     ],
 )
 def test_a_file_of_questions_gives_a_row_for_each(text):
@@ -36,6 +39,8 @@ def test_a_file_of_questions_gives_a_row_for_each(text):
         ("the", "", "either a prompt and its answers"),
         ("the cat --questions -", "", "either a prompt and its answers"),
         ("the cat --samples 0", "", "samples is 0"),
+        ("--questions -", "prompt\ta\tb\tcorrect\nthe\tcat\tcat", "line 2: 3 columns"),
+        ("--questions -", "prompt\tone\tcorrect\tnote\nthe\tcat\tcat\tx", "line 1: it is unclear"),
         ("--questions -", "\n", "no questions"),
         ("--questions -", "the\tcat\nthe cat", "line 2: no prompt with answers"),
         ("--questions -", '{"prompt": "a", "answers": "cat"}', "line 1: The answers are"),

@@ -92,7 +92,7 @@ def test_plain_text_in_parts():
     assert run("score", "model", "saved").out == run("score", "model", "text").out != ""
     Path("bad").write_bytes(b"the cat\n" * 9 + b"caf\xe9\n")
     assert "bad, line 10: not valid UTF-8" in run("score", "model", "bad").err
-    assert "line 10: <s>" in run("score", "model", stdin="the cat\n" * 9 + "<s>").err
+    assert "line 10: a misplaced <s>" in run("score", "model", stdin="the cat\n" * 9 + "<s>").err
 
 
 @pytest.mark.parametrize("flag", ["--eos", "--no-eos", "--spelling=auto"])
@@ -149,6 +149,22 @@ def test_parquets_times_and_letters_come_back_whole():
     pq.write_table(pa.table({"text": ["thé"], "at": nanoseconds, "all": lists}), "t.parquet")
     done, time = run(*SCORE, "t.parquet"), "1970-01-01 00:00:00.000000001"
     assert (done.rows[0]["at"], done.rows[0]["all"], "thé" in done.out) == (time, [time], True)
+
+
+def test_rows_line_up_with_skipped_lines():
+    Path("bad").write_bytes(b"\xe9\nthe cat\n" + b"caf\xe9 " * 30 + b"\n\na <s>\nthe dog\n")
+    done = run("score", "model", "bad", "--skip-bad", "--json")
+    a, blank, b = run("score", "model", "--json", stdin="the cat\n\nthe dog").rows
+    none = {"log_prob": None, "tokens": 0, "oov": 0, "perplexity": None}
+    assert done.rows == [none, a, none, blank, none, b]
+    assert done.err.count("Skipped") == done.err.count("Skipped 3 bad lines, from bad, line 1") == 1
+    assert run("score", "model", "bad", "--skip-bad").out.startswith("nan\t0\t0\tnan\n")
+    kept = run("score", "model", "bad", "--skip-bad", "--json", "--min-perplexity", 1).rows
+    assert [row["text"] for row in kept] == ["the cat", "", "the dog"]
+    with pytest.warns(UserWarning, match="Skipped 3"):
+        scores = jaxlm.TextModel.load("model").score(jaxlm.read_text("bad", skip_bad=True))
+    assert scores.tokens.tolist() == [row["tokens"] for row in done.rows]
+    assert jnp.isnan(scores.perplexity).tolist() == [True, False] * 3
 
 
 def test_nothing_but_bad_records():

@@ -18,9 +18,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxlm
+from jaxlm import limits
 from jaxlm.text import decoding, reading, sources, tables
 from jaxlm.text.corpora import encode_corpus
 from jaxlm.text.documents import Document
+from jaxlm.text.rows import Row, json_line
 
 PACKERS = {
     "gzip": gzip.compress,
@@ -127,7 +129,7 @@ def test_other_tables(name, data, field):
         ("t.jsonl", b'{"text": "\\ud800"}', "lone surrogate"),
         ("t.jsonl", b'{"text": "caf\xe9"}', "not valid UTF-8"),
         ("t.jsonl", b'{"text": "x\\ny <s> z"}', "<s> and </s>"),
-        ("t.csv", b"x,y", "2 columns, where the first row has 1"),
+        ("t.csv", b"x,y", "2 columns, where the table has 1"),
         ("t.csv", b'"x"y', "not CSV"),
         ("t.csv", b"caf\xe9", "not valid UTF-8"),
     ],
@@ -154,10 +156,10 @@ def tar():
         (b"by me\n\\data\\\nngram 1=3\n", None, "an ARPA model, not a corpus"),
         (table("jsonl"), None, "is JSON Lines"),
         (table("parquet"), None, "is Parquet"),
-        (b"id,text\n" + b'1,"a, b"\n' * 4, None, "is CSV"),
-        (b"good\ta fine film\n" * 4, None, "is TSV"),
+        (b'{"text": "' + b"a " * 50_000 + b'"}', None, "is JSON Lines"),
+        (b"a plain sentence\n", "text", "has no field 'text'"),
         (tar(), None, "a tar archive"),
-        (table("parquet")[:-9], "text", "not a sound Parquet file"),
+        (table("parquet")[:-9], "text", "not a valid Parquet file"),
         (b'[{"text": "a"},\n{"text": "b"}]', "text", "one JSON value"),
         (b'text\n"a\nb\n', "text", "line 2: a quotation mark"),
         (b"\x93NUMPY\x01\x00\x05\x00{'a':", None, "not a sound array"),
@@ -171,7 +173,8 @@ def test_what_is_not_plain_text(data, field, message):
 
 
 @pytest.mark.parametrize(
-    "text", ["a\tb\n" * 9, "\tan indented line\n" * 9, "yes, sir\n" * 9, "{ a }\n", "a,b\nc\n" * 9]
+    "text",
+    ["good\ta fine film\n" * 9, "id,text\n" + "1,a b\n" * 9, "{ a }\n", '{"a": 1}\nis JSON\n'],
 )
 def test_what_only_looks_like_a_table(text):
     Path("corpus").write_text(text)
@@ -183,7 +186,11 @@ def test_a_named_format():
     assert words("t.csv", format="text") == "a,b </s>"
 
 
-@given(st.text("ab\r\né😀"), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]), st.integers(1, 9))
+@given(
+    st.text("ab\r\né😀\ufeff").map("a{}".format),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    st.integers(1, 9),
+)
 def test_blocks_are_the_decoded_document(text, encoding, size):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sources, "_HEAD_BYTES", 4)
@@ -247,6 +254,101 @@ def test_plain_text_has_no_field():
     Path("valid.txt").write_text("a b\n")
     with pytest.warns(UserWarning, match="valid.txt is plain text"):
         assert words("valid.txt", field="text") == "a b </s>"
+
+
+def test_a_field_makes_a_table_of_any_file():
+    Path("sheet.txt").write_bytes("id\tText\n1\ta b\n2\tc\n".encode("utf-16"))
+    assert words("sheet.txt", field="text") == "a b </s> | c </s>"
+    with pytest.raises(jaxlm.InputError, match="no field 'body'"):
+        words("sheet.txt", field="body")
+
+
+def test_fields_of_json_and_parquet_match_in_any_case():
+    Path("t.jsonl").write_text('{"Page": {"Text ": "a"}}\n{"page": {"TEXT": "x", "text": "b"}}')
+    pq.write_table(pa.table({"Page": [{"Text": "a"}, {"Text": "b"}]}), "t.parquet")
+    for name in "t.jsonl", "t.parquet":
+        assert words(name, field="page.text") == "a </s> | b </s>"
+
+
+def test_a_record_is_written_back_with_its_own_spelling():
+    line = (
+        '{ "n":1e400 , "a\\"}": ["}"], "Page": {"text" : "old", "big": 12345678901234567890.10} }'
+    )
+    row = Row(1, json.loads(line), 0, line)
+    expected = line.replace('"old"', '"né\\n"')[:-1] + ', "score": null}'
+    assert json_line(row, {"score": np.nan}, {"page.text": "né\n"}) == expected
+    assert json_line(row, replaced={"page.text": "old"}) == line
+    cells = Row(2, {"id": "7", "Text": "old"}, 0)
+    assert json_line(cells, replaced={"text": "new"}) == '{"id": "7", "Text": "new"}'
+
+
+LONG = "a" * 1001
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(
+    ("name", "text", "raw"),
+    [
+        ("t.txt", f"a\nb\n{LONG}", False),
+        ("t.txt", f"a\nb\n{LONG}", True),
+        ("t.jsonl", f'\n\n{{"text": "{LONG}', False),
+        ("t.csv", 'text\na\n"' + "a\n" * 1001, False),
+    ],
+    ids=["line", "bytes", "JSON", "open quote"],
+)
+def test_a_line_over_the_limit_is_refused_before_its_end(name, text, raw, packed, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_LINE_BYTES", 1000)
+    monkeypatch.setattr(sources, "_HEAD_BYTES", 300)
+    sizes, read = [], sources.Source._read
+    monkeypatch.setattr(sources.Source, "_read", lambda *a: sizes.append(a[1]) or read(*a))
+    data = (text + text[-2:] * 100_000).encode()
+    Path(name).write_bytes(gzip.compress(data) if packed else data)
+    field = None if name == "t.txt" else "text"
+    for work in (
+        lambda: jaxlm.read_text(name, field=field, skip_bad=True),
+        lambda: list(reading.read_parts(name, None, field, None, reading.Rejects(), raw)),
+    ):
+        with pytest.raises(jaxlm.InputError, match=f"{name}, line 3: .* longer than the limit"):
+            work()
+    assert min(sizes) > 0
+    assert sum(sizes) < 10_000
+
+
+@pytest.mark.parametrize("end", ["\n", "\r"])
+def test_lines_at_the_limit_are_read(end, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_LINE_BYTES", 1001)
+    monkeypatch.setattr(sources, "_HEAD_BYTES", 300)
+    Path("t.txt").write_bytes(f"{LONG}{end}".encode() * 3)
+    parts = reading.read_parts("t.txt", None, None, None, reading.Rejects(), raw=False)
+    assert jaxlm.Text(tuple(part.document for part in parts)).lines() == [LONG] * 3
+    assert jaxlm.read_text("t.txt").lines() == [LONG] * 3
+
+
+@pytest.mark.parametrize(("short", "place"), [(0, "the group from row 1"), (9, "row 10")])
+def test_a_row_of_parquet_over_the_limit(short, place, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_LINE_BYTES", 1000)
+    columns = {"text": ["a"] * short + [LONG], "id": ["b"] * (short + 1)}
+    pq.write_table(pa.table(columns), "t.parquet")
+    with pytest.raises(jaxlm.InputError, match=f"t.parquet, {place}: .* the limit"):
+        words("t.parquet", field="text")
+    assert words("t.parquet", field="id").count("b") == short + 1
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_bad_lines_of_plain_text_are_skipped(encoding):
+    bad = {"utf-8": b"\xe9", "utf-16": b"\0\xd8", "cp1252": b"\x81"}[encoding]
+    inner = encoding.replace("16", "16-le")
+    data = "é\r\nx ".encode(encoding) + bad + "\na <s>\nb\n".encode(inner)
+    Path("t.txt").write_bytes(data)
+    options = {"encoding": encoding, "skip_bad": True}
+    with pytest.warns(UserWarning, match="Skipped 2 bad lines, from t.txt, line 2: not valid"):
+        assert words("t.txt", **options) == "é </s> b </s>"
+    text = jaxlm.read_text("t.txt", **options)
+    with pytest.warns(UserWarning, match="Skipped 1 bad line, "):
+        assert text.lines() == ["é", "", "a <s>", "b"]
+    with pytest.warns(UserWarning, match="Skipped 1 bad line, "):
+        assert jaxlm.split_text(text, valid=0, test=0)[0].lines() == ["é", "a <s>", "b"]
+    assert bytes(jaxlm.tokenize(text, unit="byte")[1].tolist()).startswith(data)
 
 
 def test_joined_json_lines_keep_their_marks():

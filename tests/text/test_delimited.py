@@ -63,17 +63,38 @@ def test_an_empty_cell_of_one_column_is_a_record(read):
 
 def test_a_long_cell(read):
     assert read("t.csv", f'id,text\n1,"{"a " * 200_000}a"\n') == ["a " * 200_000 + "a"]
+    assert csv.field_size_limit() < 200_000
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.txt", "t"])
+@pytest.mark.parametrize(
+    "top", ["Text\n", "My export,,\n,,\n", "Reviews, March, 2020\n\n", "Export\nBy me, today\n"]
+)
+def test_a_title_is_skipped(read, name, top):
+    with pytest.warns(UserWarning, match="Skipped the title"):
+        assert read(name, f"{top}id, TEXT ,date\n1,a,x\n2,text,y\n") == ["a", "text"]
+
+
+def test_joined_files_repeat_their_header(read):
+    assert read("t.csv", "\ufeffid,text\n1,a\n" * 2) == ["a", "a"]
+
+
+def test_a_number_is_a_column_though_a_label_equals_it(read):
+    assert read("t.csv", "2,a\n1,b\n", field="2") == ["a", "b"]
+    assert read("t.csv", "0,1\na,b\n", field="0") == ["a"]
 
 
 @pytest.mark.parametrize(
-    ("data", "kind"),
+    ("name", "data", "field", "message"),
     [
-        ("id;text\n" + "1;a b\n" * 5, "CSV"),
-        (",text\n" + "1,a b\n" * 5, "CSV"),
-        ("id\ttext\n" + "1\tword\n" * 5, "TSV"),
-        ('[\n  {\n    "text": "a"\n  }\n]\n', "one JSON value"),
+        ("t.csv", "Text,TEXT\na,b\n", "text", "line 1: 'text' is ambiguous"),
+        ("t.csv", "text,text\na,b\n", "text", "line 1: 'text' is ambiguous"),
+        ("t.csv", "a,b;c\nd,e;f\n", "2", "both commas and semicolons"),
+        ("t.csv", "id,text,date\n1,a,x\n2,b\n", "text", "line 3: 2 columns"),
+        ("t.tsv", '"id"\t"text"\n1\t"a\n2\tb"\n', "text", "line 2: .* hold other rows"),
+        ("t.txt", '[\n  {\n    "text": "a"\n  }\n]\n', None, "one JSON value"),
     ],
 )
-def test_a_table_without_its_suffix_is_not_plain_text(read, data, kind):
-    with pytest.raises(jaxlm.InputError, match=f"is {kind}"):
-        read("corpus.txt", data, field=None)
+def test_what_is_ambiguous_or_cut_is_refused(read, name, data, field, message):
+    with pytest.raises(jaxlm.InputError, match=message):
+        read(name, data, field)

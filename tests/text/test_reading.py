@@ -120,6 +120,36 @@ def test_a_list_has_one_line_an_item():
         tokens(["a", "\ud800"])
 
 
+def test_outside_training_a_stray_marker_is_an_unknown_word():
+    tokenizer = jaxlm.Tokenizer("word", ["a"])
+    with pytest.warns(UserWarning, match="line 2: a misplaced <s> or </s> .* 1 more"):
+        stream = tokenizer.encode("a\n<s> a </s> a </s>\n<s> a")
+    assert tokenizer.decode(stream) == ["a", "a <unk> a", "<unk> a"]
+    with pytest.raises(jaxlm.InputError, match=r"line 1: <s> and </s> .*--skip-bad"):
+        jaxlm.tokenize("a <s>", vocabulary=["a"])
+
+
+def test_the_name_of_a_file_is_not_taken_for_text(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").mkdir()
+    for name in "a.txt", "a.":
+        (tmp_path / name).write_text("a b c")
+    tokenizer = jaxlm.Tokenizer("word", ["a.txt", "data", "."])
+    for call in jaxlm.tokenize, jaxlm.split_text, lambda text: encode_corpus(tokenizer, text):
+        for name in "a.txt", "data", ["a.txt", "a."]:
+            with pytest.raises(jaxlm.InputError, match=r"name of a file.*read_text"):
+                call(name)
+    for name in "a.txt", "./data":
+        with pytest.raises(jaxlm.InputError, match="name of a file"):
+            tokenizer.encode(name)
+    with pytest.raises(jaxlm.InputError, match="name of a file"):
+        jaxlm.tokenize("a", unit="char", vocabulary="a.txt")
+    texts = "a.txt\n", ["a.txt"], "data", "."
+    assert [tokenizer.encode(text)[0] for text in texts] == [2, 2, 3, 4]
+    assert tokens("a.txt\n") == ["a.txt", "</s>"]
+    assert jaxlm.Tokenizer("char", "a").encode_prompt("a").tolist() == [2]
+
+
 def test_too_many_tokens(monkeypatch):
     monkeypatch.setattr("jaxlm.limits.MAX_TOKENS", 3)
     for unit in units.UNITS:

@@ -143,6 +143,9 @@ CASES = [
     ("t.csv tiny.txt t.parquet", {"field": "text"}),
     ("t.jsonl", {"field": "text", "unit": "byte"}),
     ("tables bad.jsonl", {"field": "text", "skip_bad": True}),
+    ("stray undecodable bad-wide", {"skip_bad": True}),
+    ("bad-latin stray", {"skip_bad": True, "encoding": "cp1252", "vocab": "list"}),
+    ("numbers", {"unit": "id", "vocab_size": 9, "skip_bad": True}),
     ("numbers", {"unit": "id", "vocab_size": 50}),
     ("int32.npy", {}),
     ("packed.npy", {"unknown": 70}),
@@ -169,6 +172,7 @@ def test_parts_and_shares_give_what_the_whole_does(corpus, options):
     ("corpus", "options", "cause"),
     [
         ("tiny stray", {}, r"stray, line \d{3}: <s>"),
+        ("stray", {"vocab": "list"}, r"stray, line \d{3}: <s>"),
         ("undecodable", {"encoding": "utf8"}, r"line \d{3}: not valid UTF-8"),
         ("bad-wide", {}, r"line \d{3}: not valid UTF-16"),
         ("bad-latin", {"encoding": "cp1252"}, "line 2701: not valid CP1252"),
