@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from jaxlm.applications.scoring import Scored, lay_out, sum_documents
+from jaxlm.applications.scoring import Scored, lay_out, lined_up, sum_documents
 from jaxlm.applications.spelling import check_speller, spell, train_speller
 from jaxlm.applications.text_model import TextModel
 from jaxlm.errors import InputError, check_interval
@@ -77,7 +77,7 @@ class OpenVocabulary:
         found, model = documents(text), self.words.model if bos else self.words._without_start
         scored = self._score_documents(model, found, eos, mesh=mesh)
         report_skipped(found)
-        return scored.rows
+        return lined_up(scored, found)
 
     def _score_documents(
         self,

@@ -68,6 +68,15 @@ def score_documents(
     return sum_documents(model, coded, layout, scores, eos)
 
 
+def lined_up(scored: Scored, documents: Sequence[Document]) -> SentenceScores:
+    """Return the rows, with NaN for each line of plain text that was skipped as bad."""
+    if scored.kept.all() or any(document.records for document in documents):
+        return scored.rows
+    places = np.cumsum(scored.kept)[~scored.kept]
+    columns = zip(vars(scored.rows).values(), (np.nan, 0, 0), strict=True)
+    return SentenceScores(*(np.insert(column, places, fill) for column, fill in columns))
+
+
 def lay_out(model: Model, stream: np.ndarray, context: Any, verbatim: bool = False) -> Layout:
     """The stream follows the `context`. Unless it is `verbatim`, its blank lines are taken out,
     because a cache would count them, and all share one empty sentence at the end.

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxlm.applications.scoring import score_documents
+from jaxlm.applications.scoring import lined_up, score_documents
 from jaxlm.errors import InputError, check_integer
 from jaxlm.inference.evaluation import Evaluation, evaluate
 from jaxlm.inference.sampling import sample
@@ -84,7 +84,7 @@ class TextModel:
         scored = score_documents(model, self.tokenizer, documents(text), eos, mesh=mesh)
         report_skipped(documents(text))
         warn_if_unknown(*scored.unknown, str(text))
-        return scored.rows
+        return lined_up(scored, documents(text))
 
     def next(self, prompt: str = "", top: int = 10) -> list[tuple[str, float]]:
         """The `top` likeliest tokens after the start of a sentence, with their probabilities."""

@@ -10,7 +10,7 @@ from typer import Argument, Option
 import jaxlm
 from jaxlm.cli import examples, models, options
 from jaxlm.cli.checks import check_flags
-from jaxlm.cli.corpus import encode, input_paths
+from jaxlm.cli.corpus import encode, input_paths, preset
 from jaxlm.cli.output import note, print_record, to_json
 from jaxlm.cli.runtime import start_jax
 from jaxlm.cli.smoothing import Parameter, Smoothing, smoother
@@ -55,8 +55,9 @@ def train_classifier(
         parameter = str(classifier.DEFAULT_K)
     chosen = smoother(smoothing, parameter, order)
 
+    tokenizer = preset(reading, tokens, vocabulary)
     text, labels = examples.for_training(files, label_field, reading)
-    tokenizer = encode(text, [], reading, tokens, vocabulary).tokenizer
+    tokenizer = encode(text, [], reading, tokens, vocabulary, tokenizer).tokenizer
     trained = jaxlm.Classifier.train(
         text, labels, tokenizer=tokenizer, order=order, smoother=chosen
     ).text_model

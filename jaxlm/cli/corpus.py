@@ -11,7 +11,7 @@ import jaxlm
 from jaxlm.cli.models import fixed_tokenizer, refuse
 from jaxlm.cli.options import Reading, Tokens, Vocabulary, flags
 from jaxlm.cli.output import note
-from jaxlm.errors import InputError, check_choice
+from jaxlm.errors import InputError
 from jaxlm.limits import MAX_VOCABULARY
 
 if TYPE_CHECKING:
@@ -93,16 +93,11 @@ def read_training_data(
     return TrainingData(own.tokenizer, stream, valid_stream, own.tokens, ranked)
 
 
-def check_unit(tokens: Tokens) -> None:
-    check_choice("--unit", tokens.unit or "word", ("word", "char", "byte", "id"))
-
-
 def preset(reading: Reading, tokens: Tokens, vocabulary: Vocabulary) -> "jaxlm.Tokenizer | None":
     """Refuse flags that conflict, and return the tokenizer that a file defines, if one does.
 
     Call this before reading the corpus, so that a mistake costs no time.
     """
-    check_unit(tokens)
     if vocabulary.bpe is not None:
         others = flags(replace(tokens, lowercase=False, normalize=None)) | flags(vocabulary)
         refuse(others, "--bpe", *sorted(others.keys() - {"--bpe"}))

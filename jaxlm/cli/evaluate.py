@@ -6,6 +6,7 @@ from typer import Argument
 
 import jaxlm
 from jaxlm.cli import models, options, spelling
+from jaxlm.cli.checks import check_flags
 from jaxlm.cli.corpus import input_paths
 from jaxlm.cli.output import print_record
 from jaxlm.cli.runtime import check_shared, start_cluster
@@ -34,6 +35,7 @@ def evaluate(
 ) -> None:
     """Measure a model's perplexity on text."""
     unknown_words.check()
+    check_flags(tokens, reading)
     device, mesh = start_cluster(device, cluster)
     check_shared(*files)
     from jaxlm.text.reading import documents

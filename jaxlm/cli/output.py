@@ -2,13 +2,13 @@
 first prints.
 """
 
-import base64
 import contextlib
-import json
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
+
+from jaxlm.text.rows import to_json as to_json
 
 
 def note(message: str) -> None:
@@ -19,15 +19,6 @@ def note(message: str) -> None:
 def print_lines(lines: Iterable[str]) -> None:
     if _speaks():
         print("\n".join([*lines, ""]), end="", flush=True)
-
-
-def to_json(value: Any, escaped: bool = True) -> str:
-    """Valid JSON, which has no infinity and no NaN. If it is `escaped`, it is ASCII."""
-    try:
-        return json.dumps(value, ensure_ascii=escaped, allow_nan=False, default=_plain)
-    except ValueError:
-        finite = json.loads(json.dumps(value, default=_plain), parse_constant=lambda _: None)
-        return json.dumps(finite, ensure_ascii=escaped)
 
 
 def visible(token: str) -> str:
@@ -68,11 +59,6 @@ def _speaks() -> bool:
     from jaxlm import hosts
 
     return hosts.is_first()
-
-
-def _plain(value: Any) -> str:
-    """What Parquet can hold and JSON cannot."""
-    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
 def _format(value: Any) -> str:

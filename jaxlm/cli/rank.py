@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 import jaxlm
 from jaxlm.cli import models, options
+from jaxlm.cli.checks import check_flags
 from jaxlm.cli.output import note, to_json, visible
 from jaxlm.cli.runtime import start_jax
 from jaxlm.errors import InputError, check_integer
@@ -59,6 +60,7 @@ def rank(
     if samples is not None:
         check_integer("--samples", samples, 1)
     check_integer("--seed", seed, 0, MAX_SEED)
+    check_flags(tokens, options.Reading(encoding=encoding))
     device = start_jax(device)
     text_model = models.load(model, tokens)
     if questions is None:

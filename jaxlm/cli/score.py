@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 import jaxlm
 from jaxlm.cli import models, options, spelling
+from jaxlm.cli.checks import check_flags
 from jaxlm.cli.output import note, print_lines, to_json, visible
 from jaxlm.cli.runtime import check_shared, start_cluster
 from jaxlm.errors import InputError
@@ -59,6 +60,7 @@ def score(
         raise InputError("The bounds let nothing pass; give 0 <= --min-perplexity <= the maximum.")
     bounded = (min_perplexity, max_perplexity) != (0, math.inf)
     unknown_words.check()
+    check_flags(tokens, reading)
     device, mesh = start_cluster(device, cluster)
     check_shared(file)
     from jaxlm import meshes

@@ -18,7 +18,8 @@ from jaxlm.storage.arpa.vocabulary import Tokens
 from jaxlm.storage.atomic import PathLike
 from jaxlm.storage.names import is_arpa_name, warn_if_kenlm_name
 from jaxlm.text.decoding import check_encoding, preview
-from jaxlm.text.formats import KENLM_SIGNATURE, holds_counts, is_model_file
+from jaxlm.text.formats import KENLM_SIGNATURE
+from jaxlm.text.signatures import holds_counts, is_model_file
 from jaxlm.text.sources import Source, open_source
 from jaxlm.text.tokenizer import Tokenizer
 

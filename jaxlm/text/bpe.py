@@ -9,7 +9,7 @@ from jaxlm.text.decoding import decode
 from jaxlm.text.engines import library
 from jaxlm.text.normalization import Normalizer
 from jaxlm.text.pretrained import from_file
-from jaxlm.text.reading import TextLike, as_text, documents
+from jaxlm.text.reading import TextLike, as_corpus, documents
 from jaxlm.text.tokenizer import Tokenizer
 from jaxlm.text.vocabulary import BOUNDARY, UNKNOWN
 
@@ -26,7 +26,7 @@ def train_bpe(
     """A tokenizer of `size` subwords with `</s>` and `<unk>`, or as many as the text has."""
     check_integer("The BPE vocabulary size", size, 4, 10**7)
     trainer, normalizer = library("sentencepiece"), Normalizer(lowercase, normalize)
-    text = as_text(text)
+    text = as_corpus(text)
     needed = _PEAK_BYTES * sum(len(document.data) for document in documents(text))
     memory.require(needed, f"learning subwords from {text}", "Learn them from a part of it.")
     decoded = (normalizer.apply(decode(document)).decode() for document in documents(text))

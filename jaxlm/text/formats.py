@@ -5,6 +5,7 @@ import re
 from jaxlm.errors import InputError
 from jaxlm.text.compression import inner_suffix
 from jaxlm.text.decoding import preview
+from jaxlm.text.signatures import holds_counts, is_model_file
 from jaxlm.text.sources import Source
 
 # CSV or TSV in a file whose name does not say which.
@@ -43,14 +44,6 @@ def detect(source: Source, encoding: str | None, field: str | None = None) -> st
         raise InputError(f"{source.name} is a tar archive; unpack it, and give its folder.")
     named = _SUFFIXES.get(inner_suffix(source.name))
     return named or ("jsonl" if _is_json(head, field) else "text")
-
-
-def is_model_file(head: bytes) -> bool:
-    return head[8:9] == b"{" and b"\0" in head[:8] and b'"jaxlm"' in head[:64]
-
-
-def holds_counts(head: bytes) -> bool:
-    return head[8:9] == b"{" and b"\0" in head[:8] and b'"jaxlm-counts"' in head[:64]
 
 
 def _is_json(head: str, field: str | None) -> bool:

@@ -144,7 +144,7 @@ class Tokenizer:
 
     def _encode_prompt(self, text: str) -> Stream:
         if self.unit == "char":
-            return self.encode(text + ".")[:-2]  # less the full stop and the boundary
+            return self.encode([text + "."])[:-2]  # less the full stop and the boundary
         if self.unit != "byte":
             text = (text + " ").removeprefix("<s> ")
         return self.encode([text], keep_blank=True)[:-1]

@@ -116,8 +116,12 @@ def words(chunk: Chunk, lexicon: Lexicon) -> Piece:
     if (markers := opens | closes).any():
         wrapped = (line_tokens > 1) & opens.take(first, mode="clip") & closes.take(after - 1)
         line_markers = np.diff(np.searchsorted(np.flatnonzero(markers), after), prepend=0)
-        strays, codes = line_markers != 2 * wrapped, codes[~markers]
-        first, after, line_tokens = first + wrapped, after - wrapped, line_tokens - line_markers
+        strays = line_markers != 2 * wrapped
+        if strays.any():  # no vocabulary holds "<s>", so a misplaced marker is an unknown word
+            codes[markers] = ~len(fresh)
+            fresh = pa.concat_arrays([fresh, pa.array(["<s>"], fresh.type)])
+        codes = np.delete(codes, np.append(first[wrapped], after[wrapped] - 1))
+        first, after, line_tokens = first + wrapped, after - wrapped, line_tokens - 2 * wrapped
     line_bytes, filled = np.ones_like(after), np.flatnonzero(line_tokens)
     line_bytes[filled] += found.stops[after[filled] - 1] - found.starts[first[filled]]
     codes = np.insert(codes, np.cumsum(line_tokens), LINE_END)

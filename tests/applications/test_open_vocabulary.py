@@ -50,7 +50,7 @@ def test_all_words_and_the_end_sum_to_one(share, context):
 
 def test_a_space_ends_a_word_and_unknown_letters_share_their_probability():
     speller = text_model([[0.1, 0.2, 0.3, 0.4]] * 4, "char", "b ")
-    scores = OpenVocabulary(WORD_MODEL, speller).score(["b", "\ufeff"], eos=False).log_prob
+    scores = OpenVocabulary(WORD_MODEL, speller).score(["b", " \ufeff"], eos=False).log_prob
     expected = [0.2 * 0.3 * (0.1 + 0.4), 0.2 * 0.2 / 1_112_064 * (0.1 + 0.4)]
     assert scores == pytest.approx(np.log(expected))
 

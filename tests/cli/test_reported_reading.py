@@ -131,3 +131,8 @@ def test_a_marker_is_scored_as_an_unknown_word():
 )
 def test_flags_are_checked_before_the_corpus_is_opened(command, flags, cause):
     assert cause in run(*command.split(), "absent", "--out", "new", *flags.split()).err
+
+
+@pytest.mark.parametrize("command", ["score absent", "eval absent text", "rank absent a b"])
+def test_flags_are_checked_before_the_model_is_opened(command):
+    assert "not a text encoding" in run(*command.split(), "--encoding", "klingon").err
