@@ -2,17 +2,20 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 from jaxlm.applications.channel import Channel, Typed, Weighed, split_core
 from jaxlm.applications.text_model import TextModel
 from jaxlm.errors import InputError, check_integer, check_interval
 from jaxlm.text.corpora import warn_if_unknown
-from jaxlm.text.reading import TextLike, as_text
+from jaxlm.text.reading import Part, Text, TextLike, as_text
+from jaxlm.text.rows import json_line, pick
 from jaxlm.text.units import BLANKS
 
 _WORD = re.compile(f"[^{BLANKS}]+")
+_LINE = re.compile(r"([^\r\n]*)(\r\n?|\n)")
 # About how many words are weighed at a time.
 _PART = 8192
 
@@ -72,6 +75,27 @@ def correct(
         total += sum(word.spelling is not None for word in words)
     warn_if_unknown(sum(each.unknown for some in suspects for each in some), total, str(text))
     return [Correction(s, _applied(s, some), some) for s, some in zip(lines, suspects, strict=True)]
+
+
+def rewrite(parts: Iterable[Part], lines: Iterable[Correction], field: str) -> Iterator[str]:
+    """The corrected form of a file, given the corrections of all its lines.
+
+    Each record of a table becomes a line of JSON, in which only the text of `field` has changed.
+    """
+    rest = iter(lines)
+
+    def corrected(match: re.Match[str]) -> str:
+        line = next(rest)
+        return match[1].removesuffix(line.text) + line.corrected + match[2]
+
+    for document, rows in parts:
+        if rows is None:
+            yield from (line.corrected for line in islice(rest, len(Text((document,)).lines())))
+        for row in rows or ():
+            text = pick(row.fields, field)
+            end = "" if text.endswith("\n") else "\n"
+            new = _LINE.sub(corrected, text + end).removesuffix(end)
+            yield json_line(row, replaced={field: new})
 
 
 def _parts(lines: list[str]) -> Iterator[list[tuple[int, re.Match[str] | None]]]:

@@ -31,6 +31,9 @@ def train_classifier(
     keep_case: Annotated[
         bool, Option("--keep-case", help="Do not put the text in lower case.")
     ] = False,
+    keep_punctuation: Annotated[
+        bool, Option("--keep-punctuation", help="Do not split punctuation off words.")
+    ] = False,
     label_field: examples.LabelField = None,
     *,
     tokens: options.Tokens,
@@ -41,9 +44,11 @@ def train_classifier(
 ) -> None:
     """Train one n-gram model for each label, on a shared vocabulary."""
     check_flags(tokens, reading, vocabulary)
+    learnt = not (tokens.tokenizer or tokens.vocab_size)
+    split = learnt and tokens.unit in (None, "word") and not (vocabulary.bpe or keep_punctuation)
     if keep_case:
         models.refuse(options.flags(tokens), "--keep-case", "--lowercase")
-    elif tokens.unit in (None, "word", "char") and not (tokens.tokenizer or tokens.vocab_size):
+    elif tokens.unit in (None, "word", "char") and learnt:
         tokens = replace(tokens, lowercase=True)
     out = models.check_output(out, input_paths(files, vocabulary.vocab), tokens, arpa=False)
     device = start_jax(device)
@@ -55,9 +60,9 @@ def train_classifier(
         parameter = str(classifier.DEFAULT_K)
     chosen = smoother(smoothing, parameter, order)
 
-    tokenizer = preset(reading, tokens, vocabulary)
+    tokenizer = preset(reading, tokens, vocabulary, split)
     text, labels = examples.for_training(files, label_field, reading)
-    tokenizer = encode(text, [], reading, tokens, vocabulary, tokenizer).tokenizer
+    tokenizer = encode(text, [], reading, tokens, vocabulary, tokenizer, split).tokenizer
     trained = jaxlm.Classifier.train(
         text, labels, tokenizer=tokenizer, order=order, smoother=chosen
     ).text_model

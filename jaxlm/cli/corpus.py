@@ -93,7 +93,9 @@ def read_training_data(
     return TrainingData(own.tokenizer, stream, valid_stream, own.tokens, ranked)
 
 
-def preset(reading: Reading, tokens: Tokens, vocabulary: Vocabulary) -> "jaxlm.Tokenizer | None":
+def preset(
+    reading: Reading, tokens: Tokens, vocabulary: Vocabulary, split_punctuation: bool = False
+) -> "jaxlm.Tokenizer | None":
     """Refuse flags that conflict, and return the tokenizer that a file defines, if one does.
 
     Call this before reading the corpus, so that a mistake costs no time.
@@ -103,7 +105,7 @@ def preset(reading: Reading, tokens: Tokens, vocabulary: Vocabulary) -> "jaxlm.T
         refuse(others, "--bpe", *sorted(others.keys() - {"--bpe"}))
         return None
     if tokens.tokenizer or vocabulary.vocab:
-        return given(reading, tokens, vocabulary)
+        return given(reading, tokens, vocabulary, split_punctuation)
     if tokens.vocab_size is None and (tokens.unit == "id" or flags(tokens).keys() & _SPECIAL_IDS):
         tokens = replace(tokens, vocab_size=MAX_VOCABULARY)  # an array may give the real size
     given(reading, tokens, vocabulary)
@@ -117,6 +119,7 @@ def encode(
     tokens: Tokens,
     vocabulary: Vocabulary,
     tokenizer: "jaxlm.Tokenizer | None" = None,
+    split_punctuation: bool = False,
 ) -> TrainingData:
     """`read_training_data` for a text in memory. `tokenizer` is the result of `preset`."""
     from jaxlm.text.corpora import encode_corpus
@@ -134,6 +137,7 @@ def encode(
             unit=tokens.unit or "word",
             min_count=vocabulary.min_count,
             max_size=vocabulary.max_vocab,
+            split_punctuation=split_punctuation,
             **_normal(tokens),
         )
     else:
@@ -157,7 +161,9 @@ def _bpe(text: "jaxlm.Text", tokens: Tokens, vocabulary: Vocabulary) -> "jaxlm.T
     return jaxlm.train_bpe(text, vocabulary.bpe or 0, **_normal(tokens))
 
 
-def given(reading: Reading, tokens: Tokens, vocabulary: Vocabulary) -> "jaxlm.Tokenizer | None":
+def given(
+    reading: Reading, tokens: Tokens, vocabulary: Vocabulary, split_punctuation: bool = False
+) -> "jaxlm.Tokenizer | None":
     """The tokenizer, unless it is to be learnt from the corpus."""
     from jaxlm.text.corpora import given_tokenizer
 
@@ -168,7 +174,8 @@ def given(reading: Reading, tokens: Tokens, vocabulary: Vocabulary) -> "jaxlm.To
     if vocabulary.vocab is not None:
         listed = jaxlm.read_text(vocabulary.vocab, encoding=reading.encoding, format="text").lines()
     limits = vocabulary.min_count, vocabulary.max_vocab
-    return given_tokenizer(tokens.unit or "word", *limits, listed, **_normal(tokens))
+    normal = _normal(tokens) | {"split_punctuation": split_punctuation}
+    return given_tokenizer(tokens.unit or "word", *limits, listed, **normal)
 
 
 def _normal(tokens: Tokens) -> dict[str, Any]:

@@ -7,7 +7,8 @@ from typer import Argument, Option
 
 import jaxlm
 from jaxlm.cli import models, options
-from jaxlm.cli.output import note, to_json, visible
+from jaxlm.cli.checks import check_flags
+from jaxlm.cli.output import note, print_lines, to_json, visible
 from jaxlm.cli.runtime import start_jax
 from jaxlm.errors import InputError, check_integer, check_interval
 
@@ -31,10 +32,20 @@ def correct(
     """Find the words that are probably wrong, and offer replacements."""
     check_integer("--top", top, 1)
     check_interval("--error-rate", error_rate, 0, 1, "()")
+    check_flags(tokens, reading)
     device = start_jax(device)
-    text_model, text = models.load(model, tokens), jaxlm.read_text(file, **vars(reading))
+    from jaxlm.applications.correction import rewrite
+    from jaxlm.text.documents import Rejects
+    from jaxlm.text.reading import read_parts
+
+    text_model, rejects = models.load(model, tokens), Rejects(reading.skip_bad)
+    parts = [*read_parts(file, reading.encoding, reading.field, reading.format, rejects, False)]
+    text = jaxlm.Text(tuple(part.document for part in parts))
     if not (lines := jaxlm.correct(text_model, text, top=top, error_rate=error_rate)):
-        raise InputError(f"There is nothing to correct in {text}: it is empty. Give some text.")
+        name = "standard input" if file == "-" else file
+        raise InputError(f"There is nothing to correct in {name}: it is empty. Give some text.")
+    if apply and not as_json:
+        print_lines(rewrite(parts, lines, reading.field or ""))
     for number, line in enumerate(lines, 1):
         if as_json:
             row = asdict(line)
@@ -42,9 +53,7 @@ def correct(
                 offers = suspect["replacements"]
                 suspect["replacements"] = [{"word": w, "probability": p} for w, p in offers]
             print(to_json(row))
-        elif apply:
-            print(line.corrected)
-        else:
+        elif not apply:
             for each in line.suspects:
                 offers = "".join(f"\t{visible(w)}={p:.3g}" for w, p in each.replacements)
                 print(f"{number}:{each.start + 1}\t{visible(each.word)}{offers}")

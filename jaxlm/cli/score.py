@@ -83,7 +83,8 @@ def score(
         if opened:
             scored = opened._score_documents(scorer, [document], eos, context, mesh)
         else:
-            scored = score_documents(scorer, tokenizer, [document], eos, context, mesh)
+            learnt = text_model._learnt_unknown
+            scored = score_documents(scorer, tokenizer, [document], eos, context, mesh, learnt)
         context = scored.context
         rows: Any = _rows(scored, tokenizer, per_token)
         perplexities = scored.rows.perplexity

@@ -30,18 +30,21 @@ def tokenize(
     vocabulary: Iterable[str] | None = None,
     lowercase: bool = False,
     normalize: str | None = None,
+    split_punctuation: bool = False,
 ) -> tuple[Tokenizer, Stream]:
     """Choose a vocabulary and encode a training text, in one pass over it.
 
     The vocabulary holds the tokens seen `min_count` times or more, at most `max_size` of them
-    with `</s>` and `<unk>`; or else it is the given list. Other tokens become `<unk>`.
+    with `</s>` and `<unk>`; or else it is the given list. Other tokens become `<unk>`. With
+    `split_punctuation`, each punctuation mark or symbol is a word of its own.
     """
-    normal: dict[str, Any] = {"lowercase": lowercase, "normalize": normalize}
-    tokenizer = given_tokenizer(unit, min_count, max_size, vocabulary, **normal)
+    normalizer = Normalizer(lowercase, normalize, split_punctuation)
+    tokenizer = given_tokenizer(unit, min_count, max_size, vocabulary, **normalizer.settings)
+    normalizer.check_unit(unit)
     text = as_corpus(text, for_training=True)
     if tokenizer:
         return tokenizer, encode_corpus(tokenizer, text)[0]
-    found, normalizer = documents(text), Normalizer(lowercase, normalize)
+    found = documents(text)
     types, pieces = coding.discover(found, unit, normalizer)
     stream, sizes, _ = assemble(found, pieces, Rules(keep_blank=False))
     del pieces

@@ -127,3 +127,15 @@ def test_sentiment(data):
     (summary,) = run("classify", "c", data / "sst/test.tsv", "--summary", "--json").rows
     assert summary["labelled"] == 2210
     assert summary["accuracy"] >= 0.66
+
+
+def test_punctuation_is_split_off_unless_it_is_kept(folder):
+    (folder / "films.tsv").write_text("good\tso fine\n" * 3 + "bad\tterrible\n" * 2)
+    (folder / "words").write_text("so\nfine\nterrible\n")
+    for flags, label in (
+        ([], "bad"),
+        (["--vocab", "words"], "bad"),
+        (["--keep-punctuation"], "good"),
+    ):
+        assert run("train", "classifier", "films.tsv", "--out", "films", *flags).status == 0
+        assert run("classify", "films", "--json", stdin="Terrible!").rows[0]["label"] == label
