@@ -10,7 +10,8 @@ from jaxlm.applications.channel import Channel, Typed, Weighed, split_core
 from jaxlm.applications.text_model import TextModel
 from jaxlm.errors import InputError, check_integer, check_interval
 from jaxlm.text.corpora import warn_if_unknown
-from jaxlm.text.reading import Part, Text, TextLike, as_text
+from jaxlm.text.decoding import decode
+from jaxlm.text.reading import Part, TextLike, as_text
 from jaxlm.text.rows import json_line, pick
 from jaxlm.text.units import BLANKS
 
@@ -90,7 +91,7 @@ def rewrite(parts: Iterable[Part], lines: Iterable[Correction], field: str) -> I
 
     for document, rows in parts:
         if rows is None:
-            yield from (line.corrected for line in islice(rest, len(Text((document,)).lines())))
+            yield from (line.corrected for line in islice(rest, decode(document).count(b"\n")))
         for row in rows or ():
             text = pick(row.fields, field)
             end = "" if text.endswith("\n") else "\n"
