@@ -2,7 +2,10 @@
 
 import contextlib
 import ctypes
+import gc
 import re
+import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +14,10 @@ import jax
 from benchmarks.results import Process
 
 _STATUS, _RESET = Path("/proc/self/status"), Path("/proc/self/clear_refs")
+_THREADS = Path("/proc/self/task")
+# The longest wait for other threads to come to rest. An accelerator's driver may spin for ever,
+# and frees its buffers quickly.
+_HOST_SECONDS, _DEVICE_SECONDS = 2, 0.05
 _COMPILING = "/jax/core/compile/"
 
 
@@ -37,14 +44,15 @@ def compilation(process: Process) -> Iterator[None]:
 @contextlib.contextmanager
 def host_memory(process: Process) -> Iterator[None]:
     """Record the most that the work adds to this process's resident memory, on Linux."""
-    try:
-        ctypes.CDLL(None).malloc_trim(0)  # or the work could reuse freed memory unseen
-        _RESET.write_text("5")
-        used, _ = _resident("VmRSS"), _resident("VmHWM")  # a sandbox may lack either field
-    except (OSError, AttributeError, IndexError):
+    with _settled(_HOST_SECONDS):
+        try:
+            ctypes.CDLL(None).malloc_trim(0)  # or the work could reuse freed memory unseen
+            _RESET.write_text("5")
+            used, _ = _resident("VmRSS"), _resident("VmHWM")  # a sandbox may lack either field
+        except (OSError, AttributeError, IndexError):
+            yield
+            return
         yield
-        return
-    yield
     if process.peak_bytes is None:  # which another process's own figure would have set
         process.peak_bytes = max(_resident("VmHWM") - used, 0)
 
@@ -53,11 +61,48 @@ def host_memory(process: Process) -> Iterator[None]:
 def device_memory(process: Process, platform: str) -> Iterator[None]:
     """The same on an accelerator. Its peak cannot be reset, so only work that raises it has one."""
     device = jax.devices(platform)[0]
-    before = device.memory_stats() or {}
-    yield
+    with contextlib.nullcontext() if platform == "cpu" else _settled(_DEVICE_SECONDS):
+        before = device.memory_stats() or {}
+        yield
     peak = (device.memory_stats() or {}).get("peak_bytes_in_use", 0)
     if peak > before.get("peak_bytes_in_use", peak):
         process.peak_bytes = peak - before["bytes_in_use"]
+
+
+@contextlib.contextmanager
+def _settled(seconds: float) -> Iterator[None]:
+    """Keep what earlier work has left from being freed in the block, where it would hide as much
+    of the block's own memory.
+
+    XLA's threads drop a computation's buffers only after they have reported its result as ready.
+    JAX releases the NumPy arrays that it borrowed at the next garbage collection. Reference cycles
+    are frozen, which is far quicker than collecting them.
+    """
+    _wait_for_other_threads(seconds)
+    gc.collect(0)
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+def _wait_for_other_threads(seconds: float) -> None:
+    """Until no other thread of this process has been running for a few milliseconds."""
+    own, deadline = str(threading.get_native_id()), time.monotonic() + seconds
+    quiet = 0
+    while quiet < 3 and time.monotonic() < deadline:
+        time.sleep(0.001)
+        others = (path for path in _THREADS.glob("*") if path.name != own)
+        quiet = 0 if any(map(_is_running, others)) else quiet + 1
+
+
+def _is_running(thread: Path) -> bool:
+    """A thread that waits for a core, or inside the kernel, counts too."""
+    try:
+        return (thread / "stat").read_text().rpartition(")")[2].split()[0] in "RD"
+    except OSError:  # it has ended
+        return False
 
 
 def _resident(name: str) -> int:

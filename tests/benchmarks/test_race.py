@@ -13,7 +13,7 @@ from benchmarks.budget import Budget
 from benchmarks.results import Process
 from benchmarks.variants import Absent, Timed, Variant
 from benchmarks.workloads import LARGE
-from jaxlm import neural
+from jaxlm import neural, transfers
 from tests.models import STREAM, build
 
 
@@ -129,6 +129,39 @@ def test_a_system_without_a_peak_of_resident_memory_has_no_figure(tmp_path, monk
     with gauges.host_memory(process := Process()):
         pass
     assert process.peak_bytes is None
+
+
+_SIZE = 100_000_000
+_filled = jax.jit(lambda: jax.numpy.arange(_SIZE // 4, dtype="float32"))
+
+
+def _in_a_cycle():
+    (cycle := [np.ones(_SIZE, np.uint8)]).append(cycle)
+    return 0
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not gauges._RESET.exists(), reason="needs Linux's peak of resident memory")
+@pytest.mark.parametrize(
+    "work",
+    [
+        pytest.param(lambda: np.ones(_SIZE, np.uint8), id="NumPy, returned"),
+        pytest.param(lambda: np.ones(_SIZE, np.uint8).max(), id="NumPy, temporary"),
+        pytest.param(lambda: [np.ones(_SIZE // 2000, np.uint8) for _ in range(2000)], id="small"),
+        pytest.param(_in_a_cycle, id="NumPy, left in a cycle"),
+        pytest.param(lambda: _filled(), id="JAX, returned"),
+        pytest.param(lambda: _filled()[5], id="JAX, temporary"),
+        pytest.param(lambda: np.asarray(_filled()), id="JAX, seen by NumPy"),
+        pytest.param(
+            lambda: jax.device_put(transfers.padded(np.ones(1), _SIZE // 8, 1).view(np.int32)),
+            id="NumPy, adopted by JAX",
+        ),
+    ],
+)
+def test_identical_variants_have_the_memory_that_they_allocate(work, race, on_cpu):
+    found = race({str(n): Variant(work, 1, answer=lambda _: 0) for n in range(8)})
+    peaks = [each.typical("peak_bytes") for each in found.values()]
+    assert peaks == pytest.approx([_SIZE] * 8, rel=0.1)
 
 
 def test_every_run_is_waited_for(race):
