@@ -28,6 +28,7 @@ def main(
     platform = "cpu" if device == REHEARSAL else device
     jax.config.update("jax_default_device", platform)
     warnings.filterwarnings("ignore", "Using the discounts|.* are unknown to the model")
+    warnings.filterwarnings("ignore", ".* were truncated at the maximum length")
     if compiled:
         jax.config.update("jax_compilation_cache_dir", compiled)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

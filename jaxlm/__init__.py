@@ -2,6 +2,8 @@
 
 import lazy_loader
 
+from jaxlm import forks  # noqa: F401  (it must see every fork from now on)
+
 __version__ = "0.1.0"
 
 # The public names are listed in `__init__.pyi`, and imported on first use, so that the command

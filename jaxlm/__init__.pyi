@@ -9,6 +9,7 @@ from .applications.mixing import mix as mix
 from .applications.open_vocabulary import OpenVocabulary as OpenVocabulary
 from .applications.ranking import confidence as confidence
 from .applications.ranking import rank as rank
+from .applications.text_model import Sample as Sample
 from .applications.text_model import TextModel as TextModel
 from .errors import InputError as InputError
 from .inference.calibration import Calibration as Calibration
@@ -17,6 +18,7 @@ from .inference.calibration import fit_temperature as fit_temperature
 from .inference.decoding import score_next as score_next
 from .inference.evaluation import Evaluation as Evaluation
 from .inference.evaluation import evaluate as evaluate
+from .inference.sampling import is_truncated as is_truncated
 from .inference.sampling import sample as sample
 from .inference.scoring import SentenceScores as SentenceScores
 from .inference.scoring import next_log_probs as next_log_probs

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jax
 
-from jaxlm import memory
+from jaxlm import forks, memory
 from jaxlm.errors import InputError, is_exhaustion
 
 INSTALL = {
@@ -23,6 +23,7 @@ INSTALL = {
 
 def current() -> jax.Device:
     """The device on which JAX makes new arrays."""
+    forks.check()
     chosen = jax.config.jax_default_device
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 

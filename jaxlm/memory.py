@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import re
 import sys
-from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -52,7 +52,8 @@ def _free_on_host() -> int:
     process = psutil.Process()
     used = process.memory_info()
     room = [psutil.virtual_memory().available]
-    for path in _limit_files():
+    membership = _MEMBERSHIP.read_text() if _MEMBERSHIP.exists() else ""
+    for path in _limit_files(_CGROUPS, membership):
         with contextlib.suppress(OSError, ValueError):  # absent, or "max"
             room.append(int(path.read_text()) - used.rss)
     if hasattr(process, "rlimit") and (cap := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
@@ -60,13 +61,16 @@ def _free_on_host() -> int:
     return max(min(room), 0)
 
 
-def _limit_files() -> Iterator[Path]:
+@cache  # building the paths would take a good part of a small call to `sample`
+def _limit_files(root: Path, membership: str) -> list[Path]:
     """Where a container or a job scheduler may cap our memory: our cgroups and their parents."""
-    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+    files = []
+    for line in membership.splitlines():
         _, controllers, name = line.split(":", 2)
         group = Path(name.lstrip("/"))
         for folder in (group, *group.parents):
             if controllers == "":
-                yield _CGROUPS / folder / "memory.max"
+                files.append(root / folder / "memory.max")
             elif controllers == "memory":
-                yield _CGROUPS / "memory" / folder / "memory.limit_in_bytes"
+                files.append(root / "memory" / folder / "memory.limit_in_bytes")
+    return files

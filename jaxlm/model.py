@@ -46,7 +46,10 @@ class Sampler(Protocol):
         """The state after `context`."""
 
     def attempt(self, key: Array, state: Any) -> tuple[Int[Array, ""], Any]:
-        """The next token and the state after it; or `PAD` and the same state, to try again."""
+        """The next token and the state after it; or `PAD` and the same state, to try again.
+
+        After too many failures, the sentence is finished from the model's distribution.
+        """
 
 
 def check_model(model: object) -> None:
@@ -58,7 +61,7 @@ def scoring_width(model: Model) -> int:
     return getattr(model, "scoring_width", model.alphabet.size)
 
 
-def signature(model: Model | Sampler) -> int:
+def signature(model: Any) -> int:
     """A static argument that keeps `jit` from taking one class of model for another.
 
     Registered dataclasses of one shape have tree structures that hash apart but compare equal,

@@ -61,6 +61,15 @@ def to_device(
     return jax.device_put(padded(table, size, padding, before), may_alias=True)
 
 
+def tree_to_device(tree: Any) -> Any:
+    """A pytree with its NumPy arrays on the current device. Its other leaves stay as they are."""
+
+    def place(leaf: Any) -> Any:
+        return jax.device_put(leaf, may_alias=True) if isinstance(leaf, np.ndarray) else leaf
+
+    return jax.tree.map(place, tree)
+
+
 def padded(
     table: Shaped[np.ndarray, " rows"], size: int, padding: Any, before: int = 0
 ) -> Shaped[np.ndarray, " size"]:
@@ -118,9 +127,10 @@ def _can_stay(stream: Any, alphabet: Alphabet) -> bool:
 
 
 def _is_staged(table: Array | np.ndarray) -> bool:
+    if not (isinstance(table, jax.Array) and table.ndim == 1 and len(table.devices()) == 1):
+        return False
     tuned = tuning.current()
-    alone = isinstance(table, jax.Array) and table.ndim == 1 and len(table.devices()) == 1
-    return alone and tuned.stage_bytes is not None and table.nbytes > tuned.direct_bytes
+    return tuned.stage_bytes is not None and table.nbytes > tuned.direct_bytes
 
 
 @jax.jit

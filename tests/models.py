@@ -47,6 +47,11 @@ def build(name):
     return _build(name, devices.current(), tuning.current())
 
 
+def altered(model, alter):
+    """With `alter` applied to every float leaf."""
+    return jax.tree.map(lambda x: alter(x) if x.dtype == jnp.float32 else x, model)
+
+
 @cache
 def _build(name, _device, _tuning):
     if name in NETWORKS:

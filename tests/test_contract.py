@@ -1,5 +1,7 @@
 """What every model promises."""
 
+import pickle
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,7 @@ import pytest
 
 import jaxlm
 from jaxlm import PAD, mixtures
-from tests.models import ALPHABET, HELD_OUT, NAMES, TOKENIZER, build
+from tests.models import ALPHABET, HELD_OUT, NAMES, TOKENIZER, altered, build
 
 pytestmark = pytest.mark.usefixtures("each_tuning")
 
@@ -102,7 +104,7 @@ def test_gradients_reach_the_float_leaves(model):
 def test_a_second_call_does_not_retrace(model):
     chex.clear_trace_counter()
     score = jax.jit(chex.assert_max_traces(lambda model, ids: model.log_probs(ids), n=1))
-    halved = jax.tree.map(lambda x: x / 2 if x.dtype == jnp.float32 else x, model)
+    halved = altered(model, lambda x: x / 2)
     assert not np.array_equal(score(model, HELD_OUT), score(halved, HELD_OUT))
 
 
@@ -110,10 +112,50 @@ def test_blocks_change_no_score(model, close):
     close(jaxlm.score_tokens(model, HELD_OUT, block_size=2), model.log_probs(HELD_OUT))
 
 
-def test_samples_follow_the_distribution(model):
+def assert_samples_follow(model):
+    """The model's own distribution, renormalised."""
     drawn = jaxlm.sample(model, jax.random.key(0), 4000, prompt=HELD_OUT[:2], max_length=1)
     shares = np.bincount(drawn[:, 0], minlength=ALPHABET.size) / 4000
-    np.testing.assert_allclose(shares, np.exp(distributions(model)[2]), atol=0.03)
+    log_probs = jaxlm.next_log_probs(model, HELD_OUT[:2]).astype(np.float64)
+    weights = np.exp(log_probs - log_probs.max())
+    np.testing.assert_allclose(shares, weights / weights.sum(), atol=0.03, equal_nan=False)
+
+
+def test_samples_follow_the_distribution(model):
+    assert_samples_follow(model)
+
+
+ALTERATIONS = {
+    "halved": lambda x: x / 2,
+    "a fifth more": lambda x: x * 1.2,
+    "thirty times": lambda x: x * 30,
+    "raised": lambda x: x + 0.2,
+    "far raised": lambda x: x + 100,
+    "far lowered": lambda x: x - 30,
+}
+
+
+@pytest.mark.parametrize(
+    "alterations", [["halved"], pytest.param([*ALTERATIONS], marks=pytest.mark.slow)], ids=len
+)
+def test_samples_follow_altered_weights(model, alterations):
+    assert_samples_follow(model)  # which leaves whatever a sampler keeps
+    if isinstance(model, mixtures.Cache | mixtures.Mixture | mixtures.Tempered):
+        alterations = alterations[:2]  # their leaves include rates, which have a range
+    for alter in map(ALTERATIONS.get, alterations):
+        assert_samples_follow(altered(model, alter))
+
+
+def test_survives_pickling_after_use(model):
+    text_model = jaxlm.TextModel(model, TOKENIZER, {"note": 1})
+    fresh = len(pickle.dumps(model))
+    expected = text_model.score("a cat sat").log_prob
+    assert_samples_follow(model)
+    assert len(pickle.dumps(model)) == fresh
+    copy, text_copy = pickle.loads(pickle.dumps((model, text_model)))
+    assert text_copy.notes == {"note": 1}
+    np.testing.assert_array_equal(text_copy.score("a cat sat").log_prob, expected)
+    np.testing.assert_array_equal(copy.log_probs(HELD_OUT), model.log_probs(HELD_OUT))
 
 
 def test_survives_saving(model, tmp_path):

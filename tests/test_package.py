@@ -8,7 +8,7 @@ import pytest
 import jaxlm
 
 LAYERS = [
-    {"errors", "hosts", "limits", "memory", "threads"},
+    {"errors", "forks", "hosts", "limits", "memory", "threads"},
     {"text"},
     {"model", "devices", "meshes", "transfers", "tuning"},
     {"inference"},

@@ -54,8 +54,10 @@ def jitted_functions() -> Iterator[tuple[Any, str, Any]]:
         classes = [x for x in vars(module).values() if isinstance(x, type)]
         for owner in module, *(x for x in classes if x.__module__ == found.name):
             for name, value in [*vars(owner).items()]:
-                if isinstance(value, jax.stages.Wrapped):
-                    yield owner, name, value
+                for function in value, getattr(value, "__wrapped__", None):  # see `forks.checked`
+                    if isinstance(function, jax.stages.Wrapped):
+                        yield owner, name, function
+                        break
 
 
 def name_of(function: Any) -> str:

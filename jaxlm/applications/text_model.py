@@ -1,7 +1,7 @@
 """A model paired with the tokenizer that it was trained with."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jaxlm.applications.scoring import score_documents
 from jaxlm.errors import InputError, check_integer
 from jaxlm.inference.evaluation import Evaluation, evaluate
-from jaxlm.inference.sampling import sample
+from jaxlm.inference.sampling import is_truncated, sample_quietly, warn_if_truncated
 from jaxlm.inference.scoring import SentenceScores, next_log_probs
 from jaxlm.limits import MAX_SEED
 from jaxlm.model import Model
@@ -20,6 +20,7 @@ from jaxlm.ngram.model import BackoffModel
 from jaxlm.storage import models
 from jaxlm.storage.arpa.vocabulary import Tokens
 from jaxlm.storage.atomic import PathLike
+from jaxlm.storage.placement import Placement
 from jaxlm.text.corpora import encode_corpus, tally_unknown, warn_if_unknown
 from jaxlm.text.documents import report_skipped
 from jaxlm.text.normalization import Normalizer
@@ -27,20 +28,59 @@ from jaxlm.text.reading import TextLike, as_text, documents
 from jaxlm.text.tokenizer import Tokenizer
 
 
-@dataclass(frozen=True, eq=False)
-class TextModel:
-    """The functions that take ids, for text. `notes` is any JSON, and is saved with the model."""
+class Sample(str):
+    """A sampled sentence. It is `truncated` if it reached `max_length` before it ended."""
 
-    model: Model
-    tokenizer: Tokenizer
+    truncated: bool
+
+    def __new__(cls, text: str, truncated: bool = False) -> "Sample":
+        self = super().__new__(cls, text)
+        self.truncated = truncated
+        return self
+
+    def __repr__(self) -> str:
+        text = super().__repr__()
+        return f"Sample({text}, truncated=True)" if self.truncated else text
+
+
+class _PlacedOnUse:
+    """A dataclass field that holds a `Placement`, and reads as the model on its device."""
+
+    def __set__(self, owner: object, model: Model | Placement) -> None:
+        given = model if isinstance(model, Placement) else Placement(model, pending=False)
+        vars(owner)["model"] = given
+
+    def __get__(self, owner: object, _class: object = None) -> Model:
+        if owner is None:
+            raise AttributeError("The field has no default.")
+        return vars(owner)["model"].placed()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TextModel:
+    """The functions that take ids, for text. `notes` is any JSON, and is saved with the model.
+
+    A model that was loaded or unpickled goes to the device when it is first used or read as
+    `model`. Until then JAX is not started, so the process can fork workers that use the model.
+    """
+
+    model: _PlacedOnUse = _PlacedOnUse()
+    tokenizer: Tokenizer  # type: ignore[misc]
     notes: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if self.model.alphabet != self.tokenizer.alphabet:
+        if self._held.alphabet != self.tokenizer.alphabet:
             raise InputError(
-                f"The model has {self.model.alphabet} and the tokenizer {self.tokenizer.alphabet}; "
+                f"The model has {self._held.alphabet} and the tokenizer {self.tokenizer.alphabet}; "
                 "pair a model with the tokenizer that encoded its training text."
             )
+
+    def __repr__(self) -> str:
+        return f"TextModel(model={self._held!r}, tokenizer={self.tokenizer}, notes={self.notes})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Only the fields, because what is cached beside them may be on a device."""
+        return {each.name: vars(self)[each.name] for each in fields(self)}
 
     @classmethod
     def load(
@@ -54,19 +94,20 @@ class TextModel:
         encoding: str | None = None,
         mesh: Mesh | None = None,
     ) -> "TextModel":
-        """Open a model file or an ARPA file onto the default device. No code in it is run.
+        """Open a model file or an ARPA file, without starting JAX. No code in it is run.
 
         The options say what an ARPA file cannot. By default it holds words, in UTF-8. N-gram
         tables that outgrow the device are sharded over the `mesh`.
         """
         tokens = Tokens(unit, tokenizer, Normalizer(lowercase, normalize))
-        return cls(*models.load(path, tokens, encoding, mesh=mesh))
+        model, tokenizer, notes = models.load(path, tokens, encoding, mesh=mesh)
+        return cls(Placement(model), tokenizer, notes)
 
     def save(self, path: PathLike) -> None:
         """Write a model file, or ARPA if the name says so. An earlier file is replaced only once
         the new one is whole.
         """
-        models.save(path, self.model, self.tokenizer, self.notes)
+        models.save(path, self._held, self.tokenizer, self.notes)
 
     def evaluate(self, text: TextLike, *, mesh: Mesh | None = None) -> Evaluation:
         """Pooled measures over the lines that are not blank."""
@@ -96,12 +137,23 @@ class TextModel:
 
     def sample(
         self, count: int = 1, *, prompt: str = "", seed: int = 0, **options: Any
-    ) -> list[str]:
-        """Sentences that begin with `prompt`. The options are those of `jaxlm.sample`."""
+    ) -> list[Sample]:
+        """Sentences that begin with `prompt`. The options are those of `jaxlm.sample`.
+
+        Each is a string with an attribute `truncated`, and a warning lists those that have it set.
+        """
         check_integer("The seed", seed, 0, MAX_SEED)
-        context = self._encode_prompt(prompt)
-        ids = sample(self.model, jax.random.key(seed), count, prompt=context, **options)
-        return self.tokenizer._complete(prompt, np.asarray(ids))
+        model, context = self.model, self._encode_prompt(prompt)
+        drawn = sample_quietly(model, jax.random.key(seed), count, prompt=context, **options)
+        ids = np.asarray(drawn)
+        truncated = np.asarray(is_truncated(ids, model.alphabet))
+        warn_if_truncated(truncated, ids.shape[1], "Each is marked `truncated`")
+        return [*map(Sample, self.tokenizer._complete(prompt, ids), truncated.tolist())]
+
+    @property
+    def _held(self) -> Model:
+        """The model wherever it is now, for what needs no device."""
+        return vars(self)["model"].held
 
     @cached_property
     def _without_start(self) -> Model:

@@ -25,7 +25,10 @@ def sample(
     device: options.Device = "auto",
     cluster: options.Cluster,
 ) -> None:
-    """Draw sentences from a model, one a line."""
+    """Draw sentences from a model, one a line.
+
+    A tab and the word truncated follow a sentence that reached --max-length before it ended.
+    """
     device, mesh = start_cluster(device, cluster)
     sentences = models.load(model, tokens, mesh=mesh).sample(
         count,
@@ -37,10 +40,7 @@ def sample(
         top_p=top_p,
         mesh=mesh,
     )
-    sentences = [s.replace("\n", "\\n") for s in sentences]  # a subword can hold one
-    print_lines(
-        s.encode(errors="surrogateescape").decode(errors="backslashreplace") for s in sentences
-    )
+    print_lines(_printable(s) + ("\ttruncated" if s.truncated else "") for s in sentences)
     note(f"Sampled on {device}.")
 
 
@@ -61,3 +61,9 @@ def next_tokens(
     else:
         print("\n".join(f"{visible(token)}\t{p:.6g}" for token, p in ranked))
     note(f"Predicted on {device}.")
+
+
+def _printable(sentence: str) -> str:
+    """A subword can hold a line break, and bytes need not be UTF-8."""
+    line = sentence.replace("\n", "\\n")
+    return line.encode(errors="surrogateescape").decode(errors="backslashreplace")

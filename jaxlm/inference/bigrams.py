@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxlm.inference.decoding import score_next
-from jaxlm.inference.sampling import sample
+from jaxlm.inference.sampling import sample_quietly
 from jaxlm.model import Model, signature
 from jaxlm.text.streams import PAD
 
@@ -25,7 +25,7 @@ def bigram_table(
     is exact. The boundary, and a token that was never drawn, are read at a sentence's start.
     """
     size, boundary = model.alphabet.size, model.alphabet.boundary
-    sentences = np.asarray(sample(model, key, _SENTENCES, max_length=_LENGTH))
+    sentences = np.asarray(sample_quietly(model, key, _SENTENCES, max_length=_LENGTH))
     counts = np.bincount(sentences[sentences != PAD], minlength=size)
     counts[boundary] = sentences.size + 1
     ids = np.argsort(-counts, kind="stable")[:top]

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxlm import forks
 from jaxlm.errors import InputError
 from jaxlm.model import Model, check_model, scoring_width
 from jaxlm.text.streams import PAD
@@ -14,6 +15,7 @@ from jaxlm.text.streams import PAD
 Integers = jax.typing.ArrayLike | Sequence[Any]
 
 
+@forks.checked
 def score_next(
     model: Model,
     hypotheses: Integers,

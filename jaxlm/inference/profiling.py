@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxlm import devices, tuning
-from jaxlm.inference.sampling import sample
+from jaxlm.inference.sampling import sample_quietly
 from jaxlm.inference.scoring import score_tokens
 from jaxlm.model import Model, scoring_width
 from jaxlm.text.streams import PAD
@@ -36,9 +36,9 @@ def profile(model: Model, sentences: int, max_length: int, seed: int) -> dict[st
         warm_up += max(runs[0][1] - runs[1][1], 0)
         return runs[1:]
 
-    first = timed(lambda key: sample(model, key, max_length=1))
-    last = timed(lambda key: sample(model, key, max_length=max_length))
-    drawn = timed(lambda key: sample(model, key, sentences, max_length=max_length))
+    first = timed(lambda key: sample_quietly(model, key, max_length=1))
+    last = timed(lambda key: sample_quietly(model, key, max_length=max_length))
+    drawn = timed(lambda key: sample_quietly(model, key, sentences, max_length=max_length))
     texts = [ids[ids != PAD] for ids, _ in drawn]
     size = max(_SCORED_SETS * tuning.current().working_set // scoring_width(model), 1)
     stream = np.resize(np.concatenate(texts), size)

@@ -1,26 +1,33 @@
 """Draw sentences from a model, many at a time."""
 
 import math
+import warnings
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.sharding import Mesh
-from jaxtyping import Array, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Int, PRNGKeyArray
 
-from jaxlm import devices, tuning
+from jaxlm import devices, forks, tuning
 from jaxlm.errors import InputError, check_integer, check_interval
 from jaxlm.inference import spreading
 from jaxlm.inference.scoring import context_window
 from jaxlm.inference.shaping import HOTTEST, ShapedSampler
-from jaxlm.model import Ids, Model, Sampler, is_traced, last_tokens, scoring_width, signature
-from jaxlm.text.streams import PAD
+from jaxlm.model import Model, Sampler, is_traced, last_tokens, scoring_width, signature
+from jaxlm.text.streams import PAD, Alphabet
 
 # A lane counts as at least this many numbers of the working set. With more lanes than fill the
 # device, most would idle while the last sentences end.
 _LANE_WIDTH = 8192
+# Ends a row that a model's own sampler has given up, until the row is finished.
+_STALLED = PAD - 1
+# A traced call cannot know whether any row will stall, so it sets aside few lanes for those.
+_SPARE_LANES = 64
 
 
 def sample(
@@ -42,7 +49,62 @@ def sample(
     token. A row's random numbers depend on the key and the row's own number, not on `count`, nor
     on the `mesh` whose devices share the rows. Matrix products have float32 precision, so another
     `count` changes a row only if rounding decides a draw.
+
+    A row that reaches `max_length` before its sentence ends holds no boundary. `is_truncated` finds
+    such rows, and unless the call is traced, a warning lists them.
     """
+    options: Any = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "mesh": mesh}
+    rows, last = _draw(model, key, count, prompt, max_length, **options)
+    if last is not None:
+        warn_if_truncated(is_truncated(last, model.alphabet), max_length, "They hold no boundary")
+    return rows
+
+
+def sample_quietly(
+    model: Model,
+    key: PRNGKeyArray,
+    count: int = 1,
+    *,
+    prompt: Any = (),
+    max_length: int = 200,
+    **options: Any,
+) -> Int[Array, "count max_length"]:
+    """`sample` without its warning, for a caller that expects truncated rows or reports them."""
+    return _draw(model, key, count, prompt, max_length, **options)[0]
+
+
+def is_truncated(
+    rows: Int[Array | np.ndarray, "*n length"], alphabet: Alphabet
+) -> Bool[Array | np.ndarray | np.bool_, "*n"]:
+    """Whether each row from `sample` reached `max_length` before its sentence ended."""
+    return (rows[..., -1] != PAD) & (rows[..., -1] != alphabet.boundary)
+
+
+def warn_if_truncated(truncated: Any, max_length: int, mark: str) -> None:
+    """`mark` tells the user how to recognise the truncated samples."""
+    if len(found := np.flatnonzero(truncated)):
+        listed = ", ".join(map(str, found[:8])) + (", ..." if len(found) > 8 else "")
+        warnings.warn(
+            f"{len(found):,} of {len(truncated):,} samples (at index {listed}) were truncated at "
+            f"the maximum length of {max_length:,}. {mark}; raise the maximum to let them end.",
+            stacklevel=3,
+        )
+
+
+def _draw(
+    model: Model,
+    key: PRNGKeyArray,
+    count: int,
+    prompt: Any,
+    max_length: int,
+    *,
+    temperature: float | Array = 1.0,
+    top_k: int | None = None,
+    top_p: float | Array | None = None,
+    mesh: Mesh | None = None,
+) -> tuple[Array, np.ndarray | None]:
+    """The rows of `sample`; and unless they are traced, their last column on the host."""
+    forks.check()
     traced = is_traced((model, key, prompt, temperature, top_p))
     if traced and mesh is not None:
         raise InputError("A mesh is driven from the host; under jit, vmap or grad, leave it out.")
@@ -71,26 +133,31 @@ def sample(
         bits = np.asarray(jax.random.key_data(key))
         spreading.check_same(mesh, "keys or options", model, bits, context, options)
     plain = top_k is None and top_p is None and not is_traced(temperature) and temperature == 1
-    sampler: Any = model._sampler() if plain and hasattr(model, "_sampler") else None
-    if sampler is not None:
-        width, turns = _LANE_WIDTH, 64
-    else:
-        sampler = ShapedSampler(model, temperature, top_p, top_k)
-        width, turns = max(scoring_width(model), model.alphabet.size, _LANE_WIDTH), 8
-    lanes = max(tuning.current().working_set // width, 1)
-    # A lane draws `turns` sentences in one call, and between calls the host hears Ctrl-C.
-    calls = -(-count // (lanes * turns))
-    rows = -(-count // calls)
-    shape = _Shape(rows, max_length, min(lanes, rows), model.alphabet.boundary)
-    if mesh is not None:
-        return _over_mesh(mesh, shape, count, (sampler, key, context))
-    draw = partial(_sentences, signature(sampler), shape, sampler, key, context)
-    parts = [draw(0)]
-    for first in range(rows, count, rows):
-        if not is_traced(parts):
-            parts[-1].block_until_ready()
-        parts.append(draw(first))
-    return jnp.concatenate(parts)[:count]
+    fast = model._sampler() if plain and hasattr(model, "_sampler") else None
+    general = ShapedSampler(model, temperature, top_p, top_k)
+
+    def shape_for(width: int, turns: int) -> _Shape:
+        """A lane draws `turns` sentences in one call, and between calls the host hears Ctrl-C."""
+        lanes = max(tuning.current().working_set // width, 1)
+        rows = -(-count // -(-count // (lanes * turns)))
+        return _Shape(rows, max_length, min(lanes, rows), model.alphabet.boundary)
+
+    def run(shape: _Shape, samplers: _Samplers) -> tuple[Array, np.ndarray | None]:
+        rows = _in_calls(shape, count, (samplers, key, context), mesh)
+        return rows, None if is_traced(rows) else jax.device_get(lax.index_in_dim(rows, -1, 1))
+
+    wide = shape_for(max(scoring_width(model), model.alphabet.size, _LANE_WIDTH), turns=8)
+    if fast is None:
+        return run(wide, _Samplers(None, general))
+    narrow = shape_for(_LANE_WIDTH, turns=64)
+    if not traced:  # rows seldom stall, so the code that finishes them is compiled only on demand
+        rows, last = run(narrow, _Samplers(fast, None))
+        if last is not None and (last == _STALLED).any():
+            return run(wide, _Samplers(fast, general))
+        if last is not None:
+            return rows, last
+    spare = min(wide.lanes, _SPARE_LANES)
+    return run(narrow._replace(spare_lanes=spare), _Samplers(fast, general))
 
 
 class _Shape(NamedTuple):
@@ -98,55 +165,131 @@ class _Shape(NamedTuple):
     max_length: int
     lanes: int
     boundary: int
+    # How many lanes finish the stalled rows, if fewer than `lanes`.
+    spare_lanes: int | None = None
+
+
+class _Samplers(NamedTuple):
+    """The model's own sampler begins every row, and the general one finishes what is left."""
+
+    fast: Sampler | None
+    general: ShapedSampler | None
 
 
 class _Lane(NamedTuple):
-    """One sentence in the making."""
+    """One sentence in the making. `turn` counts the sentences that were begun before it."""
 
-    row: Array
+    turn: Array
     length: Array
     attempts: Array
     state: Any
 
 
-def _over_mesh(mesh: Mesh, shape: _Shape, count: int, given: tuple[Sampler, Array, Any]) -> Array:
-    """Each device keeps the lanes that one alone would have, so that it rounds alike."""
+def _in_calls(
+    shape: _Shape, count: int, given: tuple[_Samplers, Array, Any], mesh: Mesh | None
+) -> Array:
+    """Each device of a mesh keeps the lanes that one alone would have, so that it rounds alike."""
     rows = -(-shape.rows // spreading.width(given, mesh))
     static, firsts = (signature(given[0]), shape._replace(rows=rows)), range(0, count, rows)
-    parts = spreading.each_result(mesh, _sentences, static, given, np.int32, firsts)
-    return jnp.asarray(np.concatenate([*parts])[:count])
+    if mesh is not None:
+        results = spreading.each_result(mesh, _sentences, static, given, np.int32, firsts)
+        return jnp.asarray(np.concatenate([*results])[:count])
+    parts: list[Array] = []
+    for first in firsts:
+        if parts and not is_traced(parts[-1]):
+            parts[-1].block_until_ready()
+        parts.append(_sentences(*static, *given, first))
+    return parts[0] if rows == count else jnp.concatenate(parts)[:count]
 
 
 @jax.jit(static_argnums=(0, 1))
 def _sentences(
-    _signature: int, shape: _Shape, sampler: Sampler, key: Array, context: Ids, first: int | Array
+    _signature: int,
+    shape: _Shape,
+    samplers: _Samplers,
+    key: Array,
+    context: Array,
+    first: int | Array,
 ) -> Int[Array, "rows max_length"]:
-    """The sentences from number `first` on. A lane that ends one begins the next, so that none
-    idles while the longest is drawn.
-    """
+    """The sentences from number `first` on."""
+    fast, general = samplers
+    sampler: Any = fast or general
     zero, state = jnp.int32(0), sampler.start(context)
 
+    def begin(turn: Array) -> _Lane:
+        return _Lane(turn, zero, zero, state)
+
+    # A model that sums to one needs fewer attempts for a token than it has orders.
+    patience = None if fast is None else 4 * (len(context) + 1)
+    blank = jnp.full((shape.rows, shape.max_length), PAD, jnp.int32)
+    tokens = _fill(blank, shape, sampler, key, first, begin, patience=patience)
+    if fast is None or general is None:
+        return tokens
+    return _finish(tokens, shape, general, key, context, first)
+
+
+def _finish(
+    tokens: Array, shape: _Shape, sampler: Sampler, key: Array, context: Array, first: int | Array
+) -> Int[Array, "rows max_length"]:
+    """Continue the stalled rows. Their rejected proposals say nothing about the next token, so the
+    sentences still follow the model's distribution exactly.
+    """
+    stalled = tokens[:, -1] == _STALLED
+    queue = jnp.flatnonzero(stalled, size=shape.rows).astype(jnp.int32)
+
+    def begin(turn: Array) -> _Lane:
+        drawn = tokens[queue[turn]]
+        length = jnp.sum(drawn > PAD, dtype=jnp.int32)
+        window = lax.dynamic_slice_in_dim(jnp.append(context, drawn), length, len(context))
+        return _Lane(turn, length, length, sampler.start(window))
+
+    shape = shape._replace(lanes=shape.spare_lanes or shape.lanes)
+    cleared = jnp.maximum(tokens, PAD)
+    return _fill(cleared, shape, sampler, key, first, begin, queue=(queue, stalled.sum()))
+
+
+def _fill(
+    tokens: Array,
+    shape: _Shape,
+    sampler: Sampler,
+    key: Array,
+    first: int | Array,
+    begin: Callable[[Array], _Lane],
+    patience: int | None = None,
+    queue: tuple[Array, Array] | None = None,
+) -> Int[Array, "rows max_length"]:
+    """Draw into every row, or into those of a `queue`, which is row numbers and their count.
+
+    A lane that ends one sentence begins the next, so that none idles while the longest is drawn.
+    It gives up a row that has taken well over `patience` attempts a token, and marks it stalled.
+    """
+    turns = shape.rows if queue is None else queue[1]
+
+    def row_of(turn: Array) -> Array:
+        return turn if queue is None else jnp.where(turn < turns, queue[0][turn], shape.rows + turn)
+
     def attempt(lane: _Lane) -> tuple[Array, _Lane]:
-        own = jax.random.fold_in(jax.random.fold_in(key, first + lane.row), lane.attempts)
+        own = jax.random.fold_in(jax.random.fold_in(key, first + row_of(lane.turn)), lane.attempts)
         # By default a GPU multiplies in float32 for one lane, and in TF32 for many.
         with jax.default_matmul_precision("float32"):
             token, state = sampler.attempt(own, lane.state)
-        return token, _Lane(lane.row, lane.length + (token != PAD), lane.attempts + 1, state)
+        return token, _Lane(lane.turn, lane.length + (token != PAD), lane.attempts + 1, state)
 
-    def begin(row: Array) -> _Lane:
-        return _Lane(row, zero, zero, state)
-
-    def renew(ended: Array, row: Array, lane: _Lane) -> _Lane:
-        return jax.tree.map(partial(jnp.where, ended), begin(row), lane)
+    def renew(ended: Array, turn: Array, lane: _Lane) -> _Lane:
+        return jax.tree.map(partial(jnp.where, ended), begin(turn), lane)
 
     def advance(carry: tuple[_Lane, Array]) -> tuple[_Lane, Array]:
         before, tokens = carry
         drawn, lanes = jax.vmap(attempt)(before)
-        tokens = tokens.at[before.row, before.length].set(drawn, mode="drop", unique_indices=True)
         ended = (drawn == shape.boundary) | (lanes.length == shape.max_length)
-        rows = lanes.row.max() + jnp.cumsum(ended, dtype=jnp.int32)
-        return jax.vmap(renew)(ended, rows, lanes), tokens
+        places = before.length
+        if patience is not None:
+            stalls = (drawn == PAD) & (lax.div(before.attempts, np.int32(patience)) > places + 16)
+            drawn, ended = jnp.where(stalls, _STALLED, drawn), ended | stalls
+            places = jnp.where(stalls, shape.max_length - 1, places)
+        tokens = tokens.at[row_of(before.turn), places].set(drawn, mode="drop", unique_indices=True)
+        following = lanes.turn.max() + jnp.cumsum(ended, dtype=jnp.int32)
+        return jax.vmap(renew)(ended, following, lanes), tokens
 
     lanes = jax.vmap(begin)(jnp.arange(shape.lanes, dtype=jnp.int32))
-    blank = jnp.full((shape.rows, shape.max_length), PAD, jnp.int32)
-    return jax.lax.while_loop(lambda c: c[0].row.min() < shape.rows, advance, (lanes, blank))[1]
+    return lax.while_loop(lambda carry: carry[0].turn.min() < turns, advance, (lanes, tokens))[1]

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from jaxlm import devices, meshes, threads, tuning
+from jaxlm import devices, forks, meshes, threads, tuning
 from jaxlm.errors import InputError, check_integer
 from jaxlm.limits import MAX_ORDER, MAX_TOKENS, MIN_MEMORY, check_tokens
 from jaxlm.model import Ids, is_traced
@@ -60,6 +60,7 @@ def count(
         return counts_of(chunks.tally(report), alphabet)
 
 
+@forks.checked
 def count_padded(stream: Ids, alphabet: Alphabet, order: int) -> Counts:
     """`count` as a pure function, for use under `jit` and `vmap`. The ids are not checked.
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from jaxlm import forks
 from jaxlm.ngram.grouping import Rows
 from jaxlm.ngram.index import Index, bounds, build_index, with_bounds
 from jaxlm.text.streams import Alphabet
@@ -45,6 +46,7 @@ class Counts:
         return len(self._levels)
 
     @property
+    @forks.checked
     def sizes(self) -> Int[Array, " order"]:
         """The number of distinct n-grams of each order. Every id counts as a unigram."""
         return jnp.array([self.alphabet.size, *(index.size for index in self._indexes)])

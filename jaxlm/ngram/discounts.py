@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from jaxlm import forks
 from jaxlm.model import is_traced
 from jaxlm.ngram.counts import Counts, Level
 from jaxlm.ngram.smoothers import adjusted_counts
@@ -40,6 +41,7 @@ def modified_discounts(counts: Counts) -> Float[Array, "order 3"]:
     `n_k` n-grams have the adjusted count `k`. An order whose discounts are undefined or outside
     `(0, k]` takes 0.5, 1 and 1.5; outside `jit`, a warning names those orders.
     """
+    forks.check()
     return discounts_of(counts._levels).checked()
 
 

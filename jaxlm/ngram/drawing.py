@@ -4,28 +4,43 @@ Every stored continuation of the context, at every order, is proposed in proport
 probability times the back-off weights above it. A proposal stands if no longer n-gram holds its
 token, and what stands is exactly the model's distribution. Each order offers a mass of at most 1,
 so a token takes fewer attempts on average than the model has orders.
+
+Those bounds hold for a model that sums to one, but the weights are leaves and can be anything. The
+sampler rejects every proposal where its fixed-point sums would overflow or be too coarse, and
+`jaxlm.sample` then finishes the sentence from the model's distribution.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
-from jaxlm import tuning
+from jaxlm import devices, tuning
 from jaxlm.meshes import AXIS
-from jaxlm.model import Ids
+from jaxlm.model import Ids, is_traced
 from jaxlm.ngram.index import MISSING, Index, context_rows, mulhi, take
-from jaxlm.ngram.sharded_table import ShardedTable
+from jaxlm.ngram.sharded_table import ShardedTable, rows_per_device
 from jaxlm.ngram.sums import cumulative
 from jaxlm.text.streams import PAD
 
 # A probability of 1 in fixed point. Float32 sums would lose the rare words of a large vocabulary.
 _ONE = 2.0**31
+# The most that a context's stored probabilities may add up to. Their sum wraps around at 2.
+_MOST = 1.5
+# The least mass that the orders up to each one must offer, or rounding would distort the draws.
+_LEAST = 1 / 16
+# How many contexts are checked at once.
+_BLOCK = 1 << 22
+
+# By model, and for as long as it lives. Changing a weight makes another model.
+_samplers: WeakKeyDictionary[Any, "BackoffSampler | None"] = WeakKeyDictionary()
 
 
 @jax.tree_util.register_dataclass
@@ -36,6 +51,7 @@ class BackoffSampler:
     indexes: tuple[Index, ...]
     log_backoffs: tuple[Float[Array, " _rows"], ...]
     sums: tuple[UInt32[Array, " _rows"], ...]
+    overflows: Bool[Array, ""]
     boundary: int = field(metadata={"static": True})
 
     def start(self, context: Ids) -> Int[Array, " contexts"]:
@@ -47,12 +63,13 @@ class BackoffSampler:
         order_bits, row_bits = jax.random.bits(key, (2,), jnp.uint32)
         size = len(self.sums[0]) - 1
         token, total = _pick(self.sums[0], jnp.int32(0), jnp.int32(size), size, row_bits)
-        tokens, offers = [token], [total]
+        tokens, offers, least = [token], [total], total
         for n, index in enumerate(self.indexes):
             row, mass = _pick(self.sums[n + 1], *index.span(rows[n]), index.width, row_bits)
             log_backoff = jnp.where(rows[n] == MISSING, 0, take(self.log_backoffs[n], rows[n]))
-            total = jnp.exp(log_backoff) * total + mass
-            offers = [*(jnp.exp(log_backoff) * offer for offer in offers), total]
+            backoff = jnp.exp(log_backoff.astype(jnp.float32))
+            total = backoff * total + mass
+            offers, least = [*(backoff * offer for offer in offers), total], jnp.fmin(least, total)
             tokens.append(take(index.tokens, row))
         point = (order_bits >> 8) * 2.0**-24 * total
         order = jnp.minimum(jnp.sum(jnp.stack(offers) <= point, dtype=jnp.int32), len(rows))
@@ -61,24 +78,87 @@ class BackoffSampler:
         found = [index.find(rows[n, None], token[None]) for n, index in enumerate(self.indexes)]
         after = jnp.concatenate([token[None], *found])
         stands = jnp.all((after == MISSING) | (jnp.arange(len(after)) <= order))
+        stands &= ~self.overflows & (least >= _LEAST) & jnp.isfinite(total)
         return jnp.where(stands, token, PAD), jnp.where(stands, after[:-1], rows)
 
 
-@jax.jit
-def running_sums(log_probs: Float[Array, " rows"] | ShardedTable) -> Any:
-    """The probability before each row, and after the last. It wraps around, which leaves
-    differences exact.
+def sampler_of(model: Any) -> BackoffSampler | None:
+    """The sampler of a `BackoffModel`, or `None` if its sums are known to overflow.
+
+    The sums take four bytes an n-gram, so they are made on first use. They are kept unless the
+    weights are traced, or are NumPy arrays, which can change in place.
     """
+    if model in _samplers:
+        return _samplers[model]
+    sizes = [4 * rows_per_device(table) for table in model._log_probs]
+    remedy = "Free some memory, or use a smaller model."
+    devices.require_memory(sum(sizes) + max(sizes), "sampling", remedy)
+    starts = [np.array([0, model.alphabet.size], np.int32), *(x.starts for x in model._indexes)]
+    sums: list[Any] = []
+    overflows: Any = np.False_
+    for log_probs, offsets in zip(model._log_probs, starts, strict=True):
+        table, overflows = running_sums(log_probs, offsets, overflows)
+        sums.append(table)
+    tables = model._indexes, model._log_backoffs, tuple(sums)
+    sampler: Any = BackoffSampler(*tables, overflows, model.alphabet.boundary)
+    if is_traced(sampler):
+        return sampler
+    sampler = None if overflows else sampler
+    if all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(model._log_probs)):
+        _samplers[model] = sampler
+    return sampler
+
+
+@jax.jit
+def running_sums(log_probs: Any, starts: Any, overflows: Any) -> tuple[Any, Bool[Array, ""]]:
+    """The probability before each row of one order, and after the last; and whether the rows of
+    some context exceed `_MOST`, here or in an order that already `overflows`.
+
+    The sums wrap around, which leaves differences below 2 exact. Counting the wraps shows the rest.
+    """
+    block = min(rows_per_device(starts), len(starts) - 1, _BLOCK)
     if isinstance(log_probs, ShardedTable):
-        return replace(log_probs.mapped(_sums_of_run), rows=len(log_probs) + 1)
-    weights = jnp.round(jnp.exp(log_probs) * _ONE).astype(jnp.uint32)
-    return cumulative(jnp.pad(weights, (1, 0)))
+        runs = (log_probs.mapped(partial(_running_in_run, wraps)) for wraps in (False, True))
+        tables = [replace(table, rows=len(log_probs) + 1) for table in runs]
+        return tables[0], _exceeds(block, tables[0], tables[1], starts, overflows)
+    sums = _running(_fixed_point(log_probs))
+    given = sums, _running(sums[1:] < sums[:-1]), starts, overflows
+    serial, parallel = partial(_exceeds, 1), partial(_exceeds, block)
+    return sums, tuning.select(lambda t: t.serial_sums, serial, parallel, *given)
 
 
-def _sums_of_run(log_probs: Array, first: Array) -> Array:
-    sums = running_sums(log_probs)
-    totals, firsts = lax.all_gather((sums[-1], first), AXIS)
-    return sums[:-1] + jnp.sum(totals, where=firsts < first, dtype=jnp.uint32)
+def _exceeds(block: int, sums: Any, wraps: Any, starts: Any, found: Any) -> Bool[Array, ""]:
+    """Whether `found` is set or a context has more than `_MOST`, checking `block` at a time."""
+
+    def check(n: Array, found: Array) -> Array:
+        bounds = take(starts, n * block + jnp.arange(block + 1, dtype=jnp.int32))
+        low, high = take(sums, bounds), take(wraps, bounds)
+        wrapped = high[1:] - high[:-1] != (low[1:] < low[:-1])
+        return found | jnp.any(wrapped | (low[1:] - low[:-1] > jnp.uint32(_MOST * _ONE)))
+
+    return lax.fori_loop(0, -(-(len(starts) - 1) // block), check, found)
+
+
+def _fixed_point(log_probs: Array) -> Array:
+    """A weight that is too large for 32 bits, or NaN, becomes one that is above `_MOST`."""
+    weights = jnp.fmin(jnp.exp(log_probs.astype(jnp.float32)), (_MOST + 2) / 2)
+    return jnp.round(weights * _ONE).astype(jnp.uint32)
+
+
+def _running(values: Array) -> Array:
+    return cumulative(jnp.pad(values.astype(jnp.uint32), (1, 0)))
+
+
+def _running_in_run(wraps: bool, log_probs: Array, first: Array) -> Array:
+    """One device's part of the running sums, or of the running count of their `wraps`."""
+
+    def running(values: Array) -> Array:
+        sums = _running(values)
+        totals, firsts = lax.all_gather((sums[-1], first), AXIS)
+        return sums + jnp.sum(totals, where=firsts < first, dtype=jnp.uint32)
+
+    sums = running(_fixed_point(log_probs))
+    return (running(sums[1:] < sums[:-1]) if wraps else sums)[:-1]
 
 
 def _pick(sums: Any, start: Array, size: Array, width: int, bits: Array) -> tuple[Array, Array]:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxlm import forks
 from jaxlm.ngram.counts import Counts
 from jaxlm.ngram.estimation import interpolate, log_masses, per_order, statistics
 from jaxlm.ngram.index import MISSING, capacity, matches, take
@@ -26,6 +27,7 @@ def is_fittable(smoother: Smoother) -> bool:
     return bool(fields(smoother)) and not isinstance(smoother, ModifiedKneserNey)
 
 
+@forks.checked
 def fit(counts: Counts, smoother: S, valid: Any) -> S:
     """The smoother whose parameters, one for each order, make the stream `valid` most likely.
 

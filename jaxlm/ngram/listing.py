@@ -4,14 +4,21 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxlm import devices, threads
+from jaxlm import threads
 from jaxlm.ngram.index import MISSING, Index
 from jaxlm.ngram.model import BackoffModel
-from jaxlm.ngram.tables import Rows, Table, find_rows, index_of, model_of, scrambled, suffix_rows
+from jaxlm.ngram.tables import (
+    Rows,
+    Table,
+    find_rows,
+    host_model_of,
+    index_of,
+    scrambled,
+    suffix_rows,
+)
 from jaxlm.text.streams import Alphabet
 
 
@@ -28,25 +35,20 @@ class RepeatError(ValueError):
 
 
 def from_listings(unigrams: Table, listings: Iterable[Listing], alphabet: Alphabet) -> BackoffModel:
-    """The model of orders 2 and up over `unigrams`, with the weights as they are given.
+    """The model of orders 2 and up over `unigrams`, on the host, with the weights as given.
 
     A context or suffix that is not listed is added with the probability that backing off gives
     it, which changes no score. The orders from there up are then indexed again.
     """
-    assembly, device = _Assembly(unigrams, alphabet), devices.current()
-
-    def add(listing: Listing) -> None:
-        with jax.default_device(device):
-            assembly.add(listing)
-
+    assembly = _Assembly(unigrams, alphabet)
     # One order is indexed while the next is being made.
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(lambda: None)
         for listing in listings:
             running.result()
-            running = pool.submit(add, listing)
+            running = pool.submit(assembly.add, listing)
         running.result()
-    return model_of(assembly.tables, alphabet, assembly.indexes)
+    return host_model_of(assembly.tables, alphabet, assembly.indexes)
 
 
 class _Assembly:

@@ -21,7 +21,7 @@ from jaxlm.ngram.index import MISSING, Index, capacity, take
 from jaxlm.ngram.tables import Table, index_of, suffix_rows
 from jaxlm.ngram.tallies import Tally, total
 from jaxlm.text.streams import Alphabet
-from jaxlm.transfers import to_device, to_host
+from jaxlm.transfers import to_device, to_host, tree_to_device
 
 # The peak for each n-gram, from linking the counts to saving their model.
 MODEL_BYTES = 48
@@ -140,7 +140,7 @@ def _link_on_host(tally: Tally, alphabet: Alphabet) -> Iterator[Linked]:
             to_device(contexts, size, MISSING),
             to_device(suffixes, size, MISSING),
         )
-        yield Linked(histogram(level.suffixes, below), level, indexes[-1], None)
+        yield Linked(histogram(level.suffixes, below), level, tree_to_device(indexes[-1]), None)
         below = size
 
 

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxlm import devices
-from jaxlm.model import Ids, is_traced
-from jaxlm.ngram.drawing import BackoffSampler, running_sums
+from jaxlm import forks
+from jaxlm.model import Ids
+from jaxlm.ngram.drawing import BackoffSampler, sampler_of
 from jaxlm.ngram.index import MISSING, Index, context_rows, matches, take, take_alone
-from jaxlm.ngram.sharded_table import ShardedTable, filled, rows_per_device
+from jaxlm.ngram.sharded_table import ShardedTable, filled
 from jaxlm.text.streams import PAD, Alphabet
 
 
@@ -26,8 +26,6 @@ class BackoffModel:
     _log_probs: tuple[Float[Array, " _rows"], ...] = field(repr=False)  # orders 1 to n
     _log_backoffs: tuple[Float[Array, " _rows"], ...] = field(repr=False)  # orders 1 to n - 1
     alphabet: Alphabet = field(metadata={"static": True})
-    # An imported or pruned model may be too far from summing to one for its sampler.
-    _lopsided: bool = field(default=False, repr=False, metadata={"static": True})
 
     @property
     def order(self) -> int:
@@ -42,10 +40,12 @@ class BackoffModel:
         return 64
 
     @property
+    @forks.checked
     def sizes(self) -> Int[Array, " order"]:
         """The number of n-grams of each order."""
         return jnp.array([self.alphabet.size, *(index.size for index in self._indexes)])
 
+    @forks.checked
     @jax.jit
     def log_probs(self, stream: Ids) -> Float[Array, " tokens"]:
         """The log-probability of each token of a stream, and 0 for padding."""
@@ -60,6 +60,7 @@ class BackoffModel:
             result += _weight(self._log_backoffs[n], jnp.where(done, MISSING, context))
         return result + _weight(self._log_probs[0], jnp.where(done, MISSING, stream))
 
+    @forks.checked
     @jax.jit
     def next_log_probs(self, context: Ids) -> Float[Array, " vocabulary"]:
         """The distribution of the token after `context`."""
@@ -94,16 +95,7 @@ class BackoffModel:
         )
 
     def _sampler(self) -> BackoffSampler | None:
-        """Its sums take four bytes an n-gram, so they are made on first use, and then kept."""
-        if self._lopsided:
-            return None
-        if (sums := vars(self).get("_sums")) is None:
-            size = sum(4 * rows_per_device(table) for table in self._log_probs)
-            devices.require_memory(size, "sampling", "Free some memory, or use a smaller model.")
-            sums = tuple(map(running_sums, self._log_probs))
-        if not is_traced(sums):
-            vars(self)["_sums"] = sums
-        return BackoffSampler(self._indexes, self._log_backoffs, sums, self.alphabet.boundary)
+        return sampler_of(self)
 
 
 def _weight(table: Array | ShardedTable, row: Int[Array, "*n"]) -> Float[Array, "*n"]:

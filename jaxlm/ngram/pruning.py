@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from jaxlm import memory
+from jaxlm import forks, memory
 from jaxlm.errors import InputError, check_integer, check_interval
 from jaxlm.ngram.counts import Counts
 from jaxlm.ngram.estimation import smooth
@@ -23,6 +23,7 @@ from jaxlm.transfers import to_host
 _PEAK_BYTES = 90
 
 
+@forks.checked
 def prune_by_count(
     counts: Counts,
     thresholds: Sequence[int],

@@ -41,6 +41,10 @@ class ShardedTable:
         padded = jax.make_array_from_callback((size * mesh.size,), meshes.split(mesh), run)
         return cls(padded, len(table), mesh)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A mesh belongs to one process, so a pickle holds the whole table instead."""
+        return np.asarray, (self.whole(),)
+
     def __len__(self) -> int:
         return self.rows
 

@@ -8,12 +8,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxlm import devices, hosts, memory, meshes
+from jaxlm import devices, hosts, memory, meshes, tuning
 from jaxlm.errors import InputError
 from jaxlm.model import Model, check_model, is_traced
 from jaxlm.ngram.model import BackoffModel
 from jaxlm.ngram.sharded_table import ShardedTable
-from jaxlm.transfers import to_host
+from jaxlm.transfers import to_host, tree_to_device
 
 M = TypeVar("M", bound=Model)
 F = TypeVar("F", bound=Callable[..., Model])
@@ -50,6 +50,14 @@ def shard(model: M, mesh: Mesh) -> M:
         return jax.make_array_from_callback(whole.shape, meshes.replicated(row), whole.__getitem__)
 
     return jax.tree.map(place, model, is_leaf=_is_backoff)
+
+
+def placed(model: M) -> M:
+    """With its NumPy arrays on the current device. A CPU needs no more memory for them."""
+    if not tuning.current().host_memory:
+        size = sum(leaf.nbytes for leaf in jax.tree.leaves(model) if isinstance(leaf, np.ndarray))
+        _require_room(_with_room(size), None, "the model")
+    return tree_to_device(model)
 
 
 def fits_one_device(size: int, mesh: Mesh | None) -> bool:

@@ -1,20 +1,18 @@
 """A back-off model as plain tables on the host, for work that changes its size."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxlm import devices, threads, tuning
+from jaxlm import memory, threads
 from jaxlm.errors import InputError
 from jaxlm.ngram.index import MISSING, MULTIPLIER, Index, capacity, with_bounds
 from jaxlm.ngram.model import BackoffModel
-from jaxlm.ngram.sharding import gathered
+from jaxlm.ngram.sharding import gathered, placed
 from jaxlm.text.streams import PAD, Alphabet
-from jaxlm.transfers import adoptable, to_device, tree_to_host
+from jaxlm.transfers import adoptable, padded, tree_to_host
 
 Rows = Int[np.ndarray, " _rows"]
 
@@ -51,39 +49,42 @@ def tables_of(model: object) -> list[Table]:
 def model_of(
     tables: Sequence[Table], alphabet: Alphabet, indexes: Sequence[Index] = ()
 ) -> BackoffModel:
-    """`indexes` are those that have been built already, from order 2 up."""
+    """`host_model_of`, on the current device."""
+    return placed(host_model_of(tables, alphabet, indexes))
+
+
+def host_model_of(
+    tables: Sequence[Table], alphabet: Alphabet, indexes: Sequence[Index] = ()
+) -> BackoffModel:
+    """Make a model without JAX. `indexes` are those that are built already, from order 2 up."""
     indexes = [*indexes]
     for table in tables[len(indexes) + 1 :]:
         indexes.append(index_of(table, indexes, alphabet))
     sizes = [alphabet.size, *(len(index.tokens) for index in indexes)]
 
-    def placed(columns: list[np.ndarray]) -> tuple[jax.Array, ...]:
+    def weights(columns: list[np.ndarray]) -> tuple[Any, ...]:
         narrow = (column.astype(np.float32, copy=False) for column in columns)
-        return tuple(to_device(column, sizes[n], 0) for n, column in enumerate(narrow))
+        return tuple(padded(column, sizes[n], 0) for n, column in enumerate(narrow))
 
     log_probs, log_backoffs = [t.log_probs for t in tables], [t.log_backoffs for t in tables[:-1]]
-    weights = placed(log_probs), placed(log_backoffs)
-    return BackoffModel(tuple(indexes), *weights, alphabet, _is_lopsided(tables))
+    return BackoffModel(tuple(indexes), weights(log_probs), weights(log_backoffs), alphabet)
 
 
 def index_of(table: Table, lower: Sequence[Index], alphabet: Alphabet) -> Index:
     """`build_index` and `with_bounds` on the host, where no new size needs a compilation."""
     rows, contexts = len(table.tokens), len(lower[-1].tokens) if lower else alphabet.size
     size = capacity(rows)
-    devices.require_memory(20 * size, f"indexing {rows:,} n-grams", "Use a smaller model.")
+    memory.require(20 * size, f"indexing {rows:,} n-grams", "Use a smaller model.")
     starts, buckets = adoptable(contexts + 1, np.int32), adoptable(size + 1, np.int32)
 
     def bucket(part: slice) -> np.ndarray:
         start, stop = starts.take(table.contexts[part]), starts[1:].take(table.contexts[part])
-        return start + (scrambled(table.tokens[part]) * (stop - start).astype("u8") >> 32).view(
-            "i8"
-        )
+        return _bucket(start, stop, table.tokens[part])
 
     width = _fill_offsets(starts, table.contexts.__getitem__, rows)
     window = _fill_offsets(buckets, bucket, rows)
-    firsts, heads = jax.device_put((starts, buckets), may_alias=True)
-    index = Index(to_device(table.tokens, size, PAD), firsts, heads, None, alphabet.size)
-    return with_bounds(index, window, width)
+    columns: Any = padded(table.tokens, size, PAD), starts, buckets, None, alphabet.size
+    return with_bounds(Index(*columns), window, width)
 
 
 def scrambled(tokens: Rows) -> np.ndarray:
@@ -101,22 +102,30 @@ def restricted(tables: Sequence[Table], kept: Sequence[Bool[np.ndarray, " _rows"
 
 
 def find_rows(index: Index, contexts: Rows, tokens: Rows) -> Rows:
-    """`Index.find` for any number of n-grams, in blocks of one shape."""
-    size = min(tuning.current().working_set >> 7, capacity(len(index.tokens)))
+    """`Index.find` on the host, which needs neither a JAX backend nor a compilation."""
+    index = tree_to_host(index)
+    stored, starts, buckets = map(np.asarray, (index.tokens, index.starts, index.buckets))
     rows = np.empty(len(tokens), np.int32)
 
-    def block(column: np.ndarray, start: int) -> np.ndarray:
-        part = column[start : start + size]
-        return np.pad(part, (0, size - len(part))) if len(part) < size else part
+    def fill(part: slice) -> None:
+        context, token = contexts[part].astype(np.intp), tokens[part]
+        start, stop = starts.take(context, mode="clip"), starts.take(context + 1, mode="clip")
+        # Most contexts have one row. They skip their bucket, and save a cache miss.
+        large = np.flatnonzero(stop - start > 1)
+        bucket = _bucket(start.take(large), stop.take(large), token.take(large))
+        start[large], stop[large] = buckets.take(bucket), buckets[1:].take(bucket)
+        hit = (start < stop) & (stored.take(start, mode="clip") == token)
+        found = np.where(hit, start, np.int32(MISSING))
+        left = np.flatnonzero(~hit & (start + 1 < stop))
+        row = start.take(left) + 1
+        while len(left):  # a bucket holds one row on average
+            hit = stored.take(row) == token.take(left)
+            found[left] = np.where(hit, row, np.int32(MISSING))
+            more = np.flatnonzero(~hit & (row + 1 < stop.take(left)))
+            left, row = left.take(more), row.take(more) + 1
+        rows[part] = found
 
-    def fill(start: int) -> None:
-        found = find(index, block(contexts, start), block(tokens, start))
-        rows[start : start + size] = np.asarray(found)[: len(rows) - start]
-
-    # Compiled here, because JAX's settings belong to one thread.
-    ids = jax.ShapeDtypeStruct((size,), jnp.int32)
-    find = _find.lower(index, ids, ids).compile()
-    threads.each(fill, range(0, len(rows), size))
+    threads.each(fill, threads.slices(len(rows)))
     return rows
 
 
@@ -147,17 +156,6 @@ def _fill_offsets(offsets: Rows, segments: Callable[[slice], np.ndarray], rows: 
     return longest
 
 
-def _is_lopsided(tables: Sequence[Table]) -> bool:
-    """Whether drawing by rejection could overflow its sums, or take thousands of attempts."""
-    gain, log_backoffs = 0.0, np.array([-np.inf], np.float32)
-    for table in tables:
-        stored = np.zeros(len(log_backoffs), np.float32)
-        for part in threads.slices(len(table.tokens)):
-            np.add.at(stored, table.contexts[part], np.exp(table.log_probs[part], dtype="f4"))
-        if stored.max(initial=0) > 1.5 or ((stored < 0.01) & (log_backoffs < -5)).any():
-            return True
-        gain, log_backoffs = gain + float(log_backoffs.max(initial=0)), table.log_backoffs
-    return bool(gain > 10)
-
-
-_find = jax.jit(Index.find)
+def _bucket(start: Rows, stop: Rows, tokens: Rows) -> Rows:
+    """The bucket of each token, among the rows of a context."""
+    return start + (scrambled(tokens) * (stop - start).astype(np.uint64) >> 32).view(np.int64)

@@ -11,6 +11,7 @@ from jaxlm.storage.container import Arrays, Header
 from jaxlm.text.streams import Alphabet
 from jaxlm.transfers import padded, tree_to_host
 
+# Earlier files may have `lopsided`, which the sampler now finds out from the weights.
 SETTINGS = ("layout", "bounds", "lopsided")
 TABLES = ("/log_probs", "/log_backoffs", "/tokens", "/starts", "/buckets")
 
@@ -26,12 +27,10 @@ def encode(model: BackoffModel) -> tuple[Header, Arrays]:
         arrays[f"{n + 1}/starts"] = index.starts[: rows[n - 1] + 1]
         arrays[f"{n + 1}/buckets"] = index.buckets[: rows[n] + 1]
     bounds = [[index.window, index.width] for index in model._indexes]
-    lopsided = {"lopsided": True} if model._lopsided else {}
-    return {"layout": LAYOUT_VERSION, "bounds": bounds, **lopsided}, arrays
+    return {"layout": LAYOUT_VERSION, "bounds": bounds}, arrays
 
 
 def decode(settings: Header, arrays: Arrays, alphabet: Alphabet) -> BackoffModel:
-    """With its tables on the host, for the caller to put on one device or on many."""
     if settings["layout"] != LAYOUT_VERSION:
         raise NotImplementedError(f"index layout {settings['layout']}")
     _check_shapes(settings, arrays, alphabet)
@@ -46,8 +45,7 @@ def decode(settings: Header, arrays: Arrays, alphabet: Alphabet) -> BackoffModel
         buckets = _padded(arrays.pop(f"{n}/buckets"), rows + 1)
         indexes.append(Index(tokens, starts, buckets, window, width))
         contexts = rows
-    lopsided = bool(settings.get("lopsided"))
-    return BackoffModel(tuple(indexes), tuple(log_probs), tuple(log_backoffs), alphabet, lopsided)
+    return BackoffModel(tuple(indexes), tuple(log_probs), tuple(log_backoffs), alphabet)
 
 
 def summarize(model: BackoffModel) -> Header:

@@ -1,9 +1,11 @@
 """A cache as its settings. It holds no text."""
 
+from typing import Any
+
 import numpy as np
 
 from jaxlm.errors import InputError
-from jaxlm.mixtures.recency import Cache, cache
+from jaxlm.mixtures.recency import Cache, check_size
 from jaxlm.storage.container import Arrays, Header
 from jaxlm.storage.kinds import NOT_ONE_MODEL
 from jaxlm.text.streams import Alphabet
@@ -18,7 +20,12 @@ def encode(model: Cache) -> tuple[Header, Arrays]:
 
 
 def decode(settings: Header, arrays: Arrays, alphabet: Alphabet) -> Cache:
-    return cache(alphabet, **{name: settings[name] for name in SETTINGS})
+    check_size(settings["size"])
+    rates: Any = [np.array(float(settings[name]), np.float32) for name in SETTINGS[1:]]
+    decay, bigram_weight = rates
+    if not (0 < decay <= 1 and 0 <= bigram_weight <= 1):
+        raise ValueError("a rate is out of range")
+    return Cache(decay, bigram_weight, settings["size"], alphabet)
 
 
 def summarize(model: Cache) -> Header:

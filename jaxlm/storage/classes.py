@@ -1,6 +1,7 @@
 """A class-based model as each token's class, its share of that, and the model of the classes."""
 
-import jax
+from typing import Any
+
 import numpy as np
 
 from jaxlm.mixtures.classes import ClassModel
@@ -19,11 +20,12 @@ def encode(model: ClassModel) -> tuple[Header, Arrays]:
 
 def decode(settings: Header, arrays: Arrays, alphabet: Alphabet) -> ClassModel:
     model = kinds.decode(settings["model"], kinds.take("model", arrays))
-    classes, log_shares = arrays["classes"], arrays["log_shares"]
+    classes: Any = arrays["classes"]
+    log_shares: Any = arrays["log_shares"]
     sized = classes.shape == log_shares.shape == (alphabet.size,)
     if not sized or (classes.min(), classes.max() + 1) != (0, model.alphabet.size):
         raise ValueError("the classes are not the model's")
-    return ClassModel(model, jax.device_put(classes), jax.device_put(log_shares), alphabet)
+    return ClassModel(model, classes, log_shares, alphabet)
 
 
 def summarize(model: ClassModel) -> Header:

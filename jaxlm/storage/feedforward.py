@@ -32,7 +32,7 @@ def decode(settings: Header, arrays: Arrays, alphabet: Alphabet) -> FeedForward:
     params = unflatten_dict(arrays, sep="/")
     if jax.tree.map(np.shape, params) != jax.tree.map(np.shape, parameter_shapes(network)):
         raise ValueError("the parameters are not the network's")
-    return FeedForward(jax.device_put(params), network, alphabet)
+    return FeedForward(params, network, alphabet)
 
 
 def summarize(model: FeedForward) -> Header:

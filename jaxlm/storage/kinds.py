@@ -38,6 +38,7 @@ def encode(model: Model) -> tuple[Header, Arrays]:
 
 
 def decode(header: Header, arrays: Arrays) -> Model:
+    """A model whose leaves are NumPy arrays. No decoder may start a JAX backend."""
     settings = dict(header)
     kind, alphabet = settings.pop("kind"), Alphabet(*settings.pop("alphabet"))
     check_known("model kind", [kind], _KINDS)
@@ -67,7 +68,7 @@ def under(part: str, arrays: Arrays) -> Arrays:
 
 
 def take(part: str, arrays: Arrays) -> Arrays:
-    """Moving the arrays lets a decoder free each one as soon as it is on the device."""
+    """Moving the arrays lets a decoder free each one as soon as it has been padded."""
     names = [name for name in arrays if name.startswith(f"{part}/")]
     return {name.removeprefix(f"{part}/"): arrays.pop(name) for name in names}
 

@@ -1,5 +1,7 @@
 """A log-linear model as named arrays."""
 
+from typing import Any, cast
+
 import jax
 import numpy as np
 
@@ -20,7 +22,7 @@ def decode(settings: Header, arrays: Arrays, alphabet: Alphabet) -> LogLinear:
     shapes = {"weights": (settings["context"], size, size), "bias": (size,)}
     if {name: np.shape(array) for name, array in arrays.items()} != shapes:
         raise ValueError("the parameters are not the model's")
-    return LogLinear(**jax.device_put(arrays), alphabet=alphabet)
+    return LogLinear(**cast(Any, arrays), alphabet=alphabet)
 
 
 def summarize(model: LogLinear) -> Header:

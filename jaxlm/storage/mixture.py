@@ -1,6 +1,7 @@
 """A mixture as its weights, and each of its models under its number."""
 
-import jax
+from typing import Any, cast
+
 import numpy as np
 
 from jaxlm.mixtures.interpolation import Mixture
@@ -24,7 +25,7 @@ def decode(settings: Header, arrays: Arrays, alphabet: Alphabet) -> Mixture:
     models = [kinds.decode(header, kinds.take(str(n), arrays)) for n, header in enumerate(headers)]
     if weights.shape != (len(models),) or {model.alphabet for model in models} != {alphabet}:
         raise ValueError("the models and weights do not match")
-    return Mixture(tuple(models), jax.device_put(weights))
+    return Mixture(tuple(models), cast(Any, weights))
 
 
 def summarize(model: Mixture) -> Header:

@@ -4,8 +4,6 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import jax
-import numpy as np
 from jax.sharding import Mesh
 
 from jaxlm import devices, meshes
@@ -27,9 +25,9 @@ def save(path: PathLike, model: Model, tokenizer: Tokenizer, notes: Mapping[str,
 
 
 def load(path: PathLike, *, mesh: Mesh | None = None) -> tuple[Model, Tokenizer, dict[str, Any]]:
-    """Onto the current device; or if it is too large for that, with its n-grams over the mesh."""
+    """Onto the host; or if it is too large for one device of the mesh, sharded over that."""
     mesh, work = meshes.flat(mesh), f"loading {path}"
-    split = sharding.outgrows(os.path.getsize(path), mesh, work)
+    split = mesh is not None and sharding.outgrows(os.path.getsize(path), mesh, work)
     header, arrays, tokenizer = _open(path)
     if split:
         rest = sum(arrays[name].nbytes for name in arrays if not name.endswith(backoff.TABLES))
@@ -39,15 +37,11 @@ def load(path: PathLike, *, mesh: Mesh | None = None) -> tuple[Model, Tokenizer,
         model, notes = kinds.decode(header["model"], take("model", arrays)), dict(header["notes"])
     if split and mesh is not None:
         return sharding.shard(model, mesh), tokenizer, notes
-    return jax.tree.map(_to_device, model), tokenizer, notes
+    return model, tokenizer, notes
 
 
 def load_tokenizer(path: PathLike) -> Tokenizer:
     return _open(path)[2]
-
-
-def _to_device(leaf: Any) -> Any:
-    return jax.device_put(leaf, may_alias=True) if isinstance(leaf, np.ndarray) else leaf
 
 
 def _open(path: PathLike) -> tuple[Header, Arrays, Tokenizer]:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from jaxlm import devices, meshes
+from jaxlm import meshes
 from jaxlm.errors import InputError
 from jaxlm.model import Model
 from jaxlm.ngram import sharding
@@ -23,8 +23,6 @@ from jaxlm.text.sources import Source, open_source
 from jaxlm.text.tokenizer import Tokenizer
 
 _REMEDY = "Give a model file made by `jaxlm train`, or an ARPA file."
-# A token, a probability, a back-off weight and two offsets.
-_NGRAM_BYTES = 20
 _BINARIES = {
     KENLM_SIGNATURE: "a KenLM binary file, which only KenLM reads. Give the ARPA file that "
     "build_binary made it from, or train on the same text with `jaxlm train ngram`",
@@ -38,7 +36,7 @@ _BINARIES = {
 def load(
     path: PathLike, tokens: Tokens, encoding: str | None, *, mesh: Mesh | None = None
 ) -> tuple[Model, Tokenizer, dict[str, Any]]:
-    """With a mesh, n-gram tables that outgrow one device are sharded over it."""
+    """The model is on the host, unless its n-grams outgrow one device of a given mesh."""
     check_encoding(encoding)
     mesh = meshes.flat(mesh)
     if os.path.isdir(path) or path == "-":
@@ -73,14 +71,11 @@ def save(path: PathLike, model: Model, tokenizer: Tokenizer, notes: Mapping[str,
 def _read_arpa(
     source: Source, tokens: Tokens, encoding: str | None, mesh: Mesh | None
 ) -> tuple[Model, Tokenizer]:
-    """What the header declares too large for one device is indexed on the host, and sharded."""
-    if mesh is not None:
-        counts = re.findall(r"ngram\s+\d+\s*=\s*(\d{1,18})", preview(source.head, encoding))
-        if not sharding.fits_one_device(_NGRAM_BYTES * sum(map(int, counts)), mesh):
-            with jax.default_device(devices.find("cpu")):
-                model, tokenizer = reading.read(source, tokens, encoding)
-            return sharding.shard(model, mesh), tokenizer
-    return reading.read(source, tokens, encoding)
+    model, tokenizer = reading.read(source, tokens, encoding)
+    size = sum(table.nbytes for table in jax.tree.leaves(model))
+    if mesh is not None and not sharding.fits_one_device(size, mesh):
+        model = sharding.shard(model, mesh)
+    return model, tokenizer
 
 
 def _check_arpa(name: str, head: bytes, encoding: str | None) -> None:

@@ -24,7 +24,9 @@ def encode(model: Tempered) -> tuple[Header, Arrays]:
 
 def decode(settings: Header, arrays: Arrays, alphabet: Alphabet) -> Tempered:
     model = kinds.decode(settings["model"], kinds.take("model", arrays))
-    return Tempered(model, float(settings["temperature"]))
+    temperature = np.array(float(settings["temperature"]), np.float32)
+    check_interval("The temperature", float(temperature), 0, math.inf, "()")
+    return Tempered.tree_unflatten(None, (model, temperature))
 
 
 def summarize(model: Tempered) -> Header:

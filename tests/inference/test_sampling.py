@@ -1,10 +1,14 @@
+import pickle
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxlm
-from tests.models import Table, build
+from tests.cli.running import run
+from tests.models import TOKENIZER, Table, build
 
 KEY = jax.random.key(0)
 P = np.array([0.1, 0.4, 0.0, 0.25, 0.25])
@@ -70,3 +74,35 @@ def test_vmap_sweeps_the_temperature_and_top_p():
 def test_a_bad_prompt_is_refused():
     with pytest.raises(jaxlm.InputError, match="outside 0 to 4"):
         jaxlm.sample(MODEL, KEY, prompt=[5, 1, 1])
+
+
+def test_truncated_rows_are_listed_and_can_be_found():
+    with pytest.warns(UserWarning, match="truncated at the maximum length of 7") as heard:
+        rows = np.asarray(jaxlm.sample(MODEL, KEY, 8, max_length=7))
+    unended = np.flatnonzero((rows != 0).all(axis=1))
+    assert 0 < len(unended) < 8
+    listed = f"{len(unended)} of 8 samples (at index {', '.join(map(str, unended))})"
+    assert [str(each.message).startswith(listed) for each in heard] == [True]
+    for find in jaxlm.is_truncated, jax.jit(jaxlm.is_truncated, static_argnums=1):
+        np.testing.assert_array_equal(np.flatnonzero(find(rows, MODEL.alphabet)), unended)
+
+
+def test_a_sentence_that_ends_in_the_last_place_is_whole():
+    tokenizer = jaxlm.Tokenizer("word", ["a", "b"])
+    lm = jaxlm.TextModel(Table(jnp.eye(4)[jnp.array([2, 0, 3, 0])]), tokenizer)
+    with warnings.catch_warnings(action="error"):
+        (whole,) = lm.sample(max_length=3)
+    with pytest.warns(UserWarning, match=r"1 of 1 samples \(at index 0\)"):
+        (cut,) = lm.sample(max_length=2)
+    assert whole == cut == "a b"
+    assert repr([whole, cut]) == "['a b', Sample('a b', truncated=True)]"
+    assert [each.truncated for each in pickle.loads(pickle.dumps([whole, cut]))] == [False, True]
+
+
+def test_the_command_marks_truncated_sentences(tmp_path):
+    (lm := jaxlm.TextModel(build("kneser-ney"), TOKENIZER)).save(tmp_path / "model")
+    lines = run("sample", tmp_path / "model", "--max-length", 4).out.splitlines()
+    assert [line.removesuffix("\ttruncated") for line in lines] == lm.sample(10, max_length=4)
+    marked = [line.endswith("\ttruncated") for line in lines]
+    assert marked == [len(line.partition("\t")[0].split()) == 4 for line in lines]
+    assert 0 < sum(marked) < 10

@@ -5,13 +5,15 @@ from collections import Counter
 from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm import ngram
+from jaxlm import PAD, ngram
 from jaxlm.ngram.drawing import running_sums
-from tests.models import ALPHABET, HELD_OUT, build
+from jaxlm.ngram.smoothers import SMOOTHERS
+from tests.models import ALPHABET, HELD_OUT, STREAM, altered, build
 
 pytestmark = pytest.mark.usefixtures("each_tuning")
 
@@ -44,7 +46,9 @@ def test_any_back_off_weights_will_do(length):
 
 
 def test_a_rare_word_after_a_common_one_keeps_its_share():
-    sums = running_sums(np.log(np.array([1, 1, 0.9, 1e-8, 1], np.float32)))
+    log_probs = np.log(np.array([1, 1, 0.9, 1e-8, 1], np.float32))
+    sums, overflows = running_sums(log_probs, np.int32([0, 1, 2, 4, 5]), False)
+    assert not overflows
     np.testing.assert_allclose(np.diff(sums) / 2**31, [1, 1, 0.9, 1e-8, 1], rtol=0.03)
 
 
@@ -61,3 +65,106 @@ def test_sampling_under_jit_leaves_no_tracer_in_the_model():
     model = replace(build("kneser-ney"))
     traced = jax.jit(lambda key: jaxlm.sample(model, key, 3))(KEY)
     np.testing.assert_array_equal(jaxlm.sample(model, KEY, 3), traced)
+
+
+@pytest.mark.parametrize("total", [1.4, 1.6, 2, 2.5, 4.1, 513, np.inf, np.nan])
+def test_a_context_whose_sum_wraps_is_noticed(total):
+    log_probs = np.log(np.append([0.9] * 3, [total / 1000] * 1000), dtype=np.float32)
+    _, overflows = running_sums(log_probs, np.int32([0, 1, 2, 3, 1003]), False)
+    assert overflows == (total != 1.4)
+
+
+@pytest.mark.parametrize("name", SMOOTHERS)
+def test_an_estimated_model_keeps_the_fast_sampler(name, monkeypatch):
+    monkeypatch.setattr("jaxlm.inference.sampling._finish", None)
+    assert build(name)._sampler() is not None
+    assert jaxlm.sample(build(name), KEY, DRAWS, max_length=4).min() == PAD
+
+
+def assert_pairs_follow(model, rows):
+    """Of the first two tokens, where each distribution is renormalised."""
+
+    def after(*context):
+        return jax.nn.softmax(jaxlm.next_log_probs(model, np.array(context, np.int32)))
+
+    size, rows = ALPHABET.size, np.asarray(rows)
+    seconds = [np.eye(size)[0], *map(after, range(1, size))]  # padding follows the boundary
+    expected = np.asarray(after())[:, None] * np.array(seconds)
+    found = np.bincount(rows[:, 0] * size + rows[:, 1].clip(0), minlength=size * size)
+    assert_frequencies(found, expected.ravel())
+    np.testing.assert_array_equal(rows[:, 1] == PAD, rows[:, 0] == ALPHABET.boundary)
+
+
+def bigram():
+    return ngram.estimate(ngram.count(STREAM, ALPHABET, 2), ngram.KneserNey())
+
+
+def faint_after_one_word():
+    """Sentences stall after their first token, and only those that begin with "the"."""
+    model = bigram()
+    start, stop = np.asarray(model._indexes[0].starts)[HELD_OUT[0] :][:2]
+    return replace(
+        model,
+        _log_probs=(model._log_probs[0], model._log_probs[1].at[start:stop].add(-40)),
+        _log_backoffs=(model._log_backoffs[0].at[HELD_OUT[0]].add(-40),),
+    )
+
+
+def nearly_all_rejected():
+    """The unigrams offer all the mass, and in tokens that the bigrams overrule."""
+    stream = np.array([[a, b, 0] for a in range(1, ALPHABET.size) for b in range(1, ALPHABET.size)])
+    model = ngram.estimate(ngram.count(stream.ravel(), ALPHABET, 2), ngram.KneserNey())
+    lowered = model._log_probs[0].at[0].set(-60), model._log_probs[1] - 30
+    return replace(model, _log_probs=lowered, _log_backoffs=(model._log_backoffs[0] * 0,))
+
+
+ODD = {
+    "halved": lambda: altered(bigram(), lambda x: x / 2),
+    "faint after one word": faint_after_one_word,
+    "nearly all rejected": nearly_all_rejected,
+    "vast back-off": lambda: replace(bigram(), _log_backoffs=(bigram()._log_backoffs[0] + 200,)),
+}
+
+
+@pytest.mark.parametrize("name", ODD)
+def test_weights_that_defeat_rejection_are_drawn_exactly(name):
+    model = ODD[name]()
+    assert_pairs_follow(model, jaxlm.sample(model, KEY, DRAWS, max_length=2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ODD)
+def test_such_weights_give_the_same_rows_however_they_are_drawn(name, mesh, tune):
+    def draw(model, count=50, **options):
+        return jaxlm.sample(model, KEY, count, prompt=HELD_OUT[-2:], max_length=6, **options)
+
+    rows = draw(model := ODD[name]())
+    np.testing.assert_array_equal(jax.jit(draw)(model), rows)
+    np.testing.assert_array_equal(jax.jit(lambda: draw(model))(), rows)
+    np.testing.assert_array_equal(draw(model, mesh=mesh), rows)
+    np.testing.assert_array_equal(draw(ngram.shard(model, mesh)), rows)
+    tune(working_set=8192)
+    np.testing.assert_array_equal(draw(model, 49), rows[:49])
+
+
+@pytest.mark.slow
+def test_a_sweep_over_the_weights():
+    def draw(scale):
+        return jaxlm.sample(altered(model, lambda x: x * scale), KEY, DRAWS, max_length=2)
+
+    model, scales = bigram(), np.float32([0.5, 1, 30])
+    for scale, rows in zip(scales, jax.vmap(draw)(scales), strict=True):
+        assert_pairs_follow(altered(model, lambda x, scale=scale: x * scale), rows)
+
+
+@pytest.mark.slow
+def test_weights_of_half_precision():
+    model = altered(bigram(), lambda x: x.astype(jnp.float16))
+    assert_pairs_follow(model, jaxlm.sample(model, KEY, DRAWS, max_length=2))
+
+
+def test_numpy_weights_that_change_in_place():
+    model = jax.tree.map(np.array, bigram())
+    jaxlm.sample(model, KEY, DRAWS, max_length=2)
+    model._log_probs[1][::2] -= 2
+    assert_pairs_follow(model, jaxlm.sample(model, KEY, DRAWS, max_length=2))

@@ -1,3 +1,4 @@
+import pickle
 import re
 import socket
 import subprocess
@@ -97,16 +98,22 @@ def test_a_file_is_the_same_and_is_sharded_only_if_it_must_be(
     models.save(path, sharded, TOKENIZER, {})
     models.save(other, whole(), TOKENIZER, {})
     assert path.read_bytes() == other.read_bytes()
-    plain = models.load(path, WORDS, None, mesh=mesh)[0]
+    plain = jaxlm.TextModel.load(path, mesh=mesh).model
     assert all(leaf.devices() == {devices.current()} for leaf in jax.tree.leaves(plain))
 
     monkeypatch.setattr("jaxlm.ngram.sharding._least_free", lambda mesh: 4000)
-    loaded = models.load(path, WORDS, None, mesh=mesh)[0]
+    loaded = jaxlm.TextModel.load(path, mesh=mesh).model
     assert is_split(loaded)
     assert_same(loaded, plain)
     monkeypatch.setattr("jaxlm.ngram.sharding._least_free", lambda mesh: 400)
     with pytest.raises(jaxlm.InputError, match=r"Out of memory: .* on 4 devices .* prune"):
         models.load(path, WORDS, None, mesh=mesh)
+
+
+def test_a_pickle_holds_the_whole_tables(sharded):
+    model, text_model = pickle.loads(pickle.dumps((sharded, jaxlm.TextModel(sharded, TOKENIZER))))
+    for copy in model, text_model.model:
+        np.testing.assert_array_equal(scores(copy), scores(whole()))
 
 
 def test_pruning_and_mixing_keep_the_shards(sharded, mesh):
