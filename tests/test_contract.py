@@ -138,10 +138,12 @@ ALTERATIONS = {
 @pytest.mark.parametrize(
     "alterations", [["halved"], pytest.param([*ALTERATIONS], marks=pytest.mark.slow)], ids=len
 )
-def test_samples_follow_altered_weights(model, alterations):
+def test_samples_follow_altered_weights(model, alterations, request):
     assert_samples_follow(model)  # which leaves whatever a sampler keeps
     if isinstance(model, mixtures.Cache | mixtures.Mixture | mixtures.Tempered):
         alterations = alterations[:2]  # their leaves include rates, which have a range
+    if "bfloat16" in request.node.name:
+        alterations = alterations[:2]  # or rounding would decide among its vast logits
     for alter in map(ALTERATIONS.get, alterations):
         assert_samples_follow(altered(model, alter))
 

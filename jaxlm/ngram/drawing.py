@@ -51,7 +51,8 @@ class BackoffSampler:
     indexes: tuple[Index, ...]
     log_backoffs: tuple[Float[Array, " _rows"], ...]
     sums: tuple[UInt32[Array, " _rows"], ...]
-    overflows: Bool[Array, ""]
+    # Whether the stored probabilities of every context add up to at most `_MOST`.
+    in_range: Bool[Array, ""]
     boundary: int = field(metadata={"static": True})
 
     def start(self, context: Ids) -> Int[Array, " contexts"]:
@@ -78,7 +79,7 @@ class BackoffSampler:
         found = [index.find(rows[n, None], token[None]) for n, index in enumerate(self.indexes)]
         after = jnp.concatenate([token[None], *found])
         stands = jnp.all((after == MISSING) | (jnp.arange(len(after)) <= order))
-        stands &= ~self.overflows & (least >= _LEAST) & jnp.isfinite(total)
+        stands &= self.in_range & (least >= _LEAST) & jnp.isfinite(total)
         return jnp.where(stands, token, PAD), jnp.where(stands, after[:-1], rows)
 
 
@@ -95,24 +96,24 @@ def sampler_of(model: Any) -> BackoffSampler | None:
     devices.require_memory(sum(sizes) + max(sizes), "sampling", remedy)
     starts = [np.array([0, model.alphabet.size], np.int32), *(x.starts for x in model._indexes)]
     sums: list[Any] = []
-    overflows: Any = np.False_
+    in_range: Any = np.True_
     for log_probs, offsets in zip(model._log_probs, starts, strict=True):
-        table, overflows = running_sums(log_probs, offsets, overflows)
+        table, in_range = running_sums(log_probs, offsets, in_range)
         sums.append(table)
     tables = model._indexes, model._log_backoffs, tuple(sums)
-    sampler: Any = BackoffSampler(*tables, overflows, model.alphabet.boundary)
+    sampler: Any = BackoffSampler(*tables, in_range, model.alphabet.boundary)
     if is_traced(sampler):
         return sampler
-    sampler = None if overflows else sampler
+    sampler = sampler if in_range else None
     if all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(model._log_probs)):
         _samplers[model] = sampler
     return sampler
 
 
 @jax.jit
-def running_sums(log_probs: Any, starts: Any, overflows: Any) -> tuple[Any, Bool[Array, ""]]:
-    """The probability before each row of one order, and after the last; and whether the rows of
-    some context exceed `_MOST`, here or in an order that already `overflows`.
+def running_sums(log_probs: Any, starts: Any, in_range: Any) -> tuple[Any, Bool[Array, ""]]:
+    """The probability before each row of one order, and after the last; and whether no context
+    has more than `_MOST`, given that the orders below are `in_range`.
 
     The sums wrap around, which leaves differences below 2 exact. Counting the wraps shows the rest.
     """
@@ -120,23 +121,23 @@ def running_sums(log_probs: Any, starts: Any, overflows: Any) -> tuple[Any, Bool
     if isinstance(log_probs, ShardedTable):
         runs = (log_probs.mapped(partial(_running_in_run, wraps)) for wraps in (False, True))
         tables = [replace(table, rows=len(log_probs) + 1) for table in runs]
-        return tables[0], _exceeds(block, tables[0], tables[1], starts, overflows)
+        return tables[0], _in_range(block, tables[0], tables[1], starts, in_range)
     sums = _running(_fixed_point(log_probs))
-    given = sums, _running(sums[1:] < sums[:-1]), starts, overflows
-    serial, parallel = partial(_exceeds, 1), partial(_exceeds, block)
+    given = sums, _running(sums[1:] < sums[:-1]), starts, in_range
+    serial, parallel = partial(_in_range, 1), partial(_in_range, block)
     return sums, tuning.select(lambda t: t.serial_sums, serial, parallel, *given)
 
 
-def _exceeds(block: int, sums: Any, wraps: Any, starts: Any, found: Any) -> Bool[Array, ""]:
-    """Whether `found` is set or a context has more than `_MOST`, checking `block` at a time."""
+def _in_range(block: int, sums: Any, wraps: Any, starts: Any, so_far: Any) -> Bool[Array, ""]:
+    """Whether `so_far` holds and no context has more than `_MOST`, checked `block` at a time."""
 
-    def check(n: Array, found: Array) -> Array:
+    def check(n: Array, so_far: Array) -> Array:
         bounds = take(starts, n * block + jnp.arange(block + 1, dtype=jnp.int32))
         low, high = take(sums, bounds), take(wraps, bounds)
         wrapped = high[1:] - high[:-1] != (low[1:] < low[:-1])
-        return found | jnp.any(wrapped | (low[1:] - low[:-1] > jnp.uint32(_MOST * _ONE)))
+        return so_far & ~jnp.any(wrapped | (low[1:] - low[:-1] > jnp.uint32(_MOST * _ONE)))
 
-    return lax.fori_loop(0, -(-(len(starts) - 1) // block), check, found)
+    return lax.fori_loop(0, -(-(len(starts) - 1) // block), check, so_far)
 
 
 def _fixed_point(log_probs: Array) -> Array:

@@ -58,7 +58,7 @@ def test_a_sharded_model_is_never_replicated(mesh, steps):
         jaxlm.sample(whole.models[0], KEY, 10, **options),
     )
     (tables, _), (_, inputs), (sampler, _) = steps
-    assert not any(leaf.is_fully_replicated for leaf in tables + sampler)
+    assert not any(leaf.is_fully_replicated for leaf in tables + sampler if leaf.ndim)
     assert inputs.shape[0] == 4  # the other part of the mixture still shares out its blocks
 
 

@@ -47,8 +47,8 @@ def test_any_back_off_weights_will_do(length):
 
 def test_a_rare_word_after_a_common_one_keeps_its_share():
     log_probs = np.log(np.array([1, 1, 0.9, 1e-8, 1], np.float32))
-    sums, overflows = running_sums(log_probs, np.int32([0, 1, 2, 4, 5]), False)
-    assert not overflows
+    sums, in_range = running_sums(log_probs, np.int32([0, 1, 2, 4, 5]), True)
+    assert in_range
     np.testing.assert_allclose(np.diff(sums) / 2**31, [1, 1, 0.9, 1e-8, 1], rtol=0.03)
 
 
@@ -70,8 +70,8 @@ def test_sampling_under_jit_leaves_no_tracer_in_the_model():
 @pytest.mark.parametrize("total", [1.4, 1.6, 2, 2.5, 4.1, 513, np.inf, np.nan])
 def test_a_context_whose_sum_wraps_is_noticed(total):
     log_probs = np.log(np.append([0.9] * 3, [total / 1000] * 1000), dtype=np.float32)
-    _, overflows = running_sums(log_probs, np.int32([0, 1, 2, 3, 1003]), False)
-    assert overflows == (total != 1.4)
+    _, in_range = running_sums(log_probs, np.int32([0, 1, 2, 3, 1003]), True)
+    assert in_range == (total == 1.4)
 
 
 @pytest.mark.parametrize("name", SMOOTHERS)
