@@ -152,14 +152,16 @@ def refuses(pool, function, *arguments):
         pool.apply_async(function, arguments).get(20)
 
 if __name__ == "__main__":
+    jax.clear_caches()  # or an operation before the check might pass by being compiled already
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        for code in CALLS:
+            print(code, flush=True)
+            refuses(pool, call, code)
     queries = "model.log_probs(HELD_OUT)", "model.next_log_probs(HELD_OUT)"
     for each in models:  # a compiled function runs no Python, but hangs too
         for code in queries:
             call(code, each)
     with multiprocessing.get_context("fork").Pool(1) as pool:
-        for code in CALLS:
-            print(code, flush=True)
-            refuses(pool, call, code)
         for each in models:  # these are pickled
             refuses(pool, jaxlm.TextModel(each, TOKENIZER).score, "a cat")
             refuses(pool, jaxlm.evaluate, each, HELD_OUT)

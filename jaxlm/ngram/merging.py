@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlm import devices, memory, tuning
+from jaxlm import devices, forks, memory, tuning
 from jaxlm.errors import InputError
 from jaxlm.model import is_traced
 from jaxlm.ngram import device_runs
@@ -27,6 +27,7 @@ from jaxlm.transfers import to_device, to_host, tree_to_device
 MODEL_BYTES = 48
 
 
+@forks.checked
 def merge(counts: Any, *others: Any) -> Counts:
     """The counts of all their corpora together. They must share an alphabet and an order."""
     for each in counts, *others:
