@@ -126,6 +126,7 @@ ODD = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ODD)
 def test_weights_that_defeat_rejection_are_drawn_exactly(name):
     model = ODD[name]()
@@ -160,6 +161,11 @@ def test_a_sweep_over_the_weights():
 @pytest.mark.slow
 def test_weights_of_half_precision():
     model = altered(bigram(), lambda x: x.astype(jnp.float16))
+    assert_pairs_follow(model, jaxlm.sample(model, KEY, DRAWS, max_length=2))
+
+
+def test_a_halved_bigram():
+    model = ODD["halved"]()
     assert_pairs_follow(model, jaxlm.sample(model, KEY, DRAWS, max_length=2))
 
 
