@@ -162,7 +162,7 @@ def _checked(labels: Iterable[Any]) -> list[Any]:
 
 
 def _is_classifier(text_model: TextModel) -> bool:
-    model, labels = text_model.model, text_model.notes.get("labels")
+    model, labels = text_model._held, text_model.notes.get("labels")
     return (
         isinstance(model, Mixture) and isinstance(labels, list) and len(labels) == len(model.models)
     )

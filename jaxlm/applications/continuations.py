@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxlm.applications.unknown_words import Learnt, score_with_unknown_words
 from jaxlm.errors import InputError
-from jaxlm.inference.sampling import sample
+from jaxlm.inference.sampling import sample_quietly
 from jaxlm.model import Model
 from jaxlm.text.reading import documents
 from jaxlm.text.streams import PAD, Alphabet
@@ -95,7 +95,7 @@ def sample_shares(model: Model, key: Array, count: int, question: Cut) -> list[f
     longest = max(len(ids) for wordings in question.answers for ids in wordings)
     length = 1 << (longest - 1).bit_length()  # so that few lengths are compiled
     prompt = as_ids(question.context, model.alphabet)
-    drawn = jax.device_get(sample(model, key, count, prompt=prompt, max_length=length))
+    drawn = jax.device_get(sample_quietly(model, key, count, prompt=prompt, max_length=length))
     return [
         sum(int((drawn[:, : len(ids)] == ids).all(axis=1).sum()) for ids in wordings) / count
         for wordings in question.answers

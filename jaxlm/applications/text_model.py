@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxlm.applications.scoring import lined_up, score_documents
+from jaxlm.applications.unknown_words import Learnt, learnt_unknown
 from jaxlm.errors import InputError, check_integer
 from jaxlm.inference.evaluation import Evaluation, evaluate
 from jaxlm.inference.sampling import is_truncated, sample_quietly, warn_if_truncated
@@ -67,6 +68,8 @@ class TextModel:
     model: _PlacedOnUse = _PlacedOnUse()
     tokenizer: Tokenizer  # type: ignore[misc]
     notes: Mapping[str, Any] = field(default_factory=dict)
+    # An ARPA file is scored as written, to agree with other programs.
+    _from_arpa: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if self._held.alphabet != self.tokenizer.alphabet:
@@ -101,7 +104,7 @@ class TextModel:
         """
         tokens = Tokens(unit, tokenizer, Normalizer(lowercase, normalize))
         model, tokenizer, notes = models.load(path, tokens, encoding, mesh=mesh)
-        return cls(Placement(model), tokenizer, notes)
+        return cls(Placement(model), tokenizer, notes or {}, _from_arpa=notes is None)
 
     def save(self, path: PathLike) -> None:
         """Write a model file, or ARPA if the name says so. An earlier file is replaced only once
@@ -120,9 +123,11 @@ class TextModel:
         """One score for each line, or each record. A blank one scores as the empty sentence.
 
         Without `bos` a line's first token has no context, and without `eos` its end is not scored.
+        An unknown word gets only its own part of a learnt `<unk>`, except from an ARPA file.
         """
         text, model = as_text(text), self.model if bos else self._without_start
-        scored = score_documents(model, self.tokenizer, documents(text), eos, mesh=mesh)
+        learnt = self._learnt_unknown
+        scored = score_documents(model, self.tokenizer, documents(text), eos, (), mesh, learnt)
         report_skipped(documents(text))
         warn_if_unknown(*scored.unknown, str(text))
         return lined_up(scored, documents(text))
@@ -154,6 +159,10 @@ class TextModel:
     def _held(self) -> Model:
         """The model wherever it is now, for what needs no device."""
         return vars(self)["model"].held
+
+    @cached_property
+    def _learnt_unknown(self) -> Learnt:
+        return not self._from_arpa and learnt_unknown(self.model)
 
     @cached_property
     def _without_start(self) -> Model:

@@ -30,19 +30,19 @@ Learnt = bool | tuple["Learnt", ...]
 _PROBES = 32
 
 
-def learnt_unknown(model: Model, mesh: Mesh | None = None) -> Learnt:
+def learnt_unknown(model: Model) -> Learnt:
     """Find out from the model alone, because neither models nor their files hold counts."""
     if model.alphabet.unknown is None:
         return False
     if isinstance(model, Mixture):
-        parts = tuple(learnt_unknown(part, mesh) for part in model.models)
+        parts = tuple(learnt_unknown(part) for part in model.models)
         return any(parts) and parts
     if _is_widened(model):
-        return learnt_unknown(model._model, mesh)
+        return learnt_unknown(model._model)
     if isinstance(model, BackoffModel):
         return bool(unseen.has_counted_unknown(model))
     # A cache learns from the text that it scores.
-    return isinstance(model, Cache) or _predicts_unknown(model, mesh)
+    return isinstance(model, Cache) or _predicts_unknown(model)
 
 
 def score_with_unknown_words(
@@ -97,14 +97,14 @@ def _least_of_distribution(model: Model, contexts: Array, _: Array) -> Array:
     return jnp.min(log_probs, axis=1, where=log_probs > -jnp.inf, initial=0)
 
 
-def _predicts_unknown(model: Model, mesh: Mesh | None) -> bool:
+def _predicts_unknown(model: Model) -> bool:
     """Whether `<unk>` is clearly likelier than the rarest tenth of tokens, over some contexts."""
     size, unknown = model.alphabet.size, model.alphabet.unknown
     stream = np.full((_PROBES, 3), PAD, np.int32)
     stream[:, 0] = [unknown, *np.linspace(0, size - 1, _PROBES - 1)]
     places = np.arange(1, stream.size, 3)
     width = distribution_width(model)
-    blocks = each_block(_distribution, width, model, stream.ravel(), places=places, mesh=mesh)
+    blocks = each_block(_distribution, width, model, stream.ravel(), places=places)
     total = sum(np.exp(rows).sum(axis=0) for _, rows in blocks)
     return bool(total[unknown] > 2 * np.quantile(np.delete(total, unknown), 0.1))
 

@@ -48,13 +48,15 @@ def demo(seed: options.Seed = 0, device: options.Device = "auto") -> None:
     rows = [f"{'model':<19}{'test perplexity':>15}{'scored tokens/s':>17}  sampled names"]
     with progress_bar() as show, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Using the discounts")  # as characters always do
+        warnings.filterwarnings("ignore", ".* were truncated")  # the table shows which
         for done, (name, trainer) in enumerate(trainers.items()):
             show(f"training the {name} model", done, len(trainers))
             model = trainer()
             paired = jaxlm.TextModel(model, tokenizer)
             perplexity = paired.evaluate(test).perplexity
             batched = _batched_rate(model, corpus)
-            samples = " ".join(paired.sample(5, seed=seed, max_length=16))
+            drawn = paired.sample(5, seed=seed, max_length=16)
+            samples = " ".join(each + "..." * each.truncated for each in drawn)
             rows.append(f"{name:<19}{perplexity:>15.2f}{batched:>17,.0f}  {samples}")
     looped = _per_token_rate(model, corpus[:_LOOP_TOKENS])
     print("\n".join(rows))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxlm import forks
 from jaxlm.errors import InputError
 from jaxlm.model import Ids, Model, last_tokens, scoring_width
 from jaxlm.ngram.counting import count
@@ -37,11 +38,13 @@ class ClassModel:
     def scoring_width(self) -> int:
         return scoring_width(self._model)
 
+    @forks.checked
     def log_probs(self, stream: Ids) -> Float[Array, " tokens"]:
         """The log-probability of each token of a stream, and 0 for padding."""
         classes, shares = _look_up(self.classes, self._log_shares, jnp.asarray(stream))
         return self._model.log_probs(classes) + shares
 
+    @forks.checked
     def next_log_probs(self, context: Ids) -> Float[Array, " vocabulary"]:
         """The distribution of the token after `context`."""
         recent = last_tokens(context, self.context_size)

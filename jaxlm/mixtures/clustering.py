@@ -14,7 +14,7 @@ import numpy as np
 from jax.scipy.special import xlogy
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxlm import devices, tuning
+from jaxlm import devices, forks, tuning
 from jaxlm.errors import check_integer
 from jaxlm.limits import check_tokens
 from jaxlm.ngram.counting import count
@@ -31,6 +31,7 @@ class _Bigrams(NamedTuple):
     counts: Int[Array, " rows"]
 
 
+@forks.checked
 def induce_classes(
     key: PRNGKeyArray, stream: Any, alphabet: Alphabet, size: int, *, steps: int = 30
 ) -> Int[Array, " vocabulary"]:

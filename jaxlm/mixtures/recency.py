@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxlm import forks
 from jaxlm.errors import check_integer, check_interval
 from jaxlm.mixtures.lags import ages, lagged
 from jaxlm.mixtures.token_sums import sums_by_token
@@ -54,6 +55,7 @@ class Cache:
     def scoring_width(self) -> int:
         return 64
 
+    @forks.checked
     @jax.jit
     def log_probs(self, stream: Ids) -> Float[Array, " tokens"]:
         """The log-probability of each token of a stream, and 0 for padding."""
@@ -77,6 +79,7 @@ class Cache:
         sums, _ = jax.lax.scan(add, empty, steps, unroll=8)
         return jnp.where(stream == PAD, 0, self._interpolate(sums))
 
+    @forks.checked
     @jax.jit
     def next_log_probs(self, context: Ids) -> Float[Array, " vocabulary"]:
         """The distribution of the token after `context`."""
@@ -102,6 +105,7 @@ class Cache:
         return safe_log((1 - self.bigram_weight) * unigram + self.bigram_weight * bigram)
 
 
+@forks.checked
 def cache(
     alphabet: Alphabet,
     size: int,

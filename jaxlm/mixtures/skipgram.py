@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxlm import devices
+from jaxlm import devices, forks
 from jaxlm.errors import InputError, check_integer
 from jaxlm.limits import MAX_ORDER, check_tokens
 from jaxlm.mixtures.lags import ages, lagged
@@ -43,12 +43,14 @@ class SkipGram:
     def scoring_width(self) -> int:
         return self._grams.order * self._grams.scoring_width
 
+    @forks.checked
     @jax.jit
     def log_probs(self, stream: Ids) -> Float[Array, " tokens"]:
         """The log-probability of each token of a stream, and 0 for padding."""
         grams = _written_out(stream, self.distances, self.alphabet)
         return self._grams.log_probs(grams.ravel()).reshape(grams.shape)[:, -1]
 
+    @forks.checked
     @jax.jit
     def next_log_probs(self, context: Ids) -> Float[Array, " vocabulary"]:
         """The distribution of the token after `context`."""

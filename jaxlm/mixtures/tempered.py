@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxlm import forks
 from jaxlm.errors import InputError, check_interval
 from jaxlm.inference.windows import distribution_width, map_positions
 from jaxlm.model import Ids, Model, check_model, is_traced
@@ -27,6 +28,7 @@ class Tempered:
     temperature: Float[Array, ""]
 
     def __init__(self, model: Model, temperature: jax.typing.ArrayLike) -> None:
+        forks.check()
         check_model(model)
         if np.ndim(temperature):
             raise InputError("The temperature is not one number; sweep several with jax.vmap.")
@@ -47,11 +49,13 @@ class Tempered:
     def scoring_width(self) -> int:
         return distribution_width(self.model)
 
+    @forks.checked
     @jax.jit
     def log_probs(self, stream: Ids) -> Float[Array, " tokens"]:
         """The log-probability of each token of a stream, and 0 for padding."""
         return map_positions(_log_probs, self, stream)
 
+    @forks.checked
     @jax.jit
     def next_log_probs(self, context: Ids) -> Float[Array, " vocabulary"]:
         """The distribution of the token after `context`."""

@@ -5,11 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxlm import forks
 from jaxlm.errors import InputError, check_integer
 from jaxlm.model import Model, is_traced
 from jaxlm.neural.feedforward import FeedForward
 
 
+@forks.checked
 def neighbours(
     model: Model, token: jax.typing.ArrayLike, *, top: int = 10
 ) -> tuple[Int[Array, " top"], Float[Array, " top"]]:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from jaxlm import forks
 from jaxlm.model import Ids, last_tokens
 from jaxlm.neural import blocked
 from jaxlm.neural.windows import Examples, examples, forget_earlier
@@ -15,12 +16,14 @@ from jaxlm.text.streams import PAD
 class Softmax:
     """The two queries of a model that has `logits`, a `context_size` and an `alphabet`."""
 
+    @forks.checked
     @jax.jit
     def log_probs(self: Any, stream: Ids) -> Float[Array, " tokens"]:
         """The log-probability of each token of a stream, and 0 for padding."""
         contexts, targets = examples(self, stream)
         return target_log_probs(self.logits(contexts), targets)
 
+    @forks.checked
     @jax.jit
     def next_log_probs(self: Any, context: Ids) -> Float[Array, " vocabulary"]:
         """The distribution of the token after `context`."""

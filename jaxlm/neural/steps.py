@@ -10,7 +10,7 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxlm import tuning
+from jaxlm import forks, tuning
 from jaxlm.model import Ids, Model
 from jaxlm.neural import replicas
 from jaxlm.neural.blocked import scoring_batch
@@ -29,6 +29,7 @@ class Trainable(Model, Protocol):
 M = TypeVar("M", bound=Trainable)
 
 
+@forks.checked
 def loss(model: Trainable, batch: Examples, key: PRNGKeyArray | None = None) -> Float[Array, ""]:
     """The mean cross-entropy of the real targets, in nats. A key turns dropout on."""
     total = total_log_prob(model, batch, key)
@@ -42,6 +43,7 @@ def cross_entropy(
     return -log_probs.sum() / jnp.maximum(jnp.count_nonzero(targets != PAD), 1)
 
 
+@forks.checked
 def step(
     model: M,
     state: Any,

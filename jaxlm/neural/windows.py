@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from jaxlm import forks
 from jaxlm.model import Ids, Model
 from jaxlm.text.streams import PAD
 
@@ -17,6 +18,7 @@ class Examples(NamedTuple):
     targets: Int[Array, "*examples"]
 
 
+@forks.checked
 def examples(model: Model, ids: Int[jax.typing.ArrayLike, "*rows tokens"]) -> Examples:
     """One example for each token of a stream, or of a padded batch of sentences."""
 

@@ -36,8 +36,11 @@ _BINARIES = {
 
 def load(
     path: PathLike, tokens: Tokens, encoding: str | None, *, mesh: Mesh | None = None
-) -> tuple[Model, Tokenizer, dict[str, Any]]:
-    """The model is on the host, unless its n-grams outgrow one device of a given mesh."""
+) -> tuple[Model, Tokenizer, dict[str, Any] | None]:
+    """Return a model, its tokenizer, and its notes, which are `None` for an ARPA file.
+
+    The model is on the host, unless its n-grams outgrow one device of a given mesh.
+    """
     check_encoding(encoding)
     mesh = meshes.flat(mesh)
     if os.path.isdir(path) or path == "-":
@@ -45,7 +48,7 @@ def load(
     with open_source(os.fspath(path)) as source:
         if not is_model_file(source.head):
             _check_arpa(source.name, source.head, encoding)
-            return (*_read_arpa(source, tokens, encoding, mesh), {})
+            return (*_read_arpa(source, tokens, encoding, mesh), None)
         if source.path is None:
             raise InputError(
                 f"{path} is compressed or a pipe; give the model file as it was saved."

@@ -159,7 +159,7 @@ def test_sampling_renormalises(load, changes, tmp_path):
     drawn = jaxlm.sample(model, jax.random.key(0), 4000, max_length=1)[:, 0]
     expected = jax.nn.softmax(jaxlm.next_log_probs(model))
     np.testing.assert_allclose(np.bincount(drawn, minlength=4) / 4000, expected, atol=0.03)
-    assert (model._sampler() is None) == bool(changes)
+    assert (model._sampler() is None) == (("a",) in changes)  # only those sums overflow
 
 
 def test_the_host_indexes_as_the_device_does():
