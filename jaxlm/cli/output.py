@@ -7,8 +7,16 @@ import contextlib
 import json
 import math
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rich.progress import Task
+
+# The time between progress lines when standard error is not a terminal.
+LOG_SECONDS = 30.0
 
 
 def note(message: str) -> None:
@@ -50,18 +58,44 @@ def print_record(record: Mapping[str, Any], as_json: bool) -> None:
 
 @contextlib.contextmanager
 def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
-    """Give `show(task, done, total)`. The bar is drawn only on a terminal, and then erased."""
+    """Give `show(task, done, total)`, which reports how far the work has come.
+
+    On a terminal it draws a bar, which is erased at the end. Anywhere else, such as in a log file,
+    the latest report is printed as a line at regular intervals.
+    """
     from rich.console import Console
     from rich.progress import Progress
 
-    console = Console(stderr=True)
-    hidden = not (console.is_terminal and _speaks())
-    bar = Progress(console=console, transient=True, redirect_stdout=False, disable=hidden)
-    with contextlib.nullcontext() if hidden else bar:  # stopping a disabled bar may print a line
-        task = bar.add_task("", total=None)
+    console, speaks = Console(stderr=True), _speaks()
+    bar = Progress(console=console, transient=True, redirect_stdout=False)
+    task = bar.add_task("working", total=None)
+    with contextlib.ExitStack() as stack:
+        if speaks:
+            stack.enter_context(bar if console.is_terminal else _logged(bar.tasks[0]))
         yield lambda name, done, total: bar.update(
             task, description=name, completed=done, total=total
         )
+
+
+@contextlib.contextmanager
+def _logged(task: "Task") -> Iterator[None]:
+    """Print from a thread, because one stage of the work may run for minutes without a report."""
+    finished = threading.Event()
+
+    def log() -> None:
+        while not finished.wait(LOG_SECONDS):
+            share = f", {task.percentage:.0f}% done" if task.completed else ""
+            elapsed = timedelta(seconds=round(task.elapsed or 0))
+            with contextlib.suppress(OSError):  # a log that cannot be written stops no work
+                sys.stderr.write(f"progress: {task.description}{share} after {elapsed}\n")
+
+    thread = threading.Thread(target=log, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        thread.join()
 
 
 def _speaks() -> bool:
