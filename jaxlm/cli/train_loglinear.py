@@ -1,34 +1,12 @@
 """`jaxlm train loglinear`."""
 
-from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
+
+from typer import Option
 
 import jaxlm
 from jaxlm.cli import options
-from jaxlm.cli.training import (
-    BatchSize,
-    Context,
-    Epochs,
-    Optimizer,
-    Training,
-    Valid,
-    by_optimizer,
-    train_and_save,
-)
-
-
-@dataclass(frozen=True)
-class RowTraining(Training):
-    """Other defaults. A step costs only its own rows, so small batches are no slower."""
-
-    RATES: ClassVar = {"adam": 0.01, "sgd": 10.0}
-    DECAYS: ClassVar = {"adam": 0.0, "sgd": 0.0}
-
-    optimizer: Optimizer = "sgd"
-    epochs: Epochs = 2
-    batch_size: BatchSize = 16
-    learning_rate: Annotated[float | None, by_optimizer("The peak rate.", RATES)] = None
-    weight_decay: Annotated[float | None, by_optimizer("Of the rows in a step.", DECAYS)] = None
+from jaxlm.cli.training import Training, Valid, train_and_save
 
 
 def train_loglinear(
@@ -39,15 +17,15 @@ def train_loglinear(
     tokens: options.Tokens,
     vocabulary: options.Vocabulary,
     reading: options.Reading,
-    context: Context = 3,
-    training: RowTraining,
+    context: Annotated[int, Option(metavar="N", help="Tokens of context.")] = 3,
+    training: Training,
     device: options.Device = "auto",
     cluster: options.Cluster,
     as_json: options.Json = False,
 ) -> None:
     """Train a log-linear model: a row of weights for each token at each place of the context."""
 
-    def make(_: Any, alphabet: "jaxlm.Alphabet") -> Any:
+    def make(_key: Any, alphabet: "jaxlm.Alphabet", *_: Any) -> Any:
         from jaxlm.neural import log_linear
 
         return log_linear(alphabet, context=context)

@@ -6,7 +6,7 @@ from typer import Option
 
 import jaxlm
 from jaxlm.cli import options
-from jaxlm.cli.training import Context, Training, Valid, train_and_save
+from jaxlm.cli.training import Training, Valid, chosen, train_and_save
 
 
 def train_mlp(
@@ -17,20 +17,26 @@ def train_mlp(
     tokens: options.Tokens,
     vocabulary: options.Vocabulary,
     reading: options.Reading,
-    context: Context = 8,
-    embedding: Annotated[int, Option(metavar="N", help="The size of an embedding.")] = 32,
+    context: Annotated[int | None, chosen("Tokens of context.")] = None,
+    embedding: Annotated[int | None, chosen("The size of an embedding.")] = None,
     hidden: Annotated[
-        list[int], Option(metavar="N", help="A hidden layer's width. Repeat it for more layers.")
-    ] = [256],  # noqa: B006
+        list[int] | None, chosen("A hidden layer's width. Repeat it for more layers.")
+    ] = None,
     activation: Annotated[str, Option(metavar="relu|tanh", help="Of the hidden layers.")] = "relu",
-    tied: Annotated[bool, Option("--tied", help="Reuse the embeddings for the output.")] = False,
-    dropout: Annotated[float, Option(metavar="X", help="On embeddings and hidden layers.")] = 0.1,
+    tied: Annotated[
+        bool | None,
+        Option(
+            "--tied/--untied",
+            help="Reuse the embeddings for the output.  [default: to suit the corpus]",
+        ),
+    ] = None,
+    dropout: Annotated[float | None, chosen("On embeddings and hidden layers.", "X")] = None,
     initializer: Annotated[str, Option(metavar="lecun|xavier", help="Of the weights.")] = "lecun",
     dtype: Annotated[
         str, Option(metavar="float32|bfloat16", help="Of the layers' arithmetic.")
     ] = "float32",
     negatives: Annotated[
-        int | None, Option(metavar="N", help="Train on a softmax over N sampled tokens.")
+        int | None, chosen("Train on a softmax over N sampled tokens, or over all with 0.")
     ] = None,
     training: Training,
     device: options.Device = "auto",
@@ -38,22 +44,23 @@ def train_mlp(
     as_json: options.Json = False,
 ) -> None:
     """Train a feed-forward network."""
+    flags: dict[str, Any] = {
+        "context": context,
+        "embedding": embedding,
+        "hidden": hidden or None,
+        "activation": activation,
+        "tied": tied,
+        "dropout": dropout,
+        "initializer": initializer,
+        "dtype": dtype,
+    }
+    given = {name: value for name, value in flags.items() if value is not None}
 
-    def make(key: Any, alphabet: "jaxlm.Alphabet") -> Any:
-        from jaxlm.neural import feed_forward
+    def make(key: Any, alphabet: "jaxlm.Alphabet", length: int, checkpoint: str | None) -> Any:
+        from jaxlm.neural import default_network, feed_forward
 
-        return feed_forward(
-            key,
-            alphabet,
-            context=context,
-            embedding=embedding,
-            hidden=hidden,
-            activation=activation,
-            tied=tied,
-            dropout=dropout,
-            initializer=initializer,
-            dtype=dtype,
-        )
+        settings = default_network(alphabet, length, checkpoint=checkpoint) | given
+        return feed_forward(key, alphabet, **settings)
 
     groups = tokens, vocabulary, reading, training, device, cluster
     train_and_save(make, corpus, out, valid, *groups, as_json, negatives=negatives)

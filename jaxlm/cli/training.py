@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -15,40 +15,44 @@ from jaxlm.cli import models, options
 from jaxlm.cli.corpus import input_paths, read_training_data
 from jaxlm.cli.output import note, print_record, progress_bar
 from jaxlm.cli.runtime import start_cluster
-from jaxlm.errors import InputError, check_choice, check_integer
+from jaxlm.errors import InputError, check_integer
 from jaxlm.limits import MAX_SEED
 from jaxlm.storage.atomic import check_writable
 
+
+def chosen(meaning: str, metavar: str = "N") -> Any:
+    """An option whose default the library chooses, once the corpus has been read."""
+    return Option(metavar=metavar, help=f"{meaning}  [default: to suit the corpus]")
+
+
 Valid = Annotated[
-    str | None, Option(metavar="FILE", help="Held-out text that picks the best epoch.")
+    str | None,
+    Option(metavar="FILE", help="Text that picks the best epoch, in place of --holdout."),
 ]
-Context = Annotated[int, Option(metavar="N", help="Tokens of context.")]
-Optimizer = Annotated[str, Option(metavar="adam|sgd", help="What makes a step of a gradient.")]
-Epochs = Annotated[int, Option(metavar="N", help="Passes over the corpus.")]
-BatchSize = Annotated[int, Option(metavar="N", help="Tokens a step.")]
-
-
-def by_optimizer(meaning: str, defaults: dict[str, float]) -> Any:
-    shown = ", ".join(f"{value:g} for {name}" for name, value in defaults.items())
-    return Option(metavar="X", help=f"{meaning}  [default: {shown}]")
 
 
 @dataclass(frozen=True)
 class Training:
-    """The options of a run, with the defaults of a feed-forward model."""
+    """The options of a run. One that is `None` is left to `neural.default_recipe`."""
 
-    RATES: ClassVar = {"adam": 0.01, "sgd": 0.5}
-    DECAYS: ClassVar = {"adam": 0.1, "sgd": 0.0}
-
-    optimizer: Optimizer = "adam"
-    epochs: Epochs = 10
-    batch_size: BatchSize = 512
-    learning_rate: Annotated[float | None, by_optimizer("The peak rate.", RATES)] = None
-    warmup: Annotated[float, Option(metavar="X", help="The share of steps before the peak.")] = 0.05
-    weight_decay: Annotated[float | None, by_optimizer("Decoupled, on matrices.", DECAYS)] = None
+    optimizer: Annotated[
+        str | None,
+        Option(metavar="adam|sgd", help="The optimizer.  [default: adam; sgd for loglinear]"),
+    ] = None
+    epochs: Annotated[int | None, chosen("Passes over the corpus.")] = None
+    batch_size: Annotated[int | None, chosen("Tokens in each step.")] = None
+    learning_rate: Annotated[float | None, chosen("The peak learning rate.", "X")] = None
+    warmup: Annotated[
+        float | None,
+        Option(metavar="X", help="The share of steps before the peak.  [default: 0.05]"),
+    ] = None
+    weight_decay: Annotated[float | None, chosen("Decoupled decay of the matrices.", "X")] = None
     clip_norm: Annotated[float | None, Option(metavar="X", help="The largest gradient.")] = None
+    holdout: Annotated[
+        float | None, chosen("Without --valid, the share of the corpus to validate on.", "X")
+    ] = None
     patience: Annotated[
-        int, Option(metavar="N", help="Stop after N epochs that do not improve on --valid.")
+        int, Option(metavar="N", help="Stop after N epochs without a better validation loss.")
     ] = 3
     seed: options.Seed = 0
     plot: Annotated[str | None, Option(metavar="PNG", help="Draw the loss history.")] = None
@@ -61,17 +65,12 @@ class Training:
 
     def settings(self) -> dict[str, Any]:
         """The arguments of a `Recipe`."""
-        check_choice("--optimizer", self.optimizer, self.RATES)
         others = "seed", "plot", "checkpoint", "checkpoint_every"
-        settings = {name: x for name, x in vars(self).items() if name not in others}
-        for name, defaults in ("learning_rate", self.RATES), ("weight_decay", self.DECAYS):
-            if settings[name] is None:
-                settings[name] = defaults[self.optimizer]
-        return settings
+        return {name: x for name, x in vars(self).items() if name not in others}
 
 
 def train_and_save(
-    make: Callable[[Any, "jaxlm.Alphabet"], Any],
+    make: Callable[[Any, "jaxlm.Alphabet", int, str | None], Any],
     corpus: list[str],
     out: str,
     valid: str | None,
@@ -84,7 +83,7 @@ def train_and_save(
     as_json: bool,
     **more_settings: Any,
 ) -> None:
-    """Train the model that `make(key, alphabet)` gives."""
+    """Train the model that `make(key, alphabet, tokens, checkpoint)` gives."""
     check_integer("--seed", training.seed, 0, MAX_SEED)
     settings = training.settings() | more_settings
     inputs = input_paths(corpus, valid, vocabulary.vocab)
@@ -95,13 +94,18 @@ def train_and_save(
     from jaxlm.neural.recipe import checked
     from jaxlm.neural.training import check_saving
     from jaxlm.neural.updates import plan
+    from jaxlm.storage import kinds
 
     plot = training.plot if hosts.is_first() else None
     models.check_output(out, inputs, arpa=False)
     if plot is not None:
         check_writable(plot, [*inputs, out])
-    recipe = neural.Recipe(**settings)
-    checked(recipe)
+    init_key, train_key = jax.random.split(jax.random.key(training.seed))
+    complete = partial(
+        neural.default_recipe, recipe=neural.Recipe(**settings), has_valid=valid is not None
+    )
+    # Check every flag before the corpus is read, on the shapes of a model of two tokens.
+    complete(jax.eval_shape(partial(make, init_key, jaxlm.Alphabet(2), 1, None)), 1)
     check_saving(training.checkpoint, training.checkpoint_every)
     folder = training.checkpoint if hosts.is_first() else None
     if folder is not None:
@@ -109,18 +113,23 @@ def train_and_save(
     with _resumable(folder), progress_bar() as show:
         show("reading", 0, 1)
         data = read_training_data(corpus, valid, reading, tokens, vocabulary, beside=out)
-        init_key, train_key = jax.random.split(jax.random.key(training.seed))
-        start = partial(make, init_key, data.tokenizer.alphabet)
-        plan(jax.eval_shape(start), len(data.stream), recipe, made=False, mesh=mesh)
+        alphabet, length = data.tokenizer.alphabet, len(data.stream)
+        start = partial(make, init_key, alphabet, length, training.checkpoint)
+        recipe = complete(outline := jax.eval_shape(start), length, checkpoint=training.checkpoint)
+        plan(outline, length, checked(recipe), made=False, mesh=mesh)
+        if recipe.holdout:
+            note(f"Holding out about {100 * recipe.holdout:.2g}% of the corpus for validation.")
         show("compiling", 0, 1)
         run = neural.train(
             start(), data.stream, train_key, recipe, data.valid,
-            report=_reporter(show, training.epochs), mesh=mesh,
+            report=_reporter(show, recipe.epochs), mesh=mesh,
             checkpoint=training.checkpoint, checkpoint_every=training.checkpoint_every,
         )  # fmt: skip
-    notes = {"training_tokens": data.tokens, **settings, "seed": training.seed}
+    notes = kinds.summarize(run.model) | {"training_tokens": data.tokens}
+    del notes["kind"], notes["parameters"]  # what remains of the summary is the model's settings
+    notes |= {name: getattr(recipe, name) for name in settings} | {"seed": training.seed}
     notes |= {"epochs_run": int(run.epochs), "best_epoch": int(run.best_epoch)}
-    if data.valid is not None:
+    if data.valid is not None or recipe.holdout:
         notes["valid_perplexity"] = _exp(float(run.valid_loss[run.best_epoch - 1]))
     text_model = jaxlm.TextModel(run.model, data.tokenizer, notes)
     with _resumable(folder):

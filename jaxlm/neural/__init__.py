@@ -1,5 +1,6 @@
 """Neural models: make one with `feed_forward` or `log_linear`, then `train` it."""
 
+from jaxlm.neural.defaults import default_network, default_recipe
 from jaxlm.neural.embeddings import neighbours
 from jaxlm.neural.epochs import Run, train_pure
 from jaxlm.neural.feedforward import FeedForward, feed_forward
@@ -16,6 +17,8 @@ __all__ = [
     "Progress",
     "Recipe",
     "Run",
+    "default_network",
+    "default_recipe",
     "examples",
     "feed_forward",
     "log_linear",

@@ -84,6 +84,25 @@ def read(folder: str) -> tuple[dict[str, Any], Arrays] | None:
     """The settings and arrays of the last checkpoint, if there is one."""
     if (step := last_step(folder)) is None:
         return None
+    with _opened(folder, step) as (path, record):
+        for name, digest in record["files"].items():
+            if not (path / name).is_file() or _digest(path / name) != digest:
+                raise ValueError(f"{name} is missing or changed")
+        with _orbax() as checkpointer:
+            return record["settings"], checkpointer.restore(path.absolute() / "arrays")
+
+
+def read_settings(folder: str) -> dict[str, Any]:
+    """The settings of the last checkpoint, which are empty if there is none."""
+    if (step := last_step(folder)) is None:
+        return {}
+    with _opened(folder, step) as (_, record):
+        return dict(record["settings"])
+
+
+@contextlib.contextmanager
+def _opened(folder: str, step: int) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """Give a checkpoint's path and its checked `run.json`. A failure in the block means damage."""
     path = Path(folder, f"jaxlm-step-{step}")
     try:
         record = json.loads((path / "run.json").read_bytes())
@@ -96,11 +115,7 @@ def read(folder: str) -> tuple[dict[str, Any], Arrays] | None:
             raise ValueError("run.json names no known format")
         if record["checksum"] != _checksum(record):
             raise ValueError("run.json has the wrong checksum")
-        for name, digest in record["files"].items():
-            if not (path / name).is_file() or _digest(path / name) != digest:
-                raise ValueError(f"{name} is missing or changed")
-        with _orbax() as checkpointer:
-            arrays = checkpointer.restore(path.absolute() / "arrays")
+        yield path, record
     except (InputError, MemoryError, ImportError):
         raise
     except Exception as error:  # orbax raises many kinds, `Exception` itself among them
@@ -108,7 +123,6 @@ def read(folder: str) -> tuple[dict[str, Any], Arrays] | None:
             f"The checkpoint {path} is damaged or unreadable ({_cause(error)}). Restore it from a "
             f"copy, or remove {folder} to start again."
         ) from None
-    return record["settings"], arrays
 
 
 @contextlib.contextmanager

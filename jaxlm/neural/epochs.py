@@ -1,7 +1,8 @@
 """Epochs, validation and early stopping, as pure functions."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Generic
+from functools import partial
+from typing import Any, Generic, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,11 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxlm.model import Ids
-from jaxlm.neural import replicas
-from jaxlm.neural.recipe import Recipe, checked, make_optimizer
+from jaxlm.neural import holdout, replicas
+from jaxlm.neural.defaults import default_recipe
+from jaxlm.neural.feedforward import FeedForward
+from jaxlm.neural.loglinear import LogLinear
+from jaxlm.neural.recipe import Recipe, checked, make_optimizer, warn_if_patience_is_unused
 from jaxlm.neural.rounds import Rounds, deal, shuffle
 from jaxlm.neural.steps import M, scan_steps, stream_loss
 from jaxlm.neural.updates import choose_step
@@ -42,7 +46,8 @@ def train_pure(
 
     It cannot raise: ids go unchecked, and a divergence ends the run and sets `diverged_at`.
     """
-    recipe = checked(recipe or Recipe())
+    recipe = checked(default_recipe(model, np.size(stream), recipe, has_valid=valid is not None))
+    warn_if_patience_is_unused(recipe, valid is not None or bool(recipe.holdout))
     rounds = Rounds.of(np.size(stream), recipe.batch_size)
     return _train(model, stream, key, recipe, valid, rounds)
 
@@ -51,6 +56,10 @@ def train_pure(
 def _train(
     model: M, stream: Array, key: Array, recipe: Recipe, valid: Array | None, rounds: Rounds
 ) -> Run[M]:
+    if recipe.holdout:
+        stream, places = stream.astype(jnp.int32), holdout.passages(len(stream), recipe.holdout)
+        rest, valid = holdout.split(stream[places], model.alphabet.boundary)
+        stream = stream.at[places].set(rest)
     counts = jnp.zeros(model.alphabet.size, jnp.int32)
     counts = counts.at[stream].add(1, wrap_negative_indices=False).astype(jnp.float32)
 
@@ -68,22 +77,35 @@ def _train(
         (model, state), losses = jax.lax.scan(one_round, (model, state), jnp.arange(rounds.count))
         return record(run, model, losses.ravel(), valid, recipe), state, model
 
-    first = start(model, recipe, rounds, rounds.steps_per_epoch)
+    first = start(model, counts, recipe, rounds, rounds.steps_per_epoch)
     return jax.lax.while_loop(lambda carry: continues(carry[0], recipe), epoch, first)[0]
 
 
 @jax.jit(static_argnames=("width", "mesh"))
 def start(
-    model: M, recipe: Recipe, rounds: Rounds, width: int, mesh: Mesh | None = None
+    model: M,
+    counts: Array | None,
+    recipe: Recipe,
+    rounds: Rounds,
+    width: int,
+    mesh: Mesh | None = None,
 ) -> tuple[Run[M], Any, M]:
     """An empty run, the optimiser's state and the model: copies, for later calls to write over.
 
-    The run has room for `width` losses an epoch.
+    The run has room for `width` losses an epoch. `unigram_start` needs the `counts` of the ids.
     """
+    if recipe.unigram_start and isinstance(model, FeedForward | LogLinear):
+        model = cast(M, model.with_bias(partial(_unigram_bias, counts)))
     history, zero = jnp.full((recipe.epochs, width), jnp.nan, jnp.float32), jnp.int32(0)
     run = Run(model, history, history[:, 0], zero, zero, zero)
     state = make_optimizer(recipe, recipe.epochs * rounds.steps_per_epoch).init(model)
     return replicas.whole(jax.tree.map(jnp.copy, (run, state, model)), mesh)
+
+
+def _unigram_bias(counts: Any, bias: Array) -> Array:
+    """Replace an untrained bias, which descent would take many steps to move this far."""
+    logits = jnp.log(jnp.maximum(counts, 0.5))
+    return jnp.where(bias.any(), bias, logits - logits.mean()).astype(bias.dtype)
 
 
 @jax.jit(static_argnames=("size", "mesh"), donate_argnums=(0, 1))

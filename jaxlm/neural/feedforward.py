@@ -1,7 +1,7 @@
 """The feed-forward model of Bengio et al. (2003), "A neural probabilistic language model"."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import flax.linen as nn
@@ -105,6 +105,13 @@ class FeedForward(Softmax):
         logits: Any = self._network.apply({"params": self.params}, contexts, bool(rngs), rngs=rngs)
         return logits
 
+    def with_bias(self, function: Callable[[Array], Array]) -> "FeedForward":
+        """Return the same model with `function` applied to the bias of its logits."""
+        if self._network.tied:
+            return replace(self, params=self.params | {"bias": function(self.params["bias"])})
+        output = self.params["output"] | {"bias": function(self.params["output"]["bias"])}
+        return replace(self, params=self.params | {"output": output})
+
     def _factors(self, contexts: Int[Array, "*n size"], key: PRNGKeyArray) -> Any:
         """`x`, `weights` and `bias`, where the logits under dropout are `x @ weights.T + bias`."""
         variables, rngs = {"params": self.params}, {"dropout": key}
@@ -142,7 +149,8 @@ def feed_forward(
 
     `hidden` is the width of one layer, or of each. `tied` reuses the embeddings as output weights,
     through a projection. Dropout acts on the embeddings and on every hidden layer. `dtype` is
-    that of the layers' arithmetic; parameters and the softmax stay in float32.
+    that of the layers' arithmetic; parameters and the softmax stay in float32. `default_network`
+    gives the settings that suit a particular corpus.
     """
     layers = tuple(hidden) if isinstance(hidden, Sequence) else (hidden,)
     check_integer("The context", context, 1, MAX_CONTEXT)

@@ -11,11 +11,11 @@ import xxhash
 
 from jaxlm.neural import replicas
 from jaxlm.neural.feedforward import FeedForward
-from jaxlm.neural.recipe import Recipe
+from jaxlm.neural.recipe import OPTIMIZER_SETTINGS, Recipe
 from jaxlm.text import streams
 
 _START = "starting parameters"
-_NETWORK = "embedding", "hidden", "activation", "tied", "dropout", "initializer", "dtype"
+NETWORK = "embedding", "hidden", "activation", "tied", "dropout", "initializer", "dtype"
 
 
 def describe(model: Any, stream: Any, key: Any, recipe: Recipe, valid: Any) -> dict[str, Any]:
@@ -32,11 +32,13 @@ def describe(model: Any, stream: Any, key: Any, recipe: Recipe, valid: Any) -> d
         _START: [_sketch(leaf) for leaf in jax.tree.leaves(model)],
     }
     if isinstance(model, FeedForward):
-        settings |= {name: getattr(model._network, name) for name in _NETWORK}
+        settings |= {name: getattr(model._network, name) for name in NETWORK}
     settings |= {f.name.replace("_", " "): getattr(recipe, f.name) for f in fields(recipe)}
-    settings["optimizer"] = recipe.optimizer or "adam"
+    settings["negatives"] = recipe.negatives or None
     settings["weight decay"] = 0 if recipe.weight_decay is None else recipe.weight_decay
-    if not isinstance(settings["optimizer"], str):
+    if recipe.has_own_optimizer:
+        for name in OPTIMIZER_SETTINGS:
+            del settings[name.replace("_", " ")]
         # Its arithmetic is spelled otherwise by other versions, and so has another name there.
         name = f"optimizer's settings (JAX {jax.__version__}, optax {optax.__version__})"
         settings |= {"optimizer": "optax", name: _digest_optimizer(recipe.optimizer, model)}

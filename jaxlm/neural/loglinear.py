@@ -1,6 +1,7 @@
 """The log-linear model: softmax(b + Σ_j W_j[x_(t-j)])."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +39,10 @@ class LogLinear(Softmax):
         # Gathers that are added fuse into one loop; one gather and a sum would hold every row.
         rows = (self.weights[j, contexts[..., j]] for j in range(self.context_size))
         return sum(rows, start=self.bias)
+
+    def with_bias(self, function: Callable[[Array], Array]) -> "LogLinear":
+        """Return the same model with `function` applied to its bias."""
+        return replace(self, bias=function(self.bias))
 
     def _block_width(self, examples: int) -> int:
         """Blocks read every weight, so they pay only when the logits outnumber those."""

@@ -1,6 +1,7 @@
 """When a run is saved, and how it resumes. Of many processes, the first alone uses the disk."""
 
 import contextlib
+import json
 import re
 import signal
 import threading
@@ -106,6 +107,12 @@ def saving(folder: str, every: float | None, describe: Callable[[], Any]) -> Ite
         raise KeyboardInterrupt if heard == signal.SIGINT else SystemExit(128 + heard)
 
 
+def saved_settings(folder: str) -> dict[str, Any]:
+    """The settings of the run that a folder holds, if any, on every process."""
+    settings = _by_first(lambda: checkpoints.read_settings(folder))
+    return dict(json.loads(_from_first(json.dumps(settings))))
+
+
 def _by_first(work: Callable[[], Any]) -> Any:
     """The others wait and get `None`, or the same error."""
     result, message = None, ""
@@ -113,10 +120,15 @@ def _by_first(work: Callable[[], Any]) -> Any:
         result = work() if hosts.is_first() else None
     except InputError as error:
         message = str(error)
-    told = hosts.gather(np.frombuffer(message.encode(errors="backslashreplace"), np.uint8))[0]
-    if told.size:
-        raise InputError(told.tobytes().decode())
+    if message := _from_first(message):
+        raise InputError(message)
     return result
+
+
+def _from_first(text: str) -> str:
+    """Every process gets the first one's text."""
+    data = np.frombuffer(text.encode(errors="backslashreplace"), np.uint8)
+    return hosts.gather(data)[0].tobytes().decode()
 
 
 def _any(value: int) -> int:

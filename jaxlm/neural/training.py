@@ -17,8 +17,9 @@ from jaxlm.errors import InputError, check_integer, check_interval
 from jaxlm.limits import check_tokens
 from jaxlm.model import is_traced
 from jaxlm.neural import epochs, feeding, identity, replicas
+from jaxlm.neural.defaults import default_recipe
 from jaxlm.neural.epochs import Run
-from jaxlm.neural.recipe import Recipe, checked
+from jaxlm.neural.recipe import Recipe, checked, warn_if_patience_is_unused
 from jaxlm.neural.rounds import Rounds
 from jaxlm.neural.saving import saving
 from jaxlm.neural.steps import M
@@ -61,35 +62,54 @@ def train(
 ) -> Run[M]:
     """Train on a stream, in a new order each epoch. It may be an `np.memmap` of any length.
 
-    With a validation stream, the result holds the model of the best epoch; without, of the last.
+    `default_recipe` chooses the settings that `recipe` leaves open. The result holds the model of
+    the epoch that did best on `valid`, or else on a small part of the stream that is held out. If
+    nothing is held out either, it holds the model of the last epoch.
+
     A loss that stops being finite raises an error that names the step. The devices of a `mesh`
     share each batch. The run is saved in the folder `checkpoint`, once in `checkpoint_every`
     seconds and on Ctrl-C or SIGTERM, and the same call resumes it.
     """
-    recipe = recipe or Recipe()
     if is_traced((model, stream, key, recipe, valid)):
         raise InputError("train watches from the host; under jit or vmap, call train_pure.")
-    recipe, mesh = checked(recipe), meshes.flat(mesh)
+    mesh = meshes.flat(mesh)
     check_saving(checkpoint, checkpoint_every)
     stream = feeding.checked_stream(stream, model.alphabet)
     if valid is not None:
         check_tokens(np.size(valid))
         valid = checked_corpus(valid, model.alphabet)
+    recipe = checked(
+        default_recipe(
+            model, len(stream), recipe, has_valid=valid is not None, checkpoint=checkpoint
+        )
+    )
+    held_out = feeding.NOWHERE
+    if recipe.holdout:
+        held_out, valid = feeding.hold_out(stream, recipe.holdout, model.alphabet.boundary)
+    warn_if_patience_is_unused(recipe, valid is not None)
     rounds = Rounds.of(len(stream), recipe.batch_size)
     check_integer("The number of steps", rounds.steps_per_epoch * recipe.epochs, 1)
     per_call = plan(model, len(stream), recipe, mesh=mesh)
+    counts: Any = None
+    if recipe.negatives or recipe.unigram_start:
+        counts = feeding.count_ids(stream, model.alphabet.size)
+        if recipe.holdout:
+            counts -= feeding.count_ids(valid, model.alphabet.size)
 
     sums = np.zeros(-(-rounds.steps_per_epoch // _steps_per_entry(rounds)), np.float32)
     with ExitStack() as stack:
         if mesh is not None:
             stack.enter_context(jax.set_mesh(None))  # one that the caller has set would clash
-        start = epochs.start(replicas.place(model, mesh), recipe, rounds, len(sums), mesh)
+        counts = replicas.place(counts, mesh)
+        start = epochs.start(replicas.place(model, mesh), counts, recipe, rounds, len(sums), mesh)
         now, saver = State._make((*start, sums, 0)), None
         if checkpoint is not None:
             describe = partial(identity.describe, model, stream, key, recipe, valid)
             saver = stack.enter_context(saving(os.fspath(checkpoint), checkpoint_every, describe))
             now = saver.resume(now, mesh)
-        with closing(_calls(now, stream, key, recipe, valid, rounds, per_call, mesh)) as calls:
+        turn = now.step // rounds.steps
+        feed = feeding.feed(stream, rounds, model.context_size, key, turn, mesh, held_out)
+        with closing(_calls(now, feed, counts, recipe, valid, rounds, per_call, mesh)) as calls:
             for now, progress in calls:
                 if report:
                     report(progress)
@@ -109,8 +129,8 @@ def check_saving(checkpoint: object, every: float | None) -> None:
 
 def _calls(
     now: State,
-    stream: Any,
-    key: Array,
+    feed: Generator[tuple[Array, ...], None, None],
+    counts: Array | None,
     recipe: Recipe,
     valid: Any,
     rounds: Rounds,
@@ -121,9 +141,7 @@ def _calls(
     run, state, model, sums, step = now
     steps, group = rounds.steps_per_epoch, _steps_per_entry(rounds)
     sizes = np.diff(np.arange(0, steps, group), append=steps).astype(np.float32)
-    counts = feeding.count_ids(stream, model.alphabet.size) if recipe.negatives else None
-    counts, valid = replicas.place((counts, valid), mesh)
-    feed = feeding.feed(stream, rounds, model.context_size, key, step // rounds.steps, mesh)
+    valid = replicas.place(valid, mesh)
     with closing(feed):
         while epochs.continues(run, recipe):
             batches = next(feed)

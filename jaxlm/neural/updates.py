@@ -41,9 +41,9 @@ def choose_step(
     A sampled softmax needs the `counts` of the ids.
     """
     optimizer = make_optimizer(recipe, steps)
-    if recipe.negatives is not None and not isinstance(model, FeedForward):
+    if recipe.negatives and not isinstance(model, FeedForward):
         raise InputError("Only a feed-forward model can sample its softmax; leave out negatives.")
-    if recipe.negatives is not None and recipe.negatives < model.alphabet.size:
+    if recipe.negatives and recipe.negatives < model.alphabet.size:
         assert counts is not None
         chances = inclusion(counts, int(recipe.negatives))
         sampled = partial(sampled_loss, chances=chances, negatives=int(recipe.negatives))
@@ -63,7 +63,7 @@ def plan(
 
     A model that is yet to be `made` is given as its shapes, and needs room too.
     """
-    parameters, batch = _parameters(model), min(recipe.batch_size, tokens)
+    parameters, batch = count_parameters(model), min(recipe.batch_size, tokens)
     devices.require_memory(
         planned_bytes(model, tokens, recipe, mesh) + 4 * (not made) * parameters,
         f"training {parameters:,} parameters on batches of {batch:,}",
@@ -81,14 +81,16 @@ def planned_bytes(model: Trainable, tokens: int, recipe: Recipe, mesh: Mesh | No
     copies, width, _ = _costs(model, recipe, int(batch))
     history, held = recipe.epochs * min(tokens // batch, HISTORY), min(tokens, 2 * ROUND)
     share = -(-batch // (1 if mesh is None else mesh.size))
-    numbers = copies * _parameters(model) + 3 * share * width + _TOKEN_NUMBERS * held + 2 * history
+    numbers = (
+        copies * count_parameters(model) + 3 * share * width + _TOKEN_NUMBERS * held + 2 * history
+    )
     windows = min(min(tokens, ROUND) * model.context_size, tuning.current().working_set)
     return int(4 * (numbers + 2 * windows))
 
 
 def _costs(model: Trainable, recipe: Recipe, batch: int) -> tuple[int, int, int]:
     """How many copies of the parameters a step holds, and an example's activations and work."""
-    copies, width, work = 8, scoring_width(model), _parameters(model)
+    copies, width, work = 8, scoring_width(model), count_parameters(model)
     if spared := model.alphabet.size - logits_held(model, batch):
         width -= spared
     elif _by_rows(model, recipe):
@@ -98,10 +100,10 @@ def _costs(model: Trainable, recipe: Recipe, batch: int) -> tuple[int, int, int]
     return copies, width, work
 
 
-def _parameters(model: Trainable) -> int:
+def count_parameters(model: Trainable) -> int:
     return sum(map(np.size, jax.tree.leaves(model)))
 
 
 def _by_rows(model: Trainable, recipe: Recipe) -> bool:
     """A caller's own optimiser may need the whole gradient, as L-BFGS does."""
-    return isinstance(model, LogLinear) and isinstance(recipe.optimizer, str | None)
+    return isinstance(model, LogLinear) and not recipe.has_own_optimizer

@@ -1,15 +1,19 @@
 import os
 import re
+import shutil
 import signal
 import subprocess
 from pathlib import Path
 from unittest import mock
 
+import chex
 import pytest
 
+import jaxlm
 from jaxlm.neural import checkpoints, epochs
 from tests.cli.running import run
 from tests.cli.test_process import COMMAND, PIPES
+from tests.models import TEXT
 
 pytestmark = pytest.mark.slow
 
@@ -48,8 +52,20 @@ def test_a_run_that_is_killed_and_interrupted_ends_as_an_unbroken_one(monkeypatc
     assert (done.status, os.path.exists("new")) == (130, False)
     assert f"Step {step + 2} is saved in saved; run the same command to resume." in done.err
 
-    assert run(*command).err.count("epoch") == 30 - (step + 2) // 2
+    assert len(re.findall("^epoch", run(*command).err, re.M)) == 30 - (step + 2) // 2
     assert Path("new").read_bytes() == Path("unbroken").read_bytes()
+
+
+def test_a_run_that_began_with_other_defaults_keeps_them(folder):
+    """The release's defaults trained another network, and held out nothing from this corpus."""
+    stored = Path(__file__).parents[1] / "stored/defaults-v1"
+    (folder / "long").write_text(150 * TEXT)
+    shutil.copytree(stored / "checkpoint", "saved")
+    flags = "--hidden 8 --out new --checkpoint saved --device cpu --json"
+    (notes,) = run("train", "mlp", "long", *flags.split()).rows
+    assert (notes["context"], notes["epochs_run"], notes["holdout"]) == (8, 10, 0)
+    resumed, unbroken = (jaxlm.TextModel.load(path) for path in ("new", stored / "unbroken.jaxlm"))
+    chex.assert_trees_all_close(resumed.model.params, unbroken.model.params, atol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def test_blocks_give_the_same_loss_and_gradient(name, monkeypatch):
 @pytest.mark.usefixtures("on_cpu")
 def test_a_step_holds_a_small_part_of_the_logits(make, size, shared, mesh, monkeypatch):
     model, row = jax.eval_shape(make), meshes.flat(mesh) if shared else None
-    recipe = neural.Recipe(batch_size=size, optimizer="sgd", weight_decay=None)
+    recipe = neural.Recipe(batch_size=size, optimizer="sgd", learning_rate=0.01, warmup=0, epochs=1)
     state = jax.eval_shape(make_optimizer(recipe, 10).init, model)
     step = choose_step(model, None, recipe, 10, row)
     batch = Examples(ids(size, model.context_size), ids(size))

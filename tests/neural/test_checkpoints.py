@@ -15,9 +15,8 @@ import pytest
 from jaxlm import InputError, neural
 from jaxlm.neural import checkpoints, identity
 from tests.models import HELD_OUT, STREAM, build
-from tests.neural.test_training import assert_same
+from tests.neural.test_training import KEY, RECIPE, assert_same
 
-KEY, RECIPE = jax.random.key(0), neural.Recipe(epochs=20, batch_size=8, learning_rate=0.03)
 # Of `train()`, stopped at step 6, in the middle of the second epoch.
 STORED = Path(__file__).parents[1] / "stored/checkpoint-v1"
 
@@ -51,9 +50,15 @@ def send(number, step):
     return lambda progress: progress.step == step and signal.raise_signal(number)
 
 
-def test_the_stored_checkpoint_resumes(folder):
+@pytest.mark.parametrize(
+    "recipe",
+    [neural.Recipe(epochs=20, batch_size=8, learning_rate=0.03), None],
+    ids=["same", "none"],
+)
+def test_the_stored_checkpoint_resumes(recipe, folder):
+    """Settings that are left open are those with which it began, which are no longer defaults."""
     reports = []
-    assert_same(train(checkpoint=folder, report=reports.append), unbroken())
+    assert_same(train(recipe=recipe, checkpoint=folder, report=reports.append), unbroken())
     assert (reports[0].step, os.listdir(folder)) == (8, [f"jaxlm-step-{reports[-1].step}"])
 
 

@@ -47,7 +47,7 @@ def test_equals_the_formula():
 )
 def test_sgd_moves_the_rows_that_were_read(decay, clip, path):
     recipe = neural.Recipe(optimizer="sgd", learning_rate=0.5, weight_decay=decay, clip_norm=clip)
-    step = choose_step(MODEL, BATCH.targets, checked(replace(recipe, warmup=0)), 10)
+    step = choose_step(MODEL, BATCH.targets, checked(replace(recipe, warmup=0, batch_size=512)), 10)
     assert step.func is path
     model, *_ = jax.jit(step)(MODEL, step.keywords["optimizer"].init(MODEL), BATCH, None)
     weights, bias = gradient()
@@ -79,12 +79,14 @@ def test_training_reaches_the_counts_under_vmap():
     best = -counts[seen] @ np.log(counts[seen] / counts.sum(1)[seen.nonzero()[0]]) / len(STREAM)
 
     def train(rate):
-        recipe = neural.Recipe(learning_rate=rate, weight_decay=0, epochs=300)
+        recipe = neural.Recipe(optimizer="adam", learning_rate=rate, epochs=300, batch_size=512)
         model = neural.log_linear(ALPHABET, context=1)
         return neural.train_pure(model, STREAM, jax.random.key(0), recipe).train_loss[-1, 0]
 
     idle, trained = np.asarray(jax.vmap(train)(np.float32([1e-9, 0.5])))
-    assert (idle, trained) == pytest.approx((np.log(SIZE), best), abs=0.01)
+    smoothed = np.maximum(np.bincount(STREAM, minlength=SIZE), 0.5)
+    unigram = -np.log(smoothed / smoothed.sum())[STREAM].mean()
+    assert (idle, trained) == pytest.approx((unigram, best), abs=0.01)
 
 
 def test_refusals(monkeypatch):

@@ -46,7 +46,7 @@ def test_few_negatives_learn_the_true_probabilities_under_vmap():
     shares = np.array([0, 0, 32, 12, 8, 4, 3, 2, 2, 1]) / 64
     stream = np.random.default_rng(0).choice(10, 8192, p=shares).astype(np.int32)
     recipe, model = (
-        neural.Recipe(learning_rate=0.03, epochs=8, batch_size=64, negatives=4),
+        neural.Recipe(learning_rate=0.03, epochs=8, batch_size=64, negatives=4, holdout=0),
         network(),
     )
     runs = jax.vmap(lambda key: neural.train_pure(model, stream, key, recipe))(

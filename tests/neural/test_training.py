@@ -16,7 +16,9 @@ pytestmark = pytest.mark.usefixtures("each_tuning")
 
 KEY = jax.random.key(0)
 # Compilation is the cost of these tests, so they share its shapes and vary only its leaves.
-RECIPE = neural.Recipe(epochs=20, batch_size=8, learning_rate=0.03)
+RECIPE = neural.Recipe(
+    epochs=20, batch_size=8, learning_rate=0.03, weight_decay=0.1, unigram_start=False
+)
 STEPS = 4  # in an epoch of RECIPE
 
 
@@ -57,7 +59,9 @@ def test_learns_and_is_seeded(name):
 
 
 def test_each_epoch_sees_each_token_once_in_a_new_order():
-    frozen = neural.Recipe(epochs=2, batch_size=1, optimizer=optax.set_to_zero())
+    frozen = neural.Recipe(
+        epochs=2, batch_size=1, optimizer=optax.set_to_zero(), unigram_start=False
+    )
     model = network(dropout=0)
     first, second = np.asarray(neural.train(model, STREAM, KEY, frozen).train_loss)
     for losses in first, second:
@@ -67,7 +71,8 @@ def test_each_epoch_sees_each_token_once_in_a_new_order():
 
 def test_the_public_step_is_the_trainers():
     model, optimizer = network(dropout=0), optax.sgd(0.1)
-    run = neural.train(model, STREAM, KEY, neural.Recipe(epochs=3, optimizer=optimizer))
+    recipe = neural.Recipe(epochs=3, batch_size=512, optimizer=optimizer, unigram_start=False)
+    run = neural.train(model, STREAM, KEY, recipe)
     state, batch = optimizer.init(model), neural.examples(model, STREAM)
     step = jax.jit(neural.step, static_argnames="optimizer")
     for expected in np.ravel(run.train_loss):
@@ -78,7 +83,7 @@ def test_the_public_step_is_the_trainers():
 
 def test_an_optimizer_that_needs_the_loss():
     """It gets the whole gradient of a log-linear model, too."""
-    recipe = neural.Recipe(epochs=5, optimizer=optax.lbfgs())
+    recipe = neural.Recipe(epochs=5, batch_size=512, optimizer=optax.lbfgs())
     run = neural.train(neural.log_linear(ALPHABET, context=1), STREAM, KEY, recipe)
     assert (np.diff(np.ravel(run.train_loss)) < 0).all()
 
@@ -92,6 +97,24 @@ def test_the_default_optimizer_warms_up_and_decays():
         updates.append([-update["b"].item(), -update["w"].item()])
     rates = np.array([0, 0.25, *(0.25 + 0.25 * np.cos(np.pi * np.arange(18) / 18))])
     np.testing.assert_allclose(updates, np.stack([rates, 1.1 * rates], axis=1), atol=1e-4)
+
+
+@pytest.mark.parametrize("trainer", [neural.train, neural.train_pure])
+@pytest.mark.parametrize("name", ["learning_rate", "weight_decay", "clip_norm", "warmup"])
+def test_a_setting_that_an_optax_optimizer_would_ignore_is_refused(name, trainer):
+    recipe = neural.Recipe(optimizer=optax.adam(0.1), **{name: 0.01})
+    with pytest.raises(jaxlm.InputError, match=f"would ignore the recipe's {name}"):
+        trainer(build("mlp"), STREAM, KEY, recipe)
+
+
+def test_an_optimizer_that_was_not_made_is_refused():
+    with pytest.raises(jaxlm.InputError, match="optimizer is a function"):
+        neural.train(build("mlp"), STREAM, KEY, neural.Recipe(optimizer=optax.adam))
+
+
+def test_patience_without_validation_gets_a_warning():
+    with pytest.warns(UserWarning, match="patience has no effect"):
+        assert neural.train(build("mlp"), STREAM, KEY, replace(RECIPE, patience=1)).epochs == 20
 
 
 def test_stops_early_with_the_best_model():
@@ -120,7 +143,10 @@ def test_an_epoch_in_many_calls_is_the_same(tune):
 @pytest.mark.parametrize(("poisoned", "named"), [(6, 7), (8, 8), (80, 80)])
 def test_names_the_step_that_diverges(poisoned, named):
     """A broken update shows in the next loss, or in the check that ends its epoch."""
-    model, recipe = network(), replace(RECIPE, optimizer=POISON)
+    model, recipe = (
+        network(),
+        replace(RECIPE, optimizer=POISON, learning_rate=None, weight_decay=None),
+    )
     model.params["output"]["bias"] += poisoned
     with pytest.raises(jaxlm.InputError, match=f"finite at step {named} "):
         neural.train(model, STREAM, KEY, recipe)
