@@ -44,7 +44,9 @@ class Shape(NamedTuple):
         return corpus.sized(steps * self.batch).folded(self.vocabulary).stream[: steps * self.batch]
 
     def recipe(self, epochs: int = 1) -> neural.Recipe:
-        return neural.Recipe(epochs=epochs, batch_size=self.batch, optimizer=ADAM)
+        """The baselines' work: the whole softmax, on the whole stream, from the model as given."""
+        plain: dict[str, Any] = {"negatives": 0, "holdout": 0, "unigram_start": False}
+        return neural.Recipe(epochs=epochs, batch_size=self.batch, optimizer=ADAM, **plain)
 
     @property
     def flops_per_token(self) -> int:

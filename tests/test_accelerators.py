@@ -69,5 +69,5 @@ def test_works_in_64_bit_mode():
         np.testing.assert_allclose(jaxlm.score_tokens(model, STREAM), expected, atol=1e-6)
         assert jaxlm.sample(model, KEY, 2, top_p=0.9).dtype == np.int32
         assert ngram.fit(counts, ngram.AddK(), STREAM).k.shape == (3,)
-        assert neural.train(build("mlp"), STREAM, KEY, valid=STREAM).epochs == 10
-        assert neural.train_pure(build("mlp"), STREAM, KEY, valid=STREAM).epochs == 10
+        assert neural.train(build("mlp"), STREAM, KEY, valid=STREAM).epochs == 7
+        assert neural.train_pure(build("mlp"), STREAM, KEY, valid=STREAM).epochs == 7

@@ -19,10 +19,10 @@ OWN_DATA = True
 _NETWORKS = {
     "tiny": "--context 2 --embedding 4 --hidden 4 --epochs 1",
     "quick": "--tied --context 3 --embedding 32 --hidden 64 --epochs 2",
-    "cpu": "--tied --context 5 --embedding 128 --hidden 384 --dropout 0.15 --negatives 512 "
-    "--batch-size 1024 --epochs 10 --learning-rate 0.004 --weight-decay 0.2",
+    "cpu": "",
     "gpu": "--tied --context 12 --embedding 512 --hidden 2048 --dropout 0.4 --dtype bfloat16 "
-    "--batch-size 4096 --epochs 60 --patience 60 --learning-rate 0.003 --weight-decay 0.3",
+    "--batch-size 4096 --epochs 60 --patience 60 --learning-rate 0.003 --weight-decay 0.3 "
+    "--negatives 0",
 }
 # For each recipe: the targets alone, and with the 5-gram and the cache.
 _TARGETS = {"cpu": (130, 104), "gpu": (103, 89)}

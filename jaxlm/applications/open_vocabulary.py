@@ -7,20 +7,18 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, Int
+from jaxtyping import Float, Int
 
-from jaxlm.applications.scoring import Scored, lay_out, lined_up, sum_documents
+from jaxlm.applications.scoring import Layout, Scored, lay_out, lined_up, sum_documents
 from jaxlm.applications.spelling import check_speller, spell, train_speller
 from jaxlm.applications.text_model import TextModel
 from jaxlm.errors import InputError, check_interval
-from jaxlm.inference.decoding import score_next
 from jaxlm.inference.evaluation import Evaluation
 from jaxlm.inference.scoring import SentenceScores, score_tokens
-from jaxlm.inference.windows import distribution_width, each_block
-from jaxlm.model import Model, scoring_width
+from jaxlm.inference.windows import token_log_probs
+from jaxlm.model import Model
 from jaxlm.text import coding
 from jaxlm.text.assembly import Coded, Rules, assemble
 from jaxlm.text.corpora import _check_filled
@@ -60,7 +58,8 @@ class OpenVocabulary:
         found = documents(text)
         (stream, sizes, _), spelt = self._encode(found, keep_blank=False)
         _check_filled(found, sizes)
-        scores = self._log_probs(self.words.model, stream, spelt, mesh)
+        model = self.words.model
+        scores = self._log_probs(model, stream, lay_out(model, stream, ()), spelt, mesh)
         unknown = stream == UNKNOWN
         return Evaluation(
             log_likelihood=float(scores.sum()),
@@ -89,8 +88,8 @@ class OpenVocabulary:
     ) -> Scored:
         coded, spelt = self._encode(found, keep_blank=True)
         layout = lay_out(model, coded.stream, context)
-        scores = self._log_probs(model, layout.ids, layout.spread(spelt), mesh)
-        return sum_documents(model, coded, layout, scores, eos)
+        log_probs = self._log_probs(model, coded.stream, layout, spelt, mesh)
+        return sum_documents(model, coded, log_probs, layout.context, eos)
 
     def _encode(self, found: Sequence[Document], keep_blank: bool) -> tuple[Coded, np.ndarray]:
         """Also each token's `log P_spelling`, for which every distinct word is spelt once."""
@@ -109,11 +108,14 @@ class OpenVocabulary:
         self,
         model: Model,
         stream: Int[np.ndarray, " tokens"],
+        layout: Layout,
         spelt: Float[np.ndarray, " tokens"],
         mesh: Mesh | None,
     ) -> Float[np.ndarray, " tokens"]:
-        known = np.where(stream == UNKNOWN, -np.inf, score_tokens(model, stream, mesh=mesh))
-        unknown = _unknown_log_probs(model, stream, mesh)
+        scores = layout.log_probs(model, score_tokens(model, layout.ids, mesh=mesh), mesh)
+        known = np.where(stream == UNKNOWN, -np.inf, scores)
+        places = np.arange(len(layout.ids))[layout.places]
+        unknown = token_log_probs(model, layout.ids, UNKNOWN, places, mesh).astype(np.float64)
         if (share := self.unknown_share) is not None:
             rest = -np.expm1(unknown)
             shared = rest > 0  # or else no known word can follow, and there is nothing to rescale
@@ -133,21 +135,3 @@ class OpenVocabulary:
         """The log-probability of the spellings outside the vocabulary."""
         known = np.exp(spell(self._speller, self.words.tokenizer._tokens[len(RESERVED) :])).sum()
         return math.log1p(-known) if known < 1 else -math.inf
-
-
-def _unknown_log_probs(
-    model: Model, stream: np.ndarray, mesh: Mesh | None
-) -> Float[np.ndarray, " tokens"]:
-    """`log P(<unk>|h)` at each position: scored alone, or if it is less work, with all tokens."""
-    alone, among_all = (model.context_size + 1) * scoring_width(model), distribution_width(model)
-    query = _unknown_alone if alone < among_all else _unknown_among_all
-    blocks = each_block(query, min(alone, among_all), model, stream, mesh=mesh)
-    return np.concatenate([np.zeros(0), *(rows for _, rows in blocks)])
-
-
-def _unknown_alone(model: Model, contexts: Array, _: Array) -> Array:
-    return score_next(model, contexts, model.context_size, candidates=[UNKNOWN])[:, 0]
-
-
-def _unknown_among_all(model: Model, contexts: Array, _: Array) -> Array:
-    return jax.vmap(model.next_log_probs)(contexts)[:, UNKNOWN]

@@ -9,7 +9,9 @@ from jaxtyping import Bool, Float, Int
 
 from jaxlm.applications.unknown_words import Learnt, score_with_unknown_words
 from jaxlm.inference.scoring import SentenceScores, sum_sentences
+from jaxlm.inference.windows import token_log_probs
 from jaxlm.model import Model
+from jaxlm.ngram.model import BackoffModel
 from jaxlm.text.assembly import Coded
 from jaxlm.text.documents import Document
 from jaxlm.text.streams import PAD, sentence_spans
@@ -29,19 +31,28 @@ class Scored(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """The ids that a model reads in order to score a stream."""
+    """The ids that a model reads in order to score a stream.
+
+    Blank lines are left out, because a cache would count them against the lines that follow.
+    Each is scored where it would have stood.
+    """
 
     ids: Int[np.ndarray, " ids"]
-    # Where each token of the stream is among the `ids`.
+    # Where each token of the stream stands among the `ids`, or would if it were not `blank`.
     places: Int[np.ndarray, " tokens"] | slice
+    blank: Int[np.ndarray, " _blank"]
     # What a later part of the same file needs of this one.
     context: Int[np.ndarray, " _context"]
 
-    def spread(self, values: np.ndarray) -> np.ndarray:
-        """Turn a value for each token of the stream into a value for each id."""
-        spread = np.zeros(len(self.ids), values.dtype)
-        spread[self.places] = values
-        return spread
+    def log_probs(
+        self, model: Model, scores: Float[np.ndarray, " ids"], mesh: Mesh | None
+    ) -> Float[np.ndarray, " _tokens"]:
+        """Turn the scores of the `ids` into those of the stream."""
+        log_probs = scores[self.places]
+        if len(self.blank):
+            places, boundary = np.asarray(self.places)[self.blank], model.alphabet.boundary
+            log_probs[self.blank] = token_log_probs(model, self.ids, boundary, places, mesh)
+        return log_probs
 
 
 def score_documents(
@@ -59,13 +70,15 @@ def score_documents(
     if learnt:
         coded, unknown = tokenizer._encode_marking_unknown(documents, keep_blank=True)
     else:
-        coded = tokenizer._encode(documents, keep_blank=True)
-        unknown = np.zeros(len(coded.stream), bool)
+        coded, unknown = tokenizer._encode(documents, keep_blank=True), None
     # Bytes and arrays of ids have no blank lines to skip, in training and evaluation either.
     verbatim = tokenizer.unit == "byte" or any(document.ids is not None for document in documents)
     layout = lay_out(model, coded.stream, context, verbatim)
-    scores = score_with_unknown_words(model, layout.ids, layout.spread(unknown), learnt, mesh)
-    return sum_documents(model, coded, layout, scores, eos)
+    marked = np.zeros(len(layout.ids), bool)
+    if unknown is not None:
+        marked[np.arange(len(marked))[layout.places][unknown]] = True
+    scores = score_with_unknown_words(model, layout.ids, marked, learnt, mesh)
+    return sum_documents(model, coded, layout.log_probs(model, scores, mesh), layout.context, eos)
 
 
 def lined_up(scored: Scored, documents: Sequence[Document]) -> SentenceScores:
@@ -78,31 +91,28 @@ def lined_up(scored: Scored, documents: Sequence[Document]) -> SentenceScores:
 
 
 def lay_out(model: Model, stream: np.ndarray, context: Any, verbatim: bool = False) -> Layout:
-    """The stream follows the `context`. Unless it is `verbatim`, its blank lines are taken out,
-    because a cache would count them, and all share one empty sentence at the end.
-    """
-    boundary, context = model.alphabet.boundary, np.asarray(context, np.int32)
-    ends = np.flatnonzero(stream == boundary)
-    blank = ends[(ends == 0) | np.isin(stream[ends - 1], (boundary, PAD))]
-    if verbatim or not len(blank):
-        read = ids = np.concatenate([context, stream]) if len(context) else stream
-        places: Any = slice(len(context), None)
-    else:
-        ids = np.concatenate([context, np.delete(stream, blank), np.int32([PAD, boundary])])
-        read = ids[:-2]
-        places = np.arange(len(context), len(read))
-        places = np.insert(places, blank - np.arange(len(blank)), len(ids) - 1)
-    return Layout(ids, places, read[max(len(read) - model.context_size, 0) :])
+    """The stream follows the `context`. If it is `verbatim`, it keeps its blank lines."""
+    boundary, blank = model.alphabet.boundary, np.zeros(0, np.int64)
+    if not (verbatim or isinstance(model, BackoffModel)):  # which never looks past a boundary
+        ends = np.flatnonzero(stream == boundary)
+        blank = ends[(ends == 0) | np.isin(stream[ends - 1], (boundary, PAD))]
+    kept = np.delete(stream, blank) if len(blank) else stream
+    ids = np.concatenate([context, kept]) if len(context) else kept
+    later = ids[max(len(ids) - model.context_size, 0) :]
+    if not len(blank):
+        return Layout(ids, slice(len(context), None), blank, later)
+    tokens = np.arange(len(stream))
+    places = len(context) + tokens - np.searchsorted(blank, tokens)
+    return Layout(np.append(ids, np.int32(PAD)), places, blank, later)
 
 
 def sum_documents(
-    model: Model, coded: Coded, layout: Layout, scores: Float[np.ndarray, " ids"], eos: bool
+    model: Model, coded: Coded, log_probs: np.ndarray, context: np.ndarray, eos: bool
 ) -> Scored:
-    """Add up the `scores` of a layout's ids. A record is the sum of its sentences. Without `eos`,
-    their ends become padding.
+    """Add up the rows. A record is the sum of its sentences. Without `eos`, their ends become
+    padding.
     """
     stream, sentences = coded.stream, coded.sentences
-    log_probs, context = scores[layout.places], layout.context
     rows = sum_sentences(log_probs, stream, model.alphabet)
     unknown = int(rows.oov.sum()), int(rows.tokens.sum()) - len(rows.tokens)
     if not eos:

@@ -100,12 +100,13 @@ def _least_of_distribution(model: Model, contexts: Array, _: Array) -> Array:
 def _predicts_unknown(model: Model) -> bool:
     """Whether `<unk>` is clearly likelier than the rarest tenth of tokens, over some contexts."""
     size, unknown = model.alphabet.size, model.alphabet.unknown
+    assert unknown is not None
     stream = np.full((_PROBES, 3), PAD, np.int32)
     stream[:, 0] = [unknown, *np.linspace(0, size - 1, _PROBES - 1)]
     places = np.arange(1, stream.size, 3)
     width = distribution_width(model)
     blocks = each_block(_distribution, width, model, stream.ravel(), places=places)
-    total = sum(np.exp(rows).sum(axis=0) for _, rows in blocks)
+    total = sum((np.exp(rows).sum(axis=0) for _, rows in blocks), np.zeros(size))
     return bool(total[unknown] > 2 * np.quantile(np.delete(total, unknown), 0.1))
 
 

@@ -11,11 +11,12 @@ import jaxlm
 from jaxlm.cli import examples, models, options
 from jaxlm.cli.checks import check_flags
 from jaxlm.cli.corpus import encode, input_paths, preset
-from jaxlm.cli.output import note, print_record, to_json
+from jaxlm.cli.output import note, print_record
 from jaxlm.cli.runtime import start_jax
 from jaxlm.cli.smoothing import Parameter, Smoothing, smoother
 from jaxlm.errors import InputError, check_integer
 from jaxlm.limits import MAX_ORDER
+from jaxlm.text.rows import to_json
 
 _ORDER_HELP = f"From 1 to {MAX_ORDER}; by default 1, or 4 for characters and bytes."
 

@@ -8,9 +8,10 @@ from typer import Argument, Option
 import jaxlm
 from jaxlm.cli import models, options, spelling
 from jaxlm.cli.checks import check_flags
-from jaxlm.cli.output import _format, note, to_json
+from jaxlm.cli.output import _format, note
 from jaxlm.cli.runtime import start_jax
 from jaxlm.errors import InputError
+from jaxlm.text.rows import to_json
 
 _NAMES = "model", "unit"
 _NUMBERS = "vocabulary", "tokens", "oov", "perplexity", "perplexity_per_word", "bits_per_byte"

@@ -8,9 +8,10 @@ from typer import Argument, Option
 import jaxlm
 from jaxlm.cli import models, options
 from jaxlm.cli.checks import check_flags
-from jaxlm.cli.output import note, print_lines, to_json, visible
+from jaxlm.cli.output import note, print_lines, visible
 from jaxlm.cli.runtime import start_jax
 from jaxlm.errors import InputError, check_integer, check_interval
+from jaxlm.text.rows import to_json
 
 
 def correct(

@@ -5,8 +5,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from jaxlm.cli import models, options
-from jaxlm.cli.output import note, print_lines, to_json, visible
+from jaxlm.cli.output import note, print_lines, visible
 from jaxlm.cli.runtime import start_cluster, start_jax
+from jaxlm.text.rows import to_json
 
 
 def sample(

@@ -7,12 +7,13 @@ from typer import Argument, Option
 import jaxlm
 from jaxlm.cli import models, options
 from jaxlm.cli.checks import check_flags
-from jaxlm.cli.output import note, to_json, visible
+from jaxlm.cli.output import note, visible
 from jaxlm.cli.runtime import start_jax
 from jaxlm.errors import InputError, check_integer
 from jaxlm.limits import MAX_SEED
 from jaxlm.storage.atomic import guard
 from jaxlm.text import signatures
+from jaxlm.text.rows import to_json
 
 # More labels than this cannot be read.
 _MAX_TOKENS = 256

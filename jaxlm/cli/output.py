@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from jaxlm.text.rows import to_json
+
 if TYPE_CHECKING:
     from rich.progress import Task
 
 # The time between progress lines when standard error is not a terminal.
 LOG_SECONDS = 30.0
-
-from jaxlm.text.rows import to_json as to_json
 
 
 def note(message: str) -> None:

@@ -9,10 +9,11 @@ from typer import Argument, Option
 import jaxlm
 from jaxlm.cli import models, options
 from jaxlm.cli.checks import check_flags
-from jaxlm.cli.output import note, to_json, visible
+from jaxlm.cli.output import note, visible
 from jaxlm.cli.runtime import start_jax
 from jaxlm.errors import InputError, check_integer
 from jaxlm.limits import MAX_SEED
+from jaxlm.text.rows import to_json
 
 _QUESTIONS_HELP = "Many questions: JSON Lines, or a prompt and its answers with tabs between."
 _SEPARATOR_HELP = "Joins an answer to the prompt; by default a space, or nothing for characters."

@@ -11,10 +11,10 @@ from typer import Argument, Option
 import jaxlm
 from jaxlm.cli import models, options, spelling
 from jaxlm.cli.checks import check_flags
-from jaxlm.cli.output import note, print_lines, to_json, visible
+from jaxlm.cli.output import note, print_lines, visible
 from jaxlm.cli.runtime import check_shared, start_cluster
 from jaxlm.errors import InputError
-from jaxlm.text.rows import Row, json_line
+from jaxlm.text.rows import Row, json_line, to_json
 
 if TYPE_CHECKING:
     from jaxlm.applications.scoring import Scored

@@ -5,19 +5,20 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 import jaxlm
 from jaxlm.cli import models, options
+from jaxlm.cli.checks import check_flags
 from jaxlm.cli.corpus import input_paths, read_training_data
 from jaxlm.cli.output import note, print_record, progress_bar
 from jaxlm.cli.runtime import start_cluster
-from jaxlm.errors import InputError, check_integer
+from jaxlm.errors import check_integer
 from jaxlm.limits import MAX_SEED
-from jaxlm.storage.atomic import check_writable
+from jaxlm.storage.atomic import CHECKPOINTS, guard
+from jaxlm.text.signatures import PLOT
 
 
 def chosen(meaning: str, metavar: str = "N") -> Any:
@@ -85,6 +86,7 @@ def train_and_save(
 ) -> None:
     """Train the model that `make(key, alphabet, tokens, checkpoint)` gives."""
     check_integer("--seed", training.seed, 0, MAX_SEED)
+    check_flags(tokens, reading, vocabulary)
     settings = training.settings() | more_settings
     inputs = input_paths(corpus, valid, vocabulary.vocab)
     device, mesh = start_cluster(device, cluster)
@@ -97,9 +99,9 @@ def train_and_save(
     from jaxlm.storage import kinds
 
     plot = training.plot if hosts.is_first() else None
-    models.check_output(out, inputs, arpa=False)
+    out = models.check_output(out, inputs, tokens, arpa=False)
     if plot is not None:
-        check_writable(plot, [*inputs, out])
+        plot = guard(plot, PLOT, [*inputs, out])
     init_key, train_key = jax.random.split(jax.random.key(training.seed))
     complete = partial(
         neural.default_recipe, recipe=neural.Recipe(**settings), has_valid=valid is not None
@@ -145,10 +147,8 @@ def _check_folder(folder: str, inputs: list[str], outputs: list[str]) -> None:
     """Before the corpus is read. Inside a corpus's folder, checkpoints would become its text."""
     from jaxlm.neural.checkpoints import last_step
 
-    step, place = last_step(folder), Path(folder).resolve()
-    for path in *inputs, *outputs:
-        if place.is_relative_to(Path(path).resolve()):
-            raise InputError(f"--checkpoint {folder} lies at or in {path}; name another folder.")
+    step = last_step(folder)
+    guard(folder, CHECKPOINTS, [*inputs, *outputs])
     if step is not None:
         note(f"Found a checkpoint of step {step:,} in {folder}.")
 

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from jaxlm import threads, tuning
 from jaxlm.inference import spreading
+from jaxlm.inference.decoding import score_next
 from jaxlm.inference.scoring import with_context
 from jaxlm.model import Ids, Model, scoring_width, signature
 from jaxlm.text.streams import PAD
@@ -79,6 +80,31 @@ def each_block(
         starts,
         tuning.current().threads,
     )
+
+
+def token_log_probs(
+    model: Model,
+    stream: Int[np.ndarray, " tokens"],
+    token: int,
+    places: Int[np.ndarray, " places"],
+    mesh: Mesh | None = None,
+) -> Float[np.ndarray, " places"]:
+    """The log-probability that `token` would have at each of some places of a checked stream."""
+    mesh = spreading.mesh_for(model, mesh)
+    if hasattr(model, "_scored_by"):
+        return model._scored_by(lambda part: token_log_probs(part, stream, token, places, mesh))
+    alone, among_all = (model.context_size + 1) * scoring_width(model), distribution_width(model)
+    query, width = (_alone, alone) if alone < among_all else (_among_all, among_all)
+    blocks = each_block(query, width, model, stream, np.int32(token), places=places, mesh=mesh)
+    return np.concatenate([np.zeros(0), *(rows for _, rows in blocks)])
+
+
+def _alone(model: Model, contexts: Array, _: Array, token: Array) -> Array:
+    return score_next(model, contexts, model.context_size, candidates=token)[:, 0]
+
+
+def _among_all(model: Model, contexts: Array, _: Array, token: Array) -> Array:
+    return jax.vmap(model.next_log_probs)(contexts)[:, token]
 
 
 def _most(width: int) -> int:

@@ -8,6 +8,7 @@ import pytest
 import jaxlm
 from jaxlm import OpenVocabulary, TextModel, Tokenizer
 from jaxlm.applications import open_vocabulary
+from jaxlm.inference import windows
 from tests.models import TOKENIZER, Table, build
 
 # Bigram models, over </s>, <unk>, a and ab; and over </s>, <unk>, a and b.
@@ -78,7 +79,7 @@ def test_the_default_speller_learns_from_the_vocabulary():
 def test_both_ways_to_the_unknown_word_agree(monkeypatch):
     scorer = OpenVocabulary(WORD_MODEL, SPELLER)
     whole = scorer.score("ba a b\nb").log_prob
-    monkeypatch.setattr(open_vocabulary, "scoring_width", lambda _: 1)
+    monkeypatch.setattr(windows, "scoring_width", lambda _: 1)
     assert scorer.score("ba a b\nb").log_prob == pytest.approx(whole)
 
 

@@ -24,7 +24,9 @@ def test_blank_lines_do_not_change_other_lines_under_a_cache(model, spelt):
     scorer = OpenVocabulary(model) if spelt else model
     scores = scorer.score(SPACED).log_prob
     np.testing.assert_allclose(scores[FILLED], scorer.score(LINES).log_prob, rtol=1e-6)
-    np.testing.assert_allclose(scores[~FILLED], scorer.score([""]).log_prob[0], rtol=1e-6)
+    for blank, before in (0, 0), (2, 1), (3, 1), (5, 2), (7, 3):
+        stream = TOKENIZER.encode([*LINES[:before], ""], keep_blank=True)
+        assert scores[blank] == pytest.approx(jaxlm.score_tokens(model.model, stream)[-1], abs=1e-5)
     assert scores[FILLED].sum() == pytest.approx(scorer.evaluate(SPACED).log_likelihood)
 
 

@@ -55,8 +55,10 @@ def test_rows_line_up_and_accuracy_counts_the_labelled_ones(trained):
     done = run("classify", trained, "--json", stdin=text)
     assert [row["label"] for row in done.rows] == ["pos", "neg", "neg", "pos", "pos", "neg"]
     assert done.rows[1]["probability"] == 0.5
-    # With their ends the labels have 6 and 7 tokens, and each of 10 ids adds 1.5.
-    assert done.rows[2]["probability"] == pytest.approx(3.5 / 21 / 21 / (3.5 / 441 + 1.5 / 484))
+    # With their ends the labels have 6 and 10 tokens, and each of 9 ids adds 1.5.
+    assert done.rows[2]["probability"] == pytest.approx(
+        3.5 / 19.5**2 / (3.5 / 19.5**2 + 1.5 / 23.5**2)
+    )
     assert all(part in done.err for part in ("1 of 3", "'meh'", "from line 4"))
     (summary,) = run("classify", trained, "--json", "--summary", stdin=text).rows
     assert (summary["accuracy"], summary["confusion"]) == (1 / 3, [[0, 0], [1, 1]])

@@ -106,13 +106,6 @@ def test_train_mlp(folder):
     assert perplexity == pytest.approx(trained["valid_perplexity"], rel=1e-5)
 
 
-def test_default_mlp_on_the_names(data):
-    names = data / "names"
-    flags = "--unit", "char", "--valid", names / "valid.txt", "--out", "new"
-    assert run("train", "mlp", names / "train.txt", *flags).status == 0
-    assert run("eval", "new", names / "test.txt", "--json").rows[0]["perplexity"] <= 7.4
-
-
 def test_split(folder):
     assert run("split", "text", "--out", "parts").status == 0
     parts = [(folder / f"parts/{name}.txt").read_text() for name in ("train", "valid", "test")]

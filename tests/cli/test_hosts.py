@@ -49,7 +49,7 @@ MLP = "--epochs 2 --batch-size 8 --context 3 --embedding 4 --hidden 8"
 COMMANDS = [
     "count first second --order 2 --out {}/counts",
     "train ngram first second --order 2 --out {}/ngram.jaxlm",
-    f"train mlp first second {MLP} --out {{}}/mlp.jaxlm",
+    f"train mlp first second {MLP} --holdout 0.3 --checkpoint {{0}}/run --out {{0}}/mlp.jaxlm",
     "eval model text --json",
     "sample model --max-length 9",
 ]
@@ -102,7 +102,7 @@ def test_two_processes_give_what_one_gives_and_fail_together():
         second.kill()
         assert last_words(first).startswith("error: Process 1 was silent for 8 seconds.")
         assert (silent, second.stderr.read()) == ("", "")
-    assert sorted(os.listdir("0")) == ["counts", "mlp.jaxlm", "ngram.jaxlm"]
+    assert sorted(os.listdir("0")) == ["counts", "mlp.jaxlm", "ngram.jaxlm", "run"]
     assert not [name for name in os.listdir("1") if not name.startswith(".")]
 
     assert printed.count("2 x cpu in 2 processes") == 4

@@ -51,7 +51,7 @@ def test_a_network_resumes_from_its_checkpoint():
     assert stopped.status == 130, stopped.err
     assert checkpoints.last_step("saved")
 
-    assert succeed(resumable).err.count("epoch ") == 2
+    assert succeed(resumable).err.count("\nepoch ") == 2
     assert Path("resumed.jaxlm").read_bytes() == Path("unbroken.jaxlm").read_bytes()
     assert succeed("eval resumed.jaxlm test.txt --json").rows[0]["perplexity"] < 25
 

@@ -126,7 +126,8 @@ def test_in_the_model_file_and_beside_arpa(tmp_path, kind, monkeypatch):
         jaxlm.TextModel.load(tmp_path / "m"),
         jaxlm.TextModel.load(tmp_path / "m.arpa", tokenizer=tokenizer),
     ):
-        np.testing.assert_allclose(loaded.score(lines).log_prob, model.score(lines).log_prob, 1e-6)
+        expected = model.evaluate(lines).log_likelihood
+        assert loaded.evaluate(lines).log_likelihood == pytest.approx(expected, 1e-6)
 
     for name in "tokenizers", "sentencepiece":
         monkeypatch.setitem(sys.modules, name, None)
