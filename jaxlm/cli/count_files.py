@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from jaxlm.cli.options import Tokens, flags
 from jaxlm.errors import InputError
+from jaxlm.text.folders import files_of, is_folder_of_counts
 from jaxlm.text.signatures import holds_counts
-from jaxlm.text.sources import files_of, is_folder_of_counts
 
 
 def is_count_file(path: str) -> bool:

@@ -29,9 +29,9 @@ def for_training(
 ) -> tuple["jaxlm.Text", list[str]]:
     """Every text that is not blank needs a label."""
     from jaxlm.text.documents import Document, Rejects
+    from jaxlm.text.folders import files_of
     from jaxlm.text.labelled import merge_spellings
     from jaxlm.text.reading import documents
-    from jaxlm.text.sources import files_of
 
     rejects, found, labels = Rejects(reading.skip_bad), list[Document](), list[str]()
     for path in (path for named in paths for path in files_of(named)):

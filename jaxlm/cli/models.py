@@ -13,7 +13,7 @@ from jaxlm.cli.output import note
 from jaxlm.errors import InputError
 from jaxlm.storage.atomic import guard
 from jaxlm.storage.names import is_arpa_name
-from jaxlm.text import signatures, sources
+from jaxlm.text import folders, signatures
 
 if TYPE_CHECKING:
     from jaxlm.text.documents import Document
@@ -99,8 +99,8 @@ def tokenizer_files(tokens: Tokens) -> list[str]:
         return []
     if not os.path.isdir(tokens.tokenizer):
         return [tokens.tokenizer]
-    files = sources.walk(tokens.tokenizer)
-    return [file for file in files if sources.kind_of(file) in (None, signatures.TOKENIZER)]
+    files = folders.walk(tokens.tokenizer)
+    return [file for file in files if folders.kind_of(file) in (None, signatures.TOKENIZER)]
 
 
 def save(text_model: "jaxlm.TextModel", out: str, tokens: Tokens, source: str = "") -> None:

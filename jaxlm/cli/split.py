@@ -29,6 +29,7 @@ def split(
     reading: options.Reading,
 ) -> None:
     """Deal a corpus's lines into training, validation and test files."""
+    from jaxlm.text.folders import SPLIT_NAMES
     from jaxlm.text.reading import documents
 
     check_interval("--valid", valid, 0, 1, "[)")
@@ -36,7 +37,7 @@ def split(
     check_interval("The sum of the two shares", valid + test, 0, 1, "[)")
     check_integer("--seed", seed, 0, MAX_SEED)
     inputs = input_paths(corpus)
-    names = [os.path.join(out, f"{name}.txt") for name in ("train", "valid", "test")]
+    names = [os.path.join(out, name) for name in SPLIT_NAMES]
     # All three are written before any is replaced, so a failure cannot mix two splits.
     with _folder(out), contextlib.ExitStack() as files:
         paths = [

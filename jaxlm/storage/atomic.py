@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from jaxlm.errors import InputError
-from jaxlm.text import signatures, sources
+from jaxlm.text import folders, signatures
 from jaxlm.text.signatures import Kind
 
 PathLike = str | os.PathLike[str]
@@ -63,7 +63,7 @@ def guard(
     with _staging(output) as (_, target):
         if not target.exists():
             return output
-        if target.stat().st_size and not sources.kind_of(str(target), [kind]):
+        if target.stat().st_size and not folders.kind_of(str(target), [kind]):
             raise InputError(
                 f"{path} exists and is not {kind.name}; remove it, or choose another name."
             )
@@ -111,27 +111,27 @@ def _check_apart(path: str, kind: Kind, other: str) -> None:
             raise InputError(f"--checkpoint {path} lies at or in {other}; name another folder.")
         return
     files = [other]
-    folders: set[str] = set()
+    entered: set[str] = set()
     if other != "-" and os.path.isdir(other):
-        files = list(sources.walk(other, folders))
-        if sources.kind_of(path):  # an earlier output is not part of the folder's corpus
+        files = list(folders.walk(other, entered))
+        if folders.kind_of(path):  # an earlier output is not part of the folder's corpus
             files = []
     for file in files:
         if _same_file(file, target):
             raise InputError(f"Writing {path} would overwrite {file}; choose another name.")
     # A folder's reader knows every other kind by its content, and passes over it.
-    is_corpus = kind is TEXT or (kind is signatures.COUNTS and sources.is_folder_of_counts(other))
-    if is_corpus and _is_listed(target, folders):
+    is_corpus = kind is TEXT or (kind is signatures.COUNTS and folders.is_folder_of_counts(other))
+    if is_corpus and _is_listed(target, entered):
         raise InputError(
             f"{path} would become part of the corpus in {other}, and be counted twice. Write it "
             "outside that folder, or under a name that starts with _."
         )
 
 
-def _is_listed(target: Path, folders: set[str]) -> bool:
+def _is_listed(target: Path, entered: set[str]) -> bool:
     """Return whether a walk through these folders would come to a new file."""
-    routes = (target.relative_to(each) for each in target.parents if str(each) in folders)
-    return any(not any(map(sources.is_hidden, route.parts)) for route in routes)
+    routes = (target.relative_to(each) for each in target.parents if str(each) in entered)
+    return any(not any(map(folders.is_hidden, route.parts)) for route in routes)
 
 
 def _same_file(source: str, target: Path) -> bool:

@@ -2,9 +2,11 @@
 
 import importlib.util
 import re
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import chain
+from statistics import median_high
 from typing import Any, NamedTuple
 
 from jaxlm import limits
@@ -24,8 +26,10 @@ _WHOLE_CELLS = re.compile(rf'((?:(?:{_QUOTED} *|[^"\t\n]*+)[\t\n])*+)(?:"(?:[^"\
 
 # Each row with the line on which it starts. A blank line has no cells.
 Cells = Iterator[tuple[int, list[str]]]
-# Receives the first rows of a table, and says whether the first of them names the columns.
-HeaderTest = Callable[[list[list[str]]], bool]
+# Receives the first rows of a table, and returns how many of the expected names of columns the
+# first row has. One name makes it a header at the top of a file, but it may be data further down.
+HeaderTest = Callable[[list[list[str]]], int]
+CERTAIN = 2
 # Receives a bad row's line, and the cause.
 Reject = Callable[[int, str], None]
 
@@ -36,9 +40,9 @@ class Layout(NamedTuple):
     delimiter: str
     # The line of the header, or 0 if there is none.
     header: int
-    # The cells of the header, or else of the first row that has the most common width.
+    # The cells of the header, or else of the first row that has several.
     first: list[str]
-    # How many rows have that width, if it is above one, and whether all rows do.
+    # How many rows have the table's width, if it is above one, and whether all rows do.
     agreeing: int
     regular: bool
 
@@ -55,29 +59,44 @@ def peek(lines: Iterator[str]) -> tuple[list[str], Iterator[str]]:
 
 
 def layout(sample: list[str], delimiter: str, is_header: HeaderTest) -> Layout:
-    """A header may follow a title, which is narrower than it or ends with a blank line."""
     reader = _csv.reader(sample, delimiter=delimiter, skipinitialspace=True)
-    rows, candidates, place, blank, widest, fullest = list[list[str]](), [], 1, True, 0, 0
+    rows, places, place = list[list[str]](), [0], 1
     for cells in reader:
-        cells = [cell.strip() for cell in cells]
-        if filled := sum(map(bool, cells)):
-            after_title = blank or len(cells) > widest or filled > fullest
-            if after_title and len(rows) < _TITLE_ROWS and "\t" not in "".join(cells):
-                candidates.append((len(rows), place))
+        if any(cells := [cell.strip() for cell in cells]):
             rows.append(cells)
-            widest, fullest = max(widest, len(cells)), max(fullest, filled)
-        place, blank = reader.line_num + 1, not filled
+            places.append(place)
+        place = reader.line_num + 1
     if not rows:
         return Layout(delimiter, 0, [], 0, False)
     widths = Counter(map(len, rows))
     ((width, _),) = widths.most_common(1)
-    headers = [(n, place) for n, place in candidates if is_header(rows[n:])]
-    top, header = max(headers, key=lambda each: len(rows[each[0]]) == width, default=(0, 0))
-    first = rows[top] if header else next(row for row in rows if len(row) == width)
-    agreeing = widths[len(first)] if len(first) > 1 else 0
-    regular = agreeing > 1 and all(len(row) == len(first) for row in rows[top:-1])
-    used = max(n for row in rows for n, cell in enumerate(row, 1) if cell)  # the rest is padding
-    return Layout(delimiter, header, first[:used], agreeing, regular)
+    headers = [
+        (len(row) == width, evidence, -n)
+        for n, row in enumerate(rows[:_TITLE_ROWS])
+        if "\t" not in "".join(row)
+        and (evidence := is_header(rows[n:]))
+        and _is_title(rows[:n], row, evidence, places[n + 1] > places[n] + 1)
+    ]
+    if headers:
+        top = -max(headers)[2]
+        first, header, width = rows[top], places[top + 1], len(rows[top])
+    else:
+        top, header, first = 0, 0, next(row for row in rows if (len(row) > 1) == (width > 1))
+    agreeing = widths[width] if width > 1 else 0
+    regular = agreeing > 1 and all(len(row) == width for row in rows[top:-1])
+    # Further cells are padding, unless most rows fill them.
+    used = [max(n for n, cell in enumerate(row, 1) if cell) for row in (first, *rows[top:])]
+    columns = max(used[0], median_high(used)) if header else max(used)
+    return Layout(delimiter, header, first[:columns], agreeing, regular)
+
+
+def _is_title(above: list[list[str]], header: list[str], evidence: int, apart: bool) -> bool:
+    """Whether the rows above a header can be a title, and not data that would be lost."""
+    filled = sum(map(bool, header))
+    like_data = sum(len(row) >= len(header) and sum(map(bool, row)) >= filled for row in above)
+    if evidence >= CERTAIN:
+        return apart or like_data <= 1
+    return like_data <= apart
 
 
 def layouts(sample: list[str], is_header: HeaderTest) -> list[Layout]:
@@ -118,7 +137,7 @@ def csv_cells(
     from_tsv: bool = False,
 ) -> Cells:
     """`lines` start at line `first` of the file. If `spaced`, a space follows each delimiter."""
-    blanks, size = " \t".replace(delimiter, ""), 0
+    blanks, size, warned = " \t".replace(delimiter, ""), 0, False
 
     def measured() -> Iterator[str]:
         nonlocal size
@@ -139,8 +158,16 @@ def csv_cells(
             continue
         if cells is None:
             return
-        if from_tsv and _swallows_rows(cells):
-            raise _open_quote(name, place, "seems to hold other rows", ", or pass --format csv")
+        if first + reader.line_num > place + 1 and _swallows_rows(cells, delimiter):
+            if from_tsv:
+                raise _open_quote(name, place, "seems to hold other rows", ", or pass --format csv")
+            if not warned:  # the file is valid CSV, so it is read as written
+                warnings.warn(
+                    f"{name}, line {place}: a quoted field has lines that look like rows, and is "
+                    "read as one cell. If its quotation marks are stray ones, double them.",
+                    stacklevel=2,
+                )
+            warned = True
         filled = "".join(cells).strip() or cells == [""] or (len(cells) > 1 and not from_tsv)
         yield place, cells if filled else []
 
@@ -156,10 +183,10 @@ def _is_quoted(sample: str, at_top: bool) -> bool:
     return needed or (at_top and bool(re.search(_QUOTED, sample.partition("\n")[0])))
 
 
-def _swallows_rows(cells: list[str]) -> bool:
+def _swallows_rows(cells: list[str], delimiter: str) -> bool:
     """Whether a record of several lines could just as well be one row on each line."""
-    lines = [line for line in "\t".join(cells).split("\n") if line]
-    return len(lines) > 1 and len(cells) > 1 and all(s.count("\t") == len(cells) - 1 for s in lines)
+    lines = [line for line in delimiter.join(cells).split("\n") if line]
+    return len(lines) > 1 < len(cells) and all(s.count(delimiter) == len(cells) - 1 for s in lines)
 
 
 def _open_quote(name: str, place: int, fault: str, alternative: str = "") -> InputError:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from jaxlm.errors import InputError
+from jaxlm.text.delimited import CERTAIN
 from jaxlm.text.documents import Rejects
 from jaxlm.text.formats import DELIMITED
 from jaxlm.text.reading import open_table
@@ -17,6 +18,8 @@ from jaxlm.text.tables import ID_NAMES, Table
 # The usual names of columns, the likeliest first.
 LABEL_NAMES = ("label", "labels", "class", "category", "sentiment", "target", "topic", "language")
 TEXT_NAMES = ("text", "sentence", "review", "content", "message", "document", "comment", "tweet")
+
+_NUMBER = re.compile(r"[-+]?\d+([.,]\d*)?")
 
 
 class Example(NamedTuple):
@@ -52,6 +55,11 @@ def read_labelled(
     with open_table(path, encoding, field, format, rejects) as file:
         table = Table(file, label_field, partial(_is_header, file.format))
         rows = list(_examples(table, field, label_field))
+    # pandas and R write a missing number as text, but "nan" is also the code of a language.
+    labels = {row.label for row in rows if row.label}
+    missing = {label for label in labels if label.casefold() in ("nan", "na")}
+    if missing and all(map(_NUMBER.fullmatch, labels - missing)):
+        rows = [row._replace(label=None) if row.label in missing else row for row in rows]
     return Examples(file.source.name, file.noun, rows, table.header)
 
 
@@ -72,7 +80,7 @@ def respell(labels: Iterable[str | None], known: list[str]) -> list[str | None]:
     return [s and (spellings.get(s) or spellings.get(_identity(s), s)) for s in labels]
 
 
-def _is_header(format: str, rows: list[list[str]]) -> bool:
+def _is_header(format: str, rows: list[list[str]]) -> int:
     """A header has the usual name of a label's or a text's column.
 
     A label may itself be called "topic", and a text may be the word "review". Such a row is told
@@ -81,7 +89,7 @@ def _is_header(format: str, rows: list[list[str]]) -> bool:
     first = rows[0]
     known = [name for some in (LABEL_NAMES, TEXT_NAMES) if (name := first_known(first, some))]
     if len(known) != 1 or (len(first) == 1 and format == DELIMITED):
-        return len(known) == 2
+        return CERTAIN if len(known) == 2 else 0
     pairs = (pair for row in rows if row != first for pair in zip(first, row, strict=False))
     has_sentence = known == first[:1] and any(len(cell.split()) > 3 for cell in first)
     return not has_sentence and not any(name and name == cell for name, cell in pairs)

@@ -15,8 +15,9 @@ from jaxlm.text import decoding, formats, tables
 from jaxlm.text.arrays import load_array
 from jaxlm.text.compression import inner_suffix
 from jaxlm.text.documents import Document, Records, Rejects, report_skipped
+from jaxlm.text.folders import files_of
 from jaxlm.text.rows import Row
-from jaxlm.text.sources import files_of, open_source
+from jaxlm.text.sources import open_source
 from jaxlm.text.spans import Span
 from jaxlm.text.tables import File
 
@@ -140,7 +141,7 @@ def open_file(
         found = format or formats.detect(source, encoding, field)
         if field is not None and found == "text" and not format:
             may_be_text = folder or inner_suffix(path) == ".txt"
-            if not may_be_text or tables.has_columns(source, encoding, field):
+            if not may_be_text or tables.has_columns(source, encoding, field, bool(folder)):
                 found = formats.DELIMITED
             elif folder:
                 yield None

@@ -13,7 +13,8 @@ from jaxlm.text.arrays import largest_id, load_array
 from jaxlm.text.corpora import check_filled
 from jaxlm.text.decoding import is_utf8, not_text
 from jaxlm.text.documents import Document, Rejects
-from jaxlm.text.sources import files_of, name_of, size_of
+from jaxlm.text.folders import files_of
+from jaxlm.text.sources import name_of, size_of
 from jaxlm.text.spans import Span, from_all, own_spans
 from jaxlm.text.tables import File
 

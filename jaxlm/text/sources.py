@@ -4,14 +4,12 @@ import contextlib
 import io
 import os
 import sys
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from jaxlm import memory
 from jaxlm.errors import InputError
-from jaxlm.text import compression, signatures
-from jaxlm.text.signatures import Kind
+from jaxlm.text import compression
 
 _HEAD_BYTES = 1 << 16
 
@@ -79,7 +77,7 @@ def open_source(path: str) -> Iterator[Source]:
         try:
             file = files.enter_context(open(path, "rb"))
         except OSError as error:
-            raise _unreadable(error) from None
+            raise unreadable(error) from None
         yield Source(path, file, path)
 
 
@@ -92,89 +90,10 @@ def size_of(path: str) -> int:
     try:
         return 0 if path == "-" else os.path.getsize(path)
     except OSError as error:
-        raise _unreadable(error) from None
+        raise unreadable(error) from None
 
 
-def kind_of(path: str, kinds: Iterable[Kind] = signatures.OUTPUTS) -> Kind | None:
-    """Return the first of the kinds that a regular file has. A stream is never opened."""
-    if path == "-" or not os.path.isfile(path):
-        return None
-    head = b""
-    # If the file is damaged or unreadable, whoever reads it will report the cause.
-    with contextlib.suppress(InputError), open_source(path) as source:
-        head = source.head
-    return next((kind for kind in kinds if kind.matches(head, path)), None)
-
-
-def files_of(path: str) -> list[str]:
-    """Return a file, or the corpus under a folder in order of the files' names.
-
-    A folder's corpus is its text, without anything that jaxlm wrote there. Only in a folder that
-    has no text is it the count files.
-    """
-    if path == "-" or not os.path.isdir(path):
-        return [path]
-    kinds = {file: kind_of(file) for file in walk(path) if not _is_being_printed_to(file)}
-    wanted = signatures.COUNTS if is_folder_of_counts(path) else None
-    found = [file for file, kind in kinds.items() if kind in (None, wanted)]
-    if not found:
-        but = " but jaxlm's own outputs" if kinds else ""
-        raise InputError(f"The folder {path} holds no files{but}; give one that holds a corpus.")
-    # The other outputs could not be read as a corpus anyway.
-    readable = {signatures.COUNTS, signatures.CLASSES} - {wanted}
-    if passed := [file for file, kind in kinds.items() if kind in readable]:
-        warnings.warn(
-            f"Passed over what jaxlm wrote in {path}: {', '.join(passed):.200}. To add such a file "
-            "to the corpus, name it as well as the folder.",
-            stacklevel=2,
-        )
-    return found
-
-
-def is_folder_of_counts(path: str) -> bool:
-    """Return whether a folder holds count files and no text, apart from a README or a licence."""
-    found = False
-    for file in walk(path) if os.path.isdir(path) else ():
-        kind = kind_of(file)
-        is_note = os.path.basename(file).upper().startswith(("README", "LICENSE", "LICENCE"))
-        if kind is None and size_of(file) and not (is_note or _is_being_printed_to(file)):
-            return False
-        found |= kind is signatures.COUNTS
-    return found
-
-
-def walk(folder: str, entered: set[str] | None = None) -> Iterator[str]:
-    """Yield the files under a folder, and add the real path of each folder to `entered`."""
-    entered = set() if entered is None else entered
-    if (real := os.path.realpath(folder)) in entered:  # links may run in a circle
-        return
-    entered.add(real)
-    try:
-        names = sorted(name for name in os.listdir(folder) if not is_hidden(name))
-    except OSError as error:
-        raise _unreadable(error) from None
-    for path in (os.path.join(folder, name) for name in names):
-        if os.path.isdir(path):
-            yield from walk(path, entered)
-        else:
-            yield path
-
-
-def is_hidden(name: str) -> bool:
-    """As in Spark's and Arrow's data sets, a folder's corpus leaves out the names that start with
-    `.` or `_`. It also leaves out checkpoints.
-    """
-    return name.startswith((".", "_", "jaxlm-step-", "jaxlm-unfinished"))
-
-
-def _is_being_printed_to(path: str) -> bool:
-    """The shell makes the file of `> corpus/log.txt` before the command lists the folder."""
-    with contextlib.suppress(OSError):
-        return any(os.path.samestat(os.stat(path), os.fstat(stream)) for stream in (1, 2))
-    return False
-
-
-def _unreadable(error: OSError) -> InputError:
+def unreadable(error: OSError) -> InputError:
     return InputError(
         f"Cannot read {error.filename}: {error.strerror}. Give the path of a readable file."
     )

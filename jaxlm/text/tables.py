@@ -13,6 +13,7 @@ from jaxlm import limits, memory
 from jaxlm.errors import InputError
 from jaxlm.text import delimited
 from jaxlm.text.decoding import blocks, check_looks_like_text, preview
+from jaxlm.text.delimited import CERTAIN
 from jaxlm.text.documents import Rejects
 from jaxlm.text.formats import DELIMITED, JSON_VALUE, TABLES
 from jaxlm.text.rows import Row, listed, matching, pick
@@ -61,7 +62,7 @@ class Table:
         self,
         file: File,
         label_field: str | None = None,
-        is_header: delimited.HeaderTest = lambda _: False,
+        is_header: delimited.HeaderTest = lambda _: 0,
     ) -> None:
         self.file, self._asked = file, [s for s in (file.field, label_field) if s is not None]
         # For CSV and TSV: the delimiter, the header's line or 0, and the name of each column.
@@ -70,7 +71,9 @@ class Table:
         self._first = list[str]()
         self._cells: delimited.Cells = iter(())
         if file.format in ("csv", "tsv", DELIMITED):
-            self._open_cells(lambda rows: self._is_named_in(rows[0]) or is_header(rows))
+            self._open_cells(
+                lambda rows: CERTAIN if self._is_named_in(rows[0]) else is_header(rows)
+            )
         elif file.format == "text":
             self._cells = _unquoted(_lines(file), 1, "\n")
 
@@ -110,12 +113,20 @@ class Table:
 
     def cells(self) -> delimited.Cells:
         """Yield the rows below the header as lists of any length, and blank lines as empty ones."""
+        header = _folded(self._first) if self.header and len(self._first) > 1 else []
         for place, cells in self._cells:
-            is_repeated = self.header and len(cells) > 1 and cells == self._first  # in joined files
+            names = _folded(cells) if cells and cells[0].strip().casefold() in header else []
             if not _is_utf8("".join(cells)):
                 self.file.reject(place, _NOT_UTF8)
-            elif place != self.header and not is_repeated:
+            elif place == self.header or (names and names == header):  # as joined files repeat it
+                continue
+            elif not names or sorted(names) != sorted(header):
                 yield place, cells
+            else:
+                raise InputError(
+                    f"{self.file.source.name}, line {place}: the header is repeated with its "
+                    "columns in another order. Give the parts as separate files."
+                )
 
     def no_field(self, field: str | None, names: Iterable[str] = ()) -> InputError:
         kind = TABLES.get(self.file.format)
@@ -258,11 +269,15 @@ def records(file: File, all_fields: bool) -> Iterator[tuple[Row, bytes]]:
             file.reject(row.place, f"{field!r} is {text!r:.40}, not a string")
 
 
-def has_columns(source: Source, encoding: str | None, field: str) -> bool:
-    """Whether a file starts with a header that has the field, or with rows of equal width."""
+def has_columns(source: Source, encoding: str | None, field: str, in_folder: bool) -> bool:
+    """Whether a file that may be plain text has a column of that name or number."""
     sample, _ = delimited.peek(iter(preview(source.head, encoding).split("\n")))
-    best, *_ = delimited.layouts(sample, lambda rows: bool(matching(rows[0], field)))
-    return best.regular or (best.header > 0 and not field.isdecimal())
+    best, *_ = delimited.layouts(sample, lambda rows: CERTAIN * bool(matching(rows[0], field)))
+    if field.isdecimal():
+        return best.regular
+    # Regular tabs without that name are more likely a table and a mistyped field than prose.
+    mistyped = not in_folder and best.regular and best.delimiter == "\t"
+    return mistyped or best.header == 1 or (best.header > 1 and len(best.first) > 1)
 
 
 def _lines(file: File) -> Iterator[str]:
@@ -275,6 +290,14 @@ def _lines(file: File) -> Iterator[str]:
 
 def _unquoted(lines: Iterator[str], first: int, delimiter: str) -> delimited.Cells:
     return ((n, s.split(delimiter) if s.strip(" \t") else []) for n, s in enumerate(lines, first))
+
+
+def _folded(cells: list[str]) -> list[str]:
+    """Return the cells as names are matched, and without the empty ones at the end."""
+    names = [cell.strip().casefold() for cell in cells]
+    while names and not names[-1]:
+        names.pop()
+    return names
 
 
 def _is_number(field: str, columns: list[str]) -> bool:

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 import jaxlm
 from jaxlm.storage import atomic, count_file
-from jaxlm.text import signatures, sources
+from jaxlm.text import folders, signatures
 from jaxlm.text.class_lists import format_classes
 from tests import needs_subwords
 from tests.cli.running import run
@@ -114,7 +114,7 @@ def test_the_library_replaces_only_a_file_of_the_same_kind(name):
     Path(name).write_text("")
     for _ in range(2):
         model.save(name)
-    assert sources.kind_of(name) is (signatures.ARPA if "arpa" in name else signatures.MODEL)
+    assert folders.kind_of(name) is (signatures.ARPA if "arpa" in name else signatures.MODEL)
 
 
 def test_a_classifier_does_not_replace_a_text():
@@ -237,7 +237,7 @@ def test_what_only_resembles_an_output_is_read(corpus):
     names = "frequencies", "packed text", "photo", "text about ARPA"
     for name in names:
         Path("corpus", name).write_bytes(SAMPLES[name])
-    assert sources.files_of("corpus") == sorted(f"corpus/{name}" for name in (*names, "shard"))
+    assert folders.files_of("corpus") == sorted(f"corpus/{name}" for name in (*names, "shard"))
 
 
 def test_a_redirected_standard_output_is_not_read_back(corpus):
@@ -245,7 +245,7 @@ def test_a_redirected_standard_output_is_not_read_back(corpus):
     try:
         with open("corpus/log", "w") as log:
             os.dup2(log.fileno(), 1)
-        assert sources.files_of("corpus") == ["corpus/shard"]
+        assert folders.files_of("corpus") == ["corpus/shard"]
     finally:
         os.dup2(saved, 1)
         os.close(saved)
@@ -256,7 +256,7 @@ def test_a_folder_of_count_files():
     Path("parts/README.md").write_text("These are counts.\n")
     Path("parts/1").write_bytes(SAMPLES["counts"])
     shutil.copy("model", "parts")
-    assert sources.files_of("parts") == ["parts/1", "parts/README.md"]
+    assert folders.files_of("parts") == ["parts/1", "parts/README.md"]
     assert "counted twice" in refusal("count parts --order 3 --out parts/all")
 
 
@@ -267,7 +267,7 @@ def test_splits_stay_out_of_their_corpus(corpus, out):
     os.symlink("../elsewhere", "corpus/link")
     assert "would become part of the corpus in corpus" in refusal(f"split corpus --out {out}")
     succeed("split corpus --out corpus/_parts")
-    assert sources.files_of("corpus") == ["corpus/shard"]
+    assert folders.files_of("corpus") == ["corpus/shard"]
 
 
 @pytest.mark.parametrize("unit", ["word", "char", "byte"])
@@ -275,7 +275,7 @@ def test_saved_class_lists_are_recognised(unit):
     tokenizer, _ = jaxlm.tokenize("a b\tc é\v 7", unit=unit)
     classes = 1 + np.arange(tokenizer.alphabet.size) % 2
     Path("saved").write_bytes(format_classes(classes, tokenizer).encode())
-    assert sources.kind_of("saved") is signatures.CLASSES
+    assert folders.kind_of("saved") is signatures.CLASSES
 
 
 def test_saved_plots_and_tokenizers_are_recognised():
@@ -283,7 +283,7 @@ def test_saved_plots_and_tokenizers_are_recognised():
     Figure(figsize=(1, 1)).savefig("plot.png")
     succeed(f"convert {STORED / 'subword-v1.jaxlm'} new --save-tokenizer stored")
     Path("learnt").write_bytes(jaxlm.train_bpe(TEXT, 30)._file)
-    kinds = [sources.kind_of(name) for name in ("plot.png", "stored", "learnt")]
+    kinds = [folders.kind_of(name) for name in ("plot.png", "stored", "learnt")]
     assert kinds == [signatures.PLOT, signatures.TOKENIZER, signatures.TOKENIZER]
 
 
