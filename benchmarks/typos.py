@@ -1,6 +1,7 @@
 """How much clean text `jaxlm.correct` damages, and how many seeded typos it fixes."""
 
 import random
+import re
 import string
 from pathlib import Path
 
@@ -14,6 +15,11 @@ def sentences(path: Path) -> list[str]:
     """The texts of a file that has a label, a tab and a text on each line."""
     lines = path.read_text(encoding="utf-8").rstrip("\n").split("\n")
     return [line.partition("\t")[2] for line in lines]
+
+
+def as_typed(lines: list[str]) -> list[str]:
+    """Rejoin the punctuation and the contractions that a treebank splits off."""
+    return [re.sub(r" (?=[.,;:!?]|n't\b|'(?:s|re|ve|ll|d|m)\b)", "", line) for line in lines]
 
 
 def changed(model: jaxlm.TextModel, lines: list[str]) -> float:

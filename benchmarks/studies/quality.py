@@ -105,7 +105,10 @@ def _sentiment(shop: Workshop) -> None:
 
 
 def _correction(shop: Workshop) -> None:
-    """A trigram of 1.05 M words of news and film reviews corrects other reviews."""
+    """A trigram of 1.05 M words of news and film reviews corrects other reviews.
+
+    Their punctuation and contractions are rejoined, as people type them.
+    """
     train, valid, test = (
         typos.sentences(shop.folder / f"sst/{name}.tsv") for name in ("train", "valid", "test")
     )
@@ -116,7 +119,7 @@ def _correction(shop: Workshop) -> None:
         ("clean words changed", typos.changed, Goal(target=0.5)),
         ("one-edit typos fixed", typos.fixed, Goal(target=60, at_least=True)),
     ):
-        tuned, tested = (100 * rate(model, lines) for lines in (valid, test))
+        tuned, tested = (100 * rate(model, typos.as_typed(lines)) for lines in (valid, test))
         shop.score("correction", name, "percent", tested, goal, made, valid=tuned)
 
 

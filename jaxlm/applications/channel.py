@@ -7,6 +7,7 @@ word that the model lacks may also be right, the more so the more it is spelt li
 
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from functools import cache, cached_property
@@ -132,7 +133,8 @@ class Channel:
             return Typed(self._ids.get(name, self._ids.get(core, unknown)))
         typed = Typed(unknown, spelling, before, after)
         if spelling not in self._spelt:
-            return typed
+            # A new contraction or compound is far likelier than a slip that adds its mark.
+            return Typed(unknown) if any(map(_is_joiner, spelling)) else typed
         return typed._replace(token=self._ids.get(name) or self._token(typed))
 
     def _token(self, word: Typed) -> int:
@@ -169,6 +171,11 @@ def _spelling(name: str) -> str | None:
     if marker or not any(map(str.isalpha, name)) or any(map(str.isdigit, name)):
         return None
     return split_core(name)[1].lower()
+
+
+def _is_joiner(character: str) -> bool:
+    """Whether it is neither a letter nor a combining mark, as an apostrophe or a hyphen is."""
+    return unicodedata.category(character)[0] not in "LM"
 
 
 def _slip(typed: str, meant: str, edits: int) -> float:

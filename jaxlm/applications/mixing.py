@@ -1,6 +1,6 @@
 """Mix models whose vocabularies may differ."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -23,13 +23,14 @@ def mix(
     models: Iterable[TextModel],
     valid: TextLike | None = None,
     *,
-    weights: Sequence[float] | None = None,
+    weights: Iterable[float] | None = None,
     cache: int | None = None,
 ) -> TextModel:
     """`mixtures.mix` over the joint vocabulary. In each model, the words that it lacks share
     `<unk>`'s probability equally with `<unk>`.
     """
     models, valid = list(models), None if valid is None else as_text(valid)
+    weights = list(weights) if isinstance(weights, Iterator) else weights
     check_request(len(models), valid is not None, weights, cache)
     if not all(isinstance(model, TextModel) for model in models):
         raise InputError("jaxlm.mix takes TextModels; give models of ids to mixtures.mix.")

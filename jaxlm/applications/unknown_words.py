@@ -18,6 +18,8 @@ from jaxlm.inference.windows import distribution_width, each_block
 from jaxlm.mixtures.classes import ClassModel
 from jaxlm.mixtures.interpolation import Mixture
 from jaxlm.mixtures.recency import Cache
+from jaxlm.mixtures.skipgram import SkipGram
+from jaxlm.mixtures.tempered import Tempered
 from jaxlm.model import Model, scoring_width
 from jaxlm.ngram import unseen
 from jaxlm.ngram.model import BackoffModel
@@ -28,21 +30,30 @@ Learnt = bool | tuple["Learnt", ...]
 
 # How many contexts a model is asked about, to judge how common it thinks each token is.
 _PROBES = 32
+# One of them is a run of this many unknown tokens, because those tend to come together.
+_RUN = 8
 
 
 def learnt_unknown(model: Model) -> Learnt:
     """Find out from the model alone, because neither models nor their files hold counts."""
-    if model.alphabet.unknown is None:
+    if (unknown := model.alphabet.unknown) is None:
         return False
     if isinstance(model, Mixture):
         parts = tuple(learnt_unknown(part) for part in model.models)
         return any(parts) and parts
     if _is_widened(model):
         return learnt_unknown(model._model)
+    if isinstance(model, Tempered):
+        return bool(learnt_unknown(model.model))
     if isinstance(model, BackoffModel):
-        return bool(unseen.has_counted_unknown(model))
+        return bool(unseen.has_counted(model, unknown))
+    if isinstance(model, SkipGram):  # in which a token has a second id as a context
+        ids = unknown, unknown + model.alphabet.size
+        return any(unseen.has_counted(model._grams, id) for id in ids)
+    if isinstance(model, ClassModel):
+        return _has_counted_in_class(model, unknown)
     # A cache learns from the text that it scores.
-    return isinstance(model, Cache) or _predicts_unknown(model)
+    return isinstance(model, Cache) or _predicts_unknown(model, unknown)
 
 
 def score_with_unknown_words(
@@ -81,7 +92,7 @@ def _least(
         return score_with_unknown_words(model._model, own_ids, unknown, learnt, mesh)[places]
     if isinstance(model, BackoffModel):  # which need not build the distribution
         query: Any = _least_by_backing_off, scoring_width(model)
-        arguments = [unseen.rarest_unigram(model)]
+        arguments = [unseen.rarest_unigram(model, model.alphabet.unknown)]
     else:
         query, arguments = (_least_of_distribution, distribution_width(model)), []
     blocks = each_block(*query, model, stream, *arguments, places=places, mesh=mesh)
@@ -97,13 +108,21 @@ def _least_of_distribution(model: Model, contexts: Array, _: Array) -> Array:
     return jnp.min(log_probs, axis=1, where=log_probs > -jnp.inf, initial=0)
 
 
-def _predicts_unknown(model: Model) -> bool:
+def _has_counted_in_class(model: ClassModel, unknown: int) -> bool:
+    """A token that the corpus lacks counts once, so its share divides all others in its class."""
+    classes, log_shares = np.asarray(model.classes), np.asarray(model._log_shares, np.float64)
+    ratios = np.exp(log_shares[classes == classes[unknown]] - log_shares[unknown])
+    if len(ratios) == 1:
+        return bool(unseen.has_counted(model._model, int(classes[unknown])))
+    return not np.allclose(ratios, ratios.round(), rtol=1e-5, atol=0)
+
+
+def _predicts_unknown(model: Model, unknown: int) -> bool:
     """Whether `<unk>` is clearly likelier than the rarest tenth of tokens, over some contexts."""
-    size, unknown = model.alphabet.size, model.alphabet.unknown
-    assert unknown is not None
-    stream = np.full((_PROBES, 3), PAD, np.int32)
-    stream[:, 0] = [unknown, *np.linspace(0, size - 1, _PROBES - 1)]
-    places = np.arange(1, stream.size, 3)
+    size = model.alphabet.size
+    stream = np.full((_PROBES, _RUN + 1), PAD, np.int32)
+    stream[:, -2], stream[0, :-1] = np.linspace(0, size - 1, _PROBES), unknown
+    places = np.arange(_RUN, stream.size, _RUN + 1)
     width = distribution_width(model)
     blocks = each_block(_distribution, width, model, stream.ravel(), places=places)
     total = sum((np.exp(rows).sum(axis=0) for _, rows in blocks), np.zeros(size))

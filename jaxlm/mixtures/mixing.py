@@ -1,6 +1,6 @@
 """Choose a mixture's weights, and its cache's settings, on held-out text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -29,7 +29,7 @@ class _Fit(NamedTuple):
 
 
 def mix(
-    models: Sequence[Any],
+    models: Iterable[Any],
     valid: Any = None,
     *,
     weights: Any = None,
@@ -40,6 +40,7 @@ def mix(
     `cache` adds, as the last model, a cache of that many tokens, whose settings are fitted too.
     An n-gram model that does not sum to one is renormalised.
     """
+    models, weights = list(models), list(weights) if isinstance(weights, Iterator) else weights
     if is_traced((models, valid, weights)):
         raise InputError("mix works on the host; under jit or grad, call Mixture(models, weights).")
     check_request(len(models), valid is not None, weights, cache)

@@ -20,17 +20,17 @@ def log_backoff(model: BackoffModel, context: Ids) -> Float[Array, ""]:
 
 
 @jax.jit
-def rarest_unigram(model: BackoffModel) -> Float[Array, ""]:
-    """The lowest finite log-probability of a unigram other than `<unk>`."""
+def rarest_unigram(model: BackoffModel, besides: int | Array) -> Float[Array, ""]:
+    """The lowest finite log-probability of a unigram other than `besides`."""
     ids = jnp.arange(model.alphabet.size, dtype=jnp.int32)
     log_probs = take(model._log_probs[0], ids)
-    known = (ids != model.alphabet.unknown) & (log_probs > -jnp.inf)
+    known = (ids != besides) & (log_probs > -jnp.inf)
     return jnp.min(log_probs, where=known, initial=0)
 
 
 @jax.jit
-def has_counted_unknown(model: BackoffModel) -> Bool[Array, ""]:
-    """Whether `<unk>` starts a bigram, or is likelier than the rarest of the other unigrams."""
-    unknown = jnp.int32(model.alphabet.unknown)
-    counted = take(model._log_probs[0], unknown) > rarest_unigram(model)
-    return counted | (model._indexes[0].span(unknown)[1] > 0) if model.order > 1 else counted
+def has_counted(model: BackoffModel, token: int | Array) -> Bool[Array, ""]:
+    """Whether a token starts a bigram, or is likelier than the rarest of the other unigrams."""
+    token = jnp.int32(token)
+    counted = take(model._log_probs[0], token) > rarest_unigram(model, token)
+    return counted | (model._indexes[0].span(token)[1] > 0) if model.order > 1 else counted

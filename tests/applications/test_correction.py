@@ -46,6 +46,9 @@ def model():
         ("the 1990s sleeps", "the 1990s sleeps", []),
         ("The Cat: purrs", "The Cat: purrs", []),
         ("the 's sleeps", "the 's sleeps", []),
+        ("the cat's sleeps", "the cat's sleeps", []),
+        ("the car\u2019s sleeps", "the car\u2019s sleeps", []),
+        ("the c\u00a0at sleeps", "the c\u00a0at sleeps", []),
         ("", "", []),
     ],
 )
@@ -79,7 +82,8 @@ def test_clean_prose_is_hardly_changed_and_most_typos_are_fixed(data):
     tokenizer, stream = jaxlm.tokenize(news + train, lowercase=True)
     counts = jaxlm.ngram.count(stream, tokenizer.alphabet, 3)
     model = TextModel(jaxlm.ngram.estimate(counts), tokenizer)
-    assert typos.changed(model, test[::3]) <= 0.005
+    assert typos.changed(model, test[::6]) <= 0.005
+    assert typos.changed(model, typos.as_typed(test[1::6])) <= 0.005
     assert typos.fixed(model, test[::5]) >= 0.6
 
 

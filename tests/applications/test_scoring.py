@@ -44,3 +44,4 @@ def test_mix_reads_an_iterator_once():
     unigram = jaxlm.ngram.estimate(jaxlm.ngram.count(stream, tokenizer.alphabet, 1))
     models = [TextModel(build("kneser-ney"), TOKENIZER), TextModel(unigram, tokenizer)]
     assert jaxlm.mix(iter(models), iter(LINES)).notes == jaxlm.mix(models, LINES).notes
+    assert jaxlm.mix(models, weights=iter([0.25, 0.75])).model.weights.tolist() == [0.25, 0.75]

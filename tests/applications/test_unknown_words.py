@@ -12,6 +12,7 @@ import pytest
 
 import jaxlm
 from jaxlm import TextModel, mixtures, neural, ngram
+from jaxlm.applications.unknown_words import learnt_unknown
 from tests import needs_subwords
 from tests.cli.running import run
 from tests.models import TEXT, Table
@@ -123,6 +124,18 @@ def test_a_model_that_never_met_unk_is_scored_as_it_is(kind):
     }
     model = TextModel(made[kind](), tokenizer)
     assert model.score(LINES).log_prob.tolist() == conventional(model, LINES).tolist()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("min_count", [1, 2])
+def test_the_tables_of_count_models_show_whether_unk_was_learnt(min_count):
+    """Here <unk> is rare, but comes in a run."""
+    tokenizer, stream = jaxlm.tokenize(TEXT * 31 + "u v w x y", min_count=min_count)
+    alphabet, ids = tokenizer.alphabet, np.arange(tokenizer.alphabet.size)
+    skip_gram = mixtures.skip_gram(stream, alphabet, (2,))
+    classes = (mixtures.class_model(stream, alphabet, each, 2) for each in (ids, ids % 2, ids // 3))
+    for model in skip_gram, mixtures.Tempered(skip_gram, 2.0), *classes:
+        assert learnt_unknown(model) == (min_count == 2)
 
 
 def test_a_model_file_is_charged_and_an_arpa_file_is_scored_as_written(tmp_path):
