@@ -121,7 +121,8 @@ def test_samples_of_a_network_do_not_depend_on_their_number():
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-3), ("bfloat16", 1e-2)])
 def test_training(dtype, tolerance):
     def train():
-        key, recipe = moved(KEY), neural.Recipe(epochs=2, batch_size=1024, learning_rate=1e-3)
+        key = moved(KEY)
+        recipe = neural.Recipe(epochs=2, batch_size=1024, learning_rate=1e-3, unigram_start=False)
         model = neural.feed_forward(key, jaxlm.Alphabet(27), context=3, hidden=64, dtype=dtype)
         found = neural.train(model, LETTERS, key, recipe, LETTERS[:2000])
         return np.append(found.train_loss, found.valid_loss)
