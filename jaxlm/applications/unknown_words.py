@@ -103,8 +103,8 @@ def _least_by_backing_off(model: BackoffModel, contexts: Array, _: Array, rarest
     return rarest + jax.vmap(unseen.log_backoff, (None, 0))(model, contexts)
 
 
-def _least_of_distribution(model: Model, contexts: Array, _: Array) -> Array:
-    log_probs = jax.vmap(model.next_log_probs)(contexts)
+def _least_of_distribution(model: Model, contexts: Array, tokens: Array) -> Array:
+    log_probs = _distribution(model, contexts, tokens)
     return jnp.min(log_probs, axis=1, where=log_probs > -jnp.inf, initial=0)
 
 

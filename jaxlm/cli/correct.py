@@ -38,12 +38,13 @@ def correct(
     from jaxlm.applications.correction import rewrite
     from jaxlm.text.documents import Rejects
     from jaxlm.text.reading import read_parts
+    from jaxlm.text.sources import name_of
 
     text_model, rejects = models.load(model, tokens), Rejects(reading.skip_bad)
     parts = [*read_parts(file, reading.encoding, reading.field, reading.format, rejects, False)]
     text = jaxlm.Text(tuple(part.document for part in parts))
     if not (lines := jaxlm.correct(text_model, text, top=top, error_rate=error_rate)):
-        name = "standard input" if file == "-" else file
+        name = name_of(file)
         raise InputError(f"There is nothing to correct in {name}: it is empty. Give some text.")
     if apply and not as_json:
         print_lines(rewrite(parts, lines, reading.field or ""))

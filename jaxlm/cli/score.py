@@ -68,9 +68,10 @@ def score(
     from jaxlm.text.corpora import warn_if_unknown
     from jaxlm.text.documents import Rejects
     from jaxlm.text.reading import read_parts
+    from jaxlm.text.sources import name_of
 
     text_model, rejects = models.load(model, tokens, mesh=mesh), Rejects(reading.skip_bad)
-    tokenizer, name = text_model.tokenizer, "standard input" if file == "-" else file
+    tokenizer, name = text_model.tokenizer, name_of(file)
     raw, totals = tokenizer.unit == "byte", _Totals()
     scorer = meshes.replicate(text_model.model if bos else text_model._without_start, mesh)
     opened = unknown_words.open(text_model, model)

@@ -5,17 +5,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxlm.model import Ids
-from jaxlm.ngram.index import MISSING, context_rows, take
-from jaxlm.ngram.model import BackoffModel
+from jaxlm.ngram.index import context_rows, take
+from jaxlm.ngram.model import BackoffModel, _weight
 
 
 def log_backoff(model: BackoffModel, context: Ids) -> Float[Array, ""]:
     """The log back-off weight of the whole path from `context` down to the unigrams."""
     rows = context_rows(model._indexes, context, model.alphabet.boundary)
-    weights = (
-        jnp.where(row == MISSING, 0, take(table, row))
-        for table, row in zip(model._log_backoffs, rows, strict=True)
-    )
+    weights = map(_weight, model._log_backoffs, rows)
     return sum(weights, jnp.zeros((), jnp.float32))
 
 
