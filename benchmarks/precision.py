@@ -2,7 +2,7 @@
 
 import jax
 
-from jaxlm import devices
+from jaxlm.runtime import devices
 
 
 def products(dtype: str = "float32") -> str:

@@ -9,8 +9,8 @@ from statistics import median
 from typing import Any
 
 import jaxlm
-from jaxlm.storage import atomic
-from jaxlm.text.signatures import starting_with
+from jaxlm.io import outputs
+from jaxlm.io.formats import starting_with
 
 FORMAT_VERSION = 2
 _RESULTS = starting_with("a file of results", rb'\s*\{\s*"version":\s*\d+,\s*"machine":')
@@ -120,14 +120,14 @@ def parse_measurement(record: dict[str, Any]) -> Measurement:
 
 
 def check_output(path: Path, inputs: Iterable[Path | None]) -> None:
-    atomic.guard(path, _RESULTS, inputs)
+    outputs.guard(path, _RESULTS, inputs)
 
 
 def save(run: Run, path: Path) -> None:
     """One measurement a line. The earlier file stays until the new one is whole."""
     record = {"version": FORMAT_VERSION, **asdict(run)}
     lines = ",\n".join(map(json.dumps, record.pop("results")))
-    with atomic.replacing(path, _RESULTS) as scratch:
+    with outputs.replacing(path, _RESULTS) as scratch:
         scratch.write_text(f'{json.dumps(record, indent=1)[:-2]},\n "results": [\n{lines}\n]}}\n')
 
 

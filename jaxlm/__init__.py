@@ -2,7 +2,7 @@
 
 import lazy_loader
 
-from jaxlm import forks  # noqa: F401  (it must see every fork from now on)
+from jaxlm.runtime import forks  # noqa: F401  (it must see every fork from now on)
 
 __version__ = "0.1.0"
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxlm.errors import InputError
-from jaxlm.text.streams import PAD, Alphabet
+from jaxlm.streams import PAD, Alphabet
 
 # Ids on the host, on a device, or traced.
 Ids = Int[jax.typing.ArrayLike, " tokens"]

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import settings
 
 import jaxlm
-from jaxlm import tuning
+from jaxlm.runtime import tuning
 
 DATA = Path(os.environ.get("JAXLM_DATA", "")).resolve()  # before any test changes folder
 

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxlm
-from jaxlm import devices, mixtures, neural, ngram, tuning
+from jaxlm import mixtures, neural, ngram
 from jaxlm.ngram.smoothers import SMOOTHERS
+from jaxlm.runtime import devices, tuning
 
 TEXT = "the cat sat\nthe dog sat down\na cat ran\nthe cat ran down the hill\na dog sat\nsat\n"
 TOKENIZER, STREAM = jaxlm.tokenize(TEXT)

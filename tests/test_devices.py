@@ -8,22 +8,23 @@ import jax
 import pytest
 
 import jaxlm
-from jaxlm import devices, memory, neural, ngram
+from jaxlm import neural, ngram
+from jaxlm.runtime import devices, memory
 from tests.models import ALPHABET, STREAM, build
 
 
 @pytest.mark.slow
 def test_work_follows_the_default_device(tmp_path, on_cpu):
     script = """
-import jax, jaxlm.devices
+import jax, jaxlm.runtime.devices
 jax.config.update("jax_num_cpu_devices", 2)
-second = jaxlm.devices.find("cpu:1")
+second = jaxlm.runtime.devices.find("cpu:1")
 with jax.default_device(second):
     tokenizer, stream = jaxlm.tokenize("a b")
     model = jaxlm.ngram.estimate(jaxlm.ngram.count(stream, tokenizer.alphabet, 2))
     jaxlm.TextModel(model, tokenizer).save("model")
     leaves = jax.tree.leaves([model, jaxlm.TextModel.load("model").model])
-    assert {jaxlm.devices.current(), *(leaf.device for leaf in leaves)} == {second}
+    assert {jaxlm.runtime.devices.current(), *(leaf.device for leaf in leaves)} == {second}
 """
     assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == 0
 

@@ -15,7 +15,8 @@ import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm import devices, mixtures, neural, ngram, tuning
+from jaxlm import mixtures, neural, ngram
+from jaxlm.runtime import devices, tuning
 from tests.cli.running import run
 
 pytestmark = pytest.mark.gpu
@@ -85,7 +86,7 @@ def test_counting_and_smoothing(fused_rows, gpu, tune):
 
 def test_chunks_merge_on_the_device(gpu, monkeypatch):
     expected, seen = cpu_counts(3), []
-    monkeypatch.setattr("jaxlm.ngram.host_runs.merge", None)
+    monkeypatch.setattr("jaxlm.ngram.counting.merge.merge_on_host", None)
     assert_same(ngram.count(ZIPF, WORDS, 3, memory=20 << 20, report=seen.append), expected, gpu)
     assert len(seen) == 3
 
@@ -187,8 +188,8 @@ def test_free_memory_leaves_out_what_another_process_holds(card):
 def test_counting_falls_back_to_chunks_when_the_card_is_full(card):
     """JAX may use 200 MB, and jaxlm is told that there is far more."""
     script = """
-import numpy as np, jaxlm, jaxlm.devices
-jaxlm.devices.free_memory = lambda: 2**34
+import numpy as np, jaxlm, jaxlm.runtime.devices
+jaxlm.runtime.devices.free_memory = lambda: 2**34
 ids, seen = np.arange(6_000_000, dtype=np.int32) % 1000, []
 counts = jaxlm.ngram.count(ids, jaxlm.Alphabet(1000), 3, report=seen.append)
 assert counts.sizes.tolist() == [1000, 1001, 999], counts.sizes

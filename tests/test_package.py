@@ -8,14 +8,15 @@ import pytest
 import jaxlm
 
 LAYERS = [
-    {"errors", "forks", "hosts", "limits", "memory", "threads"},
+    {"errors"},
+    {"streams", "model", "runtime"},
+    {"io"},
     {"text"},
-    {"model", "devices", "meshes", "transfers", "tuning"},
     {"inference"},
     {"ngram", "neural"},
     {"mixtures"},
     {"storage"},
-    {"applications"},
+    {"applications", "text_model", "pipeline"},
     {"cli", "__main__", "__init__"},
 ]
 

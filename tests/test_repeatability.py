@@ -9,8 +9,8 @@ import pytest
 
 import jaxlm
 from jaxlm import mixtures, neural
-from jaxlm.applications.exactness import exact_predictor
-from jaxlm.inference import range_coder
+from jaxlm.applications.compression import coder
+from jaxlm.applications.compression.predictors import exact_predictor
 from tests.models import NAMES, NETWORKS, STREAM, build
 from tests.test_accelerators import KEY, lower
 
@@ -48,10 +48,10 @@ def test_the_range_coder_has_no_float_scatter(exact):
     alphabet = jaxlm.Alphabet(256)
     counted = mixtures.skip_gram(STREAM, alphabet, [2])
     parts = counted, mixtures.cache(alphabet, 9), neural.feed_forward(KEY, alphabet)
-    predictor = exact_predictor(counted) if exact else range_coder.Predictor(parts, jnp.zeros(3))
-    state = range_coder.start(4, predictor.context_size)
+    predictor = exact_predictor(counted) if exact else coder.Predictor(parts, jnp.zeros(3))
+    state = coder.start_coder(4, predictor.context_size)
     blank = np.zeros((4, 8), np.int16), np.zeros((4, 28), np.uint8)
-    traced = range_coder.advance.trace(0, predictor, state, *blank)
+    traced = coder.advance_coder.trace(0, predictor, state, *blank)
     assert not float_scatters(traced.lower(lowering_platforms=("cuda",)).as_text())
 
 

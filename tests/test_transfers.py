@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm import ngram, transfers
+from jaxlm import ngram
 from jaxlm.inference import scoring
+from jaxlm.runtime import transfers
 from tests.models import ALPHABET, STREAM, TOKENIZER, build
 
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import pytest
 
 import jaxlm
-from jaxlm import tuning
-from jaxlm.neural import blocked
-from jaxlm.ngram import sums
+from jaxlm.neural import softmax
+from jaxlm.ngram import index
+from jaxlm.runtime import tuning
 
 
 def test_the_device_the_variable_and_the_context_choose_in_turn(on_cpu, monkeypatch):
@@ -25,7 +25,7 @@ def test_the_device_the_variable_and_the_context_choose_in_turn(on_cpu, monkeypa
 
 
 def test_a_jitted_function_follows_the_record():
-    function, found = jax.jit(sums.cumulative), []
+    function, found = jax.jit(index.cumulative), []
     for record in tuning.CPU, tuning.H100, tuning.CPU:
         with tuning.using(record):
             found.append("while" in function.lower(jnp.arange(9)).as_text())
@@ -35,12 +35,12 @@ def test_a_jitted_function_follows_the_record():
 @pytest.mark.parametrize(("gigabytes", "whole"), [(6, False), (30, True), (106, True)])
 def test_only_a_small_card_makes_the_large_networks_logits_in_blocks(gigabytes, whole):
     with tuning.using(tuning.accelerator(gigabytes * 10**9)):
-        assert (blocked.block_width(16_384, 32_768) == 32_768) == whole
+        assert (softmax.block_width(16_384, 32_768) == 32_768) == whole
 
 
 def test_no_other_module_branches_on_the_platform_to_choose_an_algorithm():
     """These name a device to the user, find one, or ask one for its memory."""
-    allowed = {"tuning.py", "devices.py", "sharding.py", "runtime.py"}
+    allowed = {"tuning.py", "devices.py", "sharding.py", "startup.py"}
     asking = {
         path.name
         for path in Path(jaxlm.__file__).parent.rglob("*.py")

@@ -8,7 +8,7 @@ from typer import Option
 
 from benchmarks.compiling import results, table
 from jaxlm import InputError
-from jaxlm.storage import atomic
+from jaxlm.io import outputs
 
 _PAGE_HELP = "A Markdown file whose table of compiled figures is to be replaced."
 
@@ -24,10 +24,10 @@ def compile_programs(
     from benchmarks.compiling.rehearsal import Rehearsal
 
     card = targets.find(target)
-    atomic.guard(out, results.REPORT)
+    outputs.guard(out, results.REPORT)
     if page:
         _around_table(page)
-        atomic.guard(page, atomic.TEXT, [out])
+        outputs.guard(page, outputs.TEXT, [out])
     rehearsal = Rehearsal(card, targets.start(card))
     print(f"Compiling for an {card.name}, which takes a minute or two.", file=sys.stderr)
     jobs.run_all(rehearsal)
@@ -35,7 +35,7 @@ def compile_programs(
     results.save(report, out)
     print(text := table.markdown(report))
     if page:
-        with atomic.replacing(page, atomic.TEXT) as scratch:
+        with outputs.replacing(page, outputs.TEXT) as scratch:
             scratch.write_text(text.join(_around_table(page)), "utf-8")
 
 

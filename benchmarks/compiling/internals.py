@@ -16,12 +16,17 @@ import numpy as np
 
 from benchmarks.compiling import blanks
 from benchmarks.compiling.rehearsal import Plan, Rehearsal, name_of
-from jaxlm import Model, devices, neural
-from jaxlm.applications.exactness import exact_predictor, is_exact
-from jaxlm.inference import lanes
-from jaxlm.inference.range_coder import Predictor
-from jaxlm.neural import epochs, updates
-from jaxlm.ngram import chunks, counting, counts, device_runs, grouping, index, merging
+from jaxlm import Model, neural
+from jaxlm.applications.compression import coder
+from jaxlm.applications.compression.coder import Predictor
+from jaxlm.applications.compression.predictors import exact_predictor, is_exact
+from jaxlm.neural import training as epochs
+from jaxlm.neural.steps import planned_bytes
+from jaxlm.ngram import index
+from jaxlm.ngram.counting import chunked, count, counts, kernel
+from jaxlm.ngram.counting import merge as merging
+from jaxlm.ngram.counting import runs as device_runs
+from jaxlm.runtime import devices
 
 
 @contextmanager
@@ -32,7 +37,7 @@ def corpus(rehearsal: Rehearsal, tokens: int, sizes: Sequence[int]) -> Iterator[
     order is followed by the whole vocabulary, which is the worst case for sampling.
     """
     orders, fraction, merged = cycle(sizes[1:]), 1.0, 0
-    count_chunk, merge = chunks.Chunks._count, device_runs.merge
+    count_chunk, merge = chunked.Chunks._count, device_runs.merge_on_device
 
     def counting_a_chunk(self: Any, ids: jax.Array, *arguments: Any) -> Any:
         nonlocal fraction
@@ -63,17 +68,17 @@ def corpus(rehearsal: Rehearsal, tokens: int, sizes: Sequence[int]) -> Iterator[
 
         return jax.tree.map(bound, results, is_leaf=is_linked)
 
-    tally = chunks.Chunks.tally
+    tally = chunked.Chunks.tally
     answers = {
-        grouping.extend: lambda blank: _with_size(blank, int(next(orders) * fraction)),
+        kernel.extend: lambda blank: _with_size(blank, int(next(orders) * fraction)),
         device_runs._merge: lambda blank: _with_size(blank, merged),
-        counting._linked: bounded,
+        count._linked: bounded,
         merging._link: bounded,
     }
     with ExitStack() as stack:
-        stack.enter_context(patch.object(chunks.Chunks, "tally", tallying))
-        stack.enter_context(patch.object(chunks.Chunks, "_count", counting_a_chunk))
-        stack.enter_context(patch.object(device_runs, "merge", merging_runs))
+        stack.enter_context(patch.object(chunked.Chunks, "tally", tallying))
+        stack.enter_context(patch.object(chunked.Chunks, "_count", counting_a_chunk))
+        stack.enter_context(patch.object(merging, "merge_on_device", merging_runs))
         stack.enter_context(
             patch.dict(rehearsal.answers, {name_of(key): value for key, value in answers.items()})
         )
@@ -81,7 +86,7 @@ def corpus(rehearsal: Rehearsal, tokens: int, sizes: Sequence[int]) -> Iterator[
 
 
 def plan_at_once(tokens: int, sizes: Sequence[int]) -> Plan:
-    return Plan("counting.planned_bytes", counting.planned_bytes(tokens, sizes[0], len(sizes)))
+    return Plan("counting.planned_bytes", count.planned_bytes(tokens, sizes[0], len(sizes)))
 
 
 def plan_of_model(sizes: Sequence[int]) -> Plan:
@@ -93,7 +98,7 @@ def training(
     rehearsal: Rehearsal, model: neural.FeedForward, tokens: int, recipe: neural.Recipe
 ) -> Iterator[None]:
     """Compare training with its plan, which leaves out the model that the caller holds."""
-    planned = updates.planned_bytes(model, tokens, recipe)
+    planned = planned_bytes(model, tokens, recipe)
     steps = {name_of(epochs.advance): lambda results: results[-1].shape[0]}
     plan = Plan("updates.planned_bytes", planned, _held_besides(()))
     with patch.dict(rehearsal.steps, steps), rehearsal.planning(plan):
@@ -107,7 +112,7 @@ def predictor(model: Model) -> Predictor:
 
 
 def encode(predictor: Predictor, pieces: Sequence[bytes]) -> None:
-    lanes.encode(predictor, lanes.batch_size(predictor, len(pieces)), pieces)
+    coder.encode(predictor, coder.batch_size(predictor, len(pieces)), pieces)
 
 
 def _held_besides(tree: Any) -> int:

@@ -23,8 +23,8 @@ import jaxlm
 from benchmarks.compiling import blanks, hlo
 from benchmarks.compiling.results import Memory, Program
 from benchmarks.compiling.targets import Target
-from jaxlm import devices, memory, threads, tuning
 from jaxlm.model import is_traced
+from jaxlm.runtime import devices, memory, threads, tuning
 
 # Enough that jaxlm refuses no job for the host's sake, whichever machine compiles.
 _HOST_MEMORY = 1 << 40

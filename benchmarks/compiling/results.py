@@ -6,8 +6,8 @@ from pathlib import Path
 
 from benchmarks.compiling.hlo import Contents, Sort
 from jaxlm import InputError
-from jaxlm.storage import atomic
-from jaxlm.text.signatures import starting_with
+from jaxlm.io import outputs
+from jaxlm.io.formats import starting_with
 
 KIND = "jaxlm's programs: compiled, not measured"
 REPORT = starting_with("a report of `compile`", rb'\s*\{\s*"kind":\s*"' + KIND.encode())
@@ -63,7 +63,7 @@ def save(report: Report, path: Path) -> None:
         json.dumps(asdict(each) | {"matmul_flops_per_step": each.steps and each.flops})
         for each in report.programs
     )
-    with atomic.replacing(path, REPORT) as scratch:
+    with outputs.replacing(path, REPORT) as scratch:
         scratch.write_text(f'{head[:-1]}, "programs": [\n{lines}\n]}}\n')
 
 

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import jax
 from jax.experimental import topologies
 
-from jaxlm import InputError, tuning
+from jaxlm import InputError
 from jaxlm.errors import check_choice
+from jaxlm.runtime import tuning
 
 # The size of the mesh in the jobs that use one.
 DEVICES = 8

@@ -10,8 +10,8 @@ from pathlib import Path
 from benchmarks.report import comparison, scores, series, tables
 from benchmarks.report.series import Row
 from benchmarks.results import REHEARSAL, Run
-from jaxlm.storage.atomic import replacing
-from jaxlm.text.signatures import starting_with
+from jaxlm.io.formats import starting_with
+from jaxlm.io.outputs import replacing
 
 _HEAD = """<!doctype html><meta charset="utf-8"><title>jaxlm benchmarks</title>
 <style>body { font: 15px sans-serif; margin: 2em } img { max-width: 100% }

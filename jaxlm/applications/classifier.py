@@ -10,19 +10,16 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxlm import ngram
-from jaxlm.applications.text_model import TextModel
-from jaxlm.errors import InputError, check_integer
+from jaxlm.errors import MAX_ORDER, InputError, check_integer
 from jaxlm.inference.scoring import score_tokens
-from jaxlm.limits import MAX_ORDER
-from jaxlm.mixtures.interpolation import Mixture
-from jaxlm.storage.atomic import PathLike
-from jaxlm.storage.names import is_arpa_name
-from jaxlm.text.corpora import tally_unknown, tokenize, warn_if_unknown
-from jaxlm.text.documents import report_skipped
-from jaxlm.text.reading import Text, TextLike, documents
-from jaxlm.text.records import as_records
-from jaxlm.text.streams import PAD, is_unknown, sentence_spans
+from jaxlm.io.documents import report_skipped
+from jaxlm.io.outputs import PathLike, is_arpa_name
+from jaxlm.io.reader import Text, TextLike, as_records, documents
+from jaxlm.mixtures.mixture import Mixture
+from jaxlm.streams import PAD, is_unknown, sentence_spans
+from jaxlm.text.corpus import tally_unknown, tokenize, warn_if_unknown
 from jaxlm.text.tokenizer import Tokenizer
+from jaxlm.text_model import TextModel
 
 Label = str | int
 

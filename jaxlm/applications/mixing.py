@@ -6,17 +6,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxlm import mixtures
-from jaxlm.applications.text_model import TextModel
 from jaxlm.errors import InputError
-from jaxlm.inference.evaluation import evaluate
+from jaxlm.inference.scoring import evaluate
+from jaxlm.io.reader import TextLike, as_text, documents
 from jaxlm.mixtures.classes import widened
-from jaxlm.mixtures.mixing import check_request
+from jaxlm.mixtures.mixture import check_request
 from jaxlm.model import Model
-from jaxlm.storage.models import is_same
-from jaxlm.text.corpora import encode_corpus
-from jaxlm.text.reading import TextLike, as_text, documents
+from jaxlm.storage.model_file import is_same
+from jaxlm.text.corpus import encode_corpus
 from jaxlm.text.tokenizer import Tokenizer
 from jaxlm.text.vocabulary import look_up
+from jaxlm.text_model import TextModel
 
 
 def mix(

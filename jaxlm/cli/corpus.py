@@ -1,23 +1,30 @@
-"""The corpora that commands read, and the tokenizer that training gives them."""
+"""The corpora that commands read, and `jaxlm split`."""
 
+import contextlib
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+from typer import Option
 
 import jaxlm
+from jaxlm.cli import options
 from jaxlm.cli.models import fixed_tokenizer, refuse
 from jaxlm.cli.options import Reading, Tokens, Vocabulary, flags
 from jaxlm.cli.output import note
-from jaxlm.errors import InputError
-from jaxlm.limits import MAX_VOCABULARY
+from jaxlm.errors import MAX_SEED, MAX_VOCABULARY, InputError, check_integer, check_interval
+from jaxlm.io.outputs import TEXT, guard, replacing
 
 if TYPE_CHECKING:
     import numpy as np
 
-    from jaxlm.text.shares import Share
+    from jaxlm.text.corpus import Share
+
+# The corpora that commands read, and the tokenizer that training gives them.
 
 _SPECIAL_IDS = {"--boundary", "--unknown"}
 
@@ -58,13 +65,18 @@ def read_training_data(
 
     Each of many processes reads a share of the files, and with `own_share` gets only its stream.
     """
-    from jaxlm import hosts
-    from jaxlm.text import spooling
-    from jaxlm.text.corpora import encode_corpus
+    from jaxlm.runtime import cluster
+    from jaxlm.text.corpus import (
+        Share,
+        encode_corpus,
+        encode_share,
+        set_aside,
+        tokenize_share,
+        whole_stream,
+    )
     from jaxlm.text.normalization import Normalizer
-    from jaxlm.text.shares import Share
 
-    alone = hosts.count() == 1
+    alone = cluster.process_count() == 1
     if not alone:
         _refuse_pipes(*corpus, valid, vocabulary.vocab)
     tokenizer = preset(reading, tokens, vocabulary)
@@ -74,7 +86,7 @@ def read_training_data(
         data = encode(read_whole(), held_out, reading, tokens, vocabulary, tokenizer)
         if beside is None:
             return data
-        return data._replace(stream=spooling.set_aside(data.stream, beside, memory))
+        return data._replace(stream=set_aside(data.stream, beside, memory))
 
     share = Share(corpus, beside=beside, memory=memory, expect=expect, **vars(reading))
     if vocabulary.bpe is not None:
@@ -85,11 +97,11 @@ def read_training_data(
     if tokenizer is None:
         normalizer = Normalizer(tokens.lowercase, tokens.normalize)
         limits = vocabulary.min_count, vocabulary.max_vocab
-        own = spooling.tokenize_share(share, tokens.unit or "word", normalizer, *limits, ranked)
+        own = tokenize_share(share, tokens.unit or "word", normalizer, *limits, ranked)
     else:
-        own, ranked = spooling.encode_share(share, tokenizer), False
+        own, ranked = encode_share(share, tokenizer), False
     valid_stream = encode_corpus(own.tokenizer, *held_out)[0] if held_out else None
-    stream = own.stream if own_share else spooling.whole_stream(share, own)
+    stream = own.stream if own_share else whole_stream(share, own)
     return TrainingData(own.tokenizer, stream, valid_stream, own.tokens, ranked)
 
 
@@ -122,9 +134,9 @@ def encode(
     split_punctuation: bool = False,
 ) -> TrainingData:
     """`read_training_data` for a text in memory. `tokenizer` is the result of `preset`."""
-    from jaxlm.text.corpora import encode_corpus
-    from jaxlm.text.reading import as_corpus
-    from jaxlm.text.streams import count_tokens
+    from jaxlm.io.reader import as_corpus
+    from jaxlm.streams import count_tokens
+    from jaxlm.text.corpus import encode_corpus
 
     if vocabulary.bpe is not None:
         tokenizer = _bpe(text, tokens, vocabulary)
@@ -147,7 +159,7 @@ def encode(
 
 
 def _refuse_pipes(*paths: str | None) -> None:
-    from jaxlm.text.sources import name_of
+    from jaxlm.io.sources import name_of
 
     for path in filter(None, paths):
         stored = os.path.isfile(path) or os.path.isdir(path)
@@ -165,7 +177,7 @@ def given(
     reading: Reading, tokens: Tokens, vocabulary: Vocabulary, split_punctuation: bool = False
 ) -> "jaxlm.Tokenizer | None":
     """The tokenizer, unless it is to be learnt from the corpus."""
-    from jaxlm.text.corpora import given_tokenizer
+    from jaxlm.text.corpus import given_tokenizer
 
     if fixed := fixed_tokenizer(tokens):
         refuse(flags(vocabulary), "a tokenizer or ids", *flags(vocabulary))
@@ -186,8 +198,8 @@ def _sized(
     tokens: Tokens, vocabulary: Vocabulary, texts: list["jaxlm.Text"], share: "Share | None" = None
 ) -> Tokens:
     """Arrays need no flag: they have as many ids as their largest needs."""
-    from jaxlm.text.arrays import largest_id
-    from jaxlm.text.reading import documents
+    from jaxlm.io.arrays import largest_id
+    from jaxlm.io.reader import documents
 
     if tokens.tokenizer or vocabulary.vocab or tokens.unit not in (None, "id"):
         return tokens
@@ -202,3 +214,57 @@ def _sized(
     if not largest:
         raise InputError("--unit id needs --vocab-size, unless the ids are in a .npy file.")
     return replace(tokens, vocab_size=1 + max(*largest, tokens.boundary or 0, tokens.unknown or 0))
+
+
+# `jaxlm split`.
+
+
+def split(
+    corpus: options.Corpus,
+    out: Annotated[
+        str, Option(metavar="FOLDER", help="Where train.txt, valid.txt and test.txt go.")
+    ] = ".",
+    valid: Annotated[float, Option(metavar="SHARE", help="Of the lines, for validation.")] = 0.1,
+    test: Annotated[float, Option(metavar="SHARE", help="Of the lines, for testing.")] = 0.1,
+    seed: options.Seed = 0,
+    force: Annotated[bool, Option("--force", help="Replace the files if they exist.")] = False,
+    *,
+    reading: options.Reading,
+) -> None:
+    """Deal a corpus's lines into training, validation and test files."""
+    from jaxlm.io.formats import SPLIT_NAMES
+    from jaxlm.io.reader import documents
+
+    check_interval("--valid", valid, 0, 1, "[)")
+    check_interval("--test", test, 0, 1, "[)")
+    check_interval("The sum of the two shares", valid + test, 0, 1, "[)")
+    check_integer("--seed", seed, 0, MAX_SEED)
+    inputs = input_paths(corpus)
+    names = [os.path.join(out, name) for name in SPLIT_NAMES]
+    # All three are written before any is replaced, so a failure cannot mix two splits.
+    with _folder(out), contextlib.ExitStack() as files:
+        paths = [
+            guard(name, TEXT, [*inputs, *{*names} - {name}], replace_existing=force)
+            for name in names
+        ]
+        text = jaxlm.read_text(*inputs, **vars(reading))
+        parts = jaxlm.split_text(text, valid=valid, test=test, seed=seed)
+        contents = [documents(part)[0].data for part in parts]
+        for path, data in zip(paths, contents, strict=True):
+            files.enter_context(replacing(path, TEXT)).write_bytes(data)
+    for path, data in zip(paths, contents, strict=True):
+        print(path, data.count(b"\n"), sep="\t")
+
+
+@contextlib.contextmanager
+def _folder(path: str) -> Iterator[None]:
+    """Make a folder and its parents, and remove those that are still empty after the block."""
+    new = [folder for folder in (Path(path), *Path(path).parents) if not os.path.lexists(folder)]
+    with contextlib.suppress(OSError):  # the guard says what is wrong
+        os.makedirs(path, exist_ok=True)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            for folder in new:
+                folder.rmdir()

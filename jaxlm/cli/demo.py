@@ -9,9 +9,8 @@ from typing import Any
 import jaxlm
 from jaxlm.cli import options
 from jaxlm.cli.output import progress_bar
-from jaxlm.cli.runtime import start_jax
-from jaxlm.errors import check_integer
-from jaxlm.limits import MAX_SEED
+from jaxlm.cli.startup import start_jax
+from jaxlm.errors import MAX_SEED, check_integer
 
 _REPEATS = 64
 _LOOP_TOKENS = 2000

@@ -1,22 +1,69 @@
-"""The models that commands open and write."""
+"""The models and count files that commands open and write, and checks of the shared flags."""
 
 import os
 import shlex
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jaxlm
-from jaxlm.cli.count_files import is_count_file
-from jaxlm.cli.options import Tokens, flags
+from jaxlm.cli.options import Reading, Tokens, Vocabulary, flags
 from jaxlm.cli.output import note
-from jaxlm.errors import InputError
-from jaxlm.storage.atomic import guard
-from jaxlm.storage.names import is_arpa_name
-from jaxlm.text import folders, signatures
+from jaxlm.errors import MAX_VOCABULARY, InputError, check_choice, check_integer
+from jaxlm.io import formats
+from jaxlm.io.formats import files_of, holds_counts, is_folder_of_counts
+from jaxlm.io.outputs import guard, is_arpa_name
 
 if TYPE_CHECKING:
-    from jaxlm.text.documents import Document
+    from jaxlm.io.documents import Document
+
+# Count files among a command's inputs, and the tokens that they commit it to.
+
+
+def is_count_file(path: str) -> bool:
+    try:
+        with open(path if os.path.isfile(path) else os.devnull, "rb") as file:
+            return path != "-" and holds_counts(file.read(64))
+    except OSError:  # the reader will say why
+        return False
+
+
+def has_counts(*corpus: str) -> bool:
+    return any(is_count_file(path) or is_folder_of_counts(path) for path in corpus)
+
+
+def listed(corpus: list[str]) -> list[str]:
+    """With the files of each folder of counts in its place."""
+    return [path for x in corpus for path in (files_of(x) if is_folder_of_counts(x) else [x])]
+
+
+def inherited(tokens: Tokens, paths: list[str], order: int) -> Tokens:
+    """Text beside count files is read as theirs was, and no flag may say otherwise."""
+    from jaxlm.storage import count_file
+
+    asked, sizes = flags(replace(tokens, vocab_size=None)), []
+    found = {path: count_file.peek(path) for path in filter(is_count_file, paths)}
+    for path, (counted_to, alphabet, settings) in found.items():
+        if counted_to < order:
+            raise InputError(
+                f"{path} was counted to order {counted_to}; pass --order {counted_to}, or count "
+                "its text again."
+            )
+        stored = Tokens(**{k: settings[k] for k in settings.keys() - {"engine"}})
+        if stored.unit == "id":
+            sizes.append(alphabet.size)
+            stored = replace(stored, boundary=alphabet.boundary, unknown=alphabet.unknown)
+            stored = replace(stored, vocab_size=tokens.vocab_size or max(sizes))
+        for flag in () if "--tokenizer" in asked else asked:
+            if flags(stored).get(flag) != asked[flag]:
+                raise InputError(f"{path} was not counted with this {flag}; leave the flag out.")
+    if not found or "--tokenizer" in asked:
+        return tokens
+    return Tokens(tokenizer=path) if stored.unit == "subword" else stored
+
+
+# The models that commands open and write.
 
 _OF_IDS = "--boundary", "--unknown", "--vocab-size"
 
@@ -83,13 +130,13 @@ def refuse(given: dict[str, Any], reason: str, *excluded: str) -> None:
 
 def check_output(out: str, inputs: list[str], tokens: Tokens, *, arpa: bool = True) -> str:
     """Guard a model's path before the work, and return the path to save to."""
-    from jaxlm import hosts
+    from jaxlm.runtime import cluster
 
-    if not hosts.is_first():
+    if not cluster.is_first():
         return out
     if is_arpa_name(out) and not arpa:
         raise InputError("ARPA holds only n-gram models; use a name such as model.jaxlm.")
-    kind = signatures.ARPA if is_arpa_name(out) else signatures.MODEL
+    kind = formats.ARPA if is_arpa_name(out) else formats.MODEL
     return guard(out, kind, [*inputs, *tokenizer_files(tokens)])
 
 
@@ -99,17 +146,17 @@ def tokenizer_files(tokens: Tokens) -> list[str]:
         return []
     if not os.path.isdir(tokens.tokenizer):
         return [tokens.tokenizer]
-    files = folders.walk(tokens.tokenizer)
-    return [file for file in files if folders.kind_of(file) in (None, signatures.TOKENIZER)]
+    files = formats.walk(tokens.tokenizer)
+    return [file for file in files if formats.kind_of(file) in (None, formats.TOKENIZER)]
 
 
 def save(text_model: "jaxlm.TextModel", out: str, tokens: Tokens, source: str = "") -> None:
     """ARPA cannot hold a subword tokenizer, so the user is told where to find it. `source` is the
     file that the model came from. Of many processes, the first writes.
     """
-    from jaxlm import hosts
+    from jaxlm.runtime import cluster
 
-    if not hosts.is_first():
+    if not cluster.is_first():
         return
     text_model.save(out)
     if is_arpa_name(out) and text_model.tokenizer.unit == "subword":
@@ -119,15 +166,15 @@ def save(text_model: "jaxlm.TextModel", out: str, tokens: Tokens, source: str = 
 
 
 def describe(text_model: "jaxlm.TextModel", path: str) -> dict[str, Any]:
-    from jaxlm import hosts
-    from jaxlm.storage import kinds, tokenizers
+    from jaxlm.runtime import cluster
+    from jaxlm.storage import codecs, model_file
 
     record = {
         "file": path,
-        "file_bytes": os.path.getsize(path) if hosts.is_first() else None,
-        **tokenizers.summarize(text_model.tokenizer),
+        "file_bytes": os.path.getsize(path) if cluster.is_first() else None,
+        **model_file.summarize_tokenizer(text_model.tokenizer),
         "vocabulary": text_model.model.alphabet.size,
-        **kinds.summarize(text_model.model),
+        **codecs.summarize(text_model.model),
     }
     return record | {name: value for name, value in text_model.notes.items() if name not in record}
 
@@ -142,4 +189,30 @@ def _is_model(path: str) -> bool:
     if not os.path.isfile(path):
         return False
     with open(path, "rb") as file:
-        return signatures.is_model_file(file.read(64))
+        return formats.is_model_file(file.read(64))
+
+
+# Check the values of the shared flags before any input is opened. Nothing here imports JAX.
+
+
+def check_flags(
+    tokens: Tokens, reading: Reading | None = None, vocabulary: Vocabulary | None = None
+) -> None:
+    from jaxlm.text.corpus import given_tokenizer
+    from jaxlm.text.normalization import Normalizer
+
+    if tokens.unit is not None:
+        check_choice("--unit", tokens.unit, ("word", "char", "byte", "id"))
+    Normalizer(tokens.lowercase, tokens.normalize)
+    size = MAX_VOCABULARY if tokens.vocab_size is None else tokens.vocab_size
+    check_integer("--vocab-size", size, 1, MAX_VOCABULARY)
+    check_integer("--boundary", tokens.boundary or 0, 0, size - 1)
+    check_integer("--unknown", tokens.unknown or 0, 0, size - 1)
+    if reading is not None:
+        jaxlm.read_text(**vars(reading))  # without a path, it only checks its options
+    if vocabulary is not None:
+        given_tokenizer("word", vocabulary.min_count, vocabulary.max_vocab, None)
+        if vocabulary.bpe is not None:
+            check_integer("--bpe", vocabulary.bpe, 4, 10**7)
+        if tokens.tokenizer is not None:
+            refuse(flags(vocabulary), "a tokenizer", *flags(vocabulary))

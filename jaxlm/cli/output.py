@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from jaxlm.text.rows import to_json
+from jaxlm.io.rows import to_json
 
 if TYPE_CHECKING:
     from rich.progress import Task
@@ -27,11 +27,6 @@ def note(message: str) -> None:
 def print_lines(lines: Iterable[str]) -> None:
     if _speaks():
         print("\n".join([*lines, ""]), end="", flush=True)
-
-
-def visible(token: str) -> str:
-    """A token for a column of text: quoted if it is a space, or holds anything unprintable."""
-    return token if token.isprintable() and token != " " else repr(token)
 
 
 def print_record(record: Mapping[str, Any], as_json: bool) -> None:
@@ -90,9 +85,9 @@ def _logged(task: "Task") -> Iterator[None]:
 
 
 def _speaks() -> bool:
-    from jaxlm import hosts
+    from jaxlm.runtime import cluster
 
-    return hosts.is_first()
+    return cluster.is_first()
 
 
 def _format(value: Any) -> str:

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from jaxlm.errors import InputError, check_integer
 from jaxlm.inference.windows import distribution_width, each_block
 from jaxlm.model import Model, check_model
-from jaxlm.text.streams import PAD, as_corpus
+from jaxlm.streams import PAD, as_corpus
 
 MAX_BINS = 1000
 # Both the temperature and its inverse are sought between these.

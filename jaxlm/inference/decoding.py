@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxlm import forks
 from jaxlm.errors import InputError
 from jaxlm.model import Model, check_model, scoring_width
-from jaxlm.text.streams import PAD
+from jaxlm.runtime import forks
+from jaxlm.streams import PAD
 
 Integers = jax.typing.ArrayLike | Sequence[Any]
 

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,15 +12,70 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh
-from jaxtyping import Array, Bool, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxlm import devices, forks, tuning
 from jaxlm.errors import InputError, check_integer, check_interval
-from jaxlm.inference import spreading
+from jaxlm.inference import blocks
 from jaxlm.inference.scoring import context_window
-from jaxlm.inference.shaping import HOTTEST, ShapedSampler
-from jaxlm.model import Model, Sampler, is_traced, last_tokens, scoring_width, signature
-from jaxlm.text.streams import PAD, Alphabet
+from jaxlm.model import Ids, Model, Sampler, is_traced, last_tokens, scoring_width, signature
+from jaxlm.runtime import devices, forks, tuning
+from jaxlm.streams import PAD, Alphabet
+
+# Draw from any model by building its distribution, which can then be tempered and cut.
+
+# Within this factor of 1, float32 can divide by a temperature.
+HOTTEST = 1e20
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class ShapedSampler:
+    """A `Sampler` whose state is the window of context, and whose attempts never fail."""
+
+    model: Any
+    temperature: Any
+    top_p: Any
+    top_k: int | None = field(metadata={"static": True})
+
+    def start(self, context: Ids) -> Int[Array, " tokens"]:
+        return jnp.asarray(context)
+
+    def attempt(
+        self, key: PRNGKeyArray, context: Int[Array, " size"]
+    ) -> tuple[Int[Array, ""], Int[Array, " size"]]:
+        log_probs = self.model.next_log_probs(context)
+        logits = (log_probs - log_probs.max()) / jnp.clip(self.temperature, 1 / HOTTEST, HOTTEST)
+        token = _categorical(key, _truncate(logits, self.top_k, self.top_p))
+        return token, jnp.append(context, token)[1:]
+
+
+def _categorical(key: Array, logits: Float[Array, " vocabulary"]) -> Int[Array, ""]:
+    """Draw a group of tokens, then one of it: 2 sqrt(V) random numbers, where one stage needs V.
+
+    The largest logit must be 0.
+    """
+    side = math.isqrt(len(logits) - 1) + 1
+    groups = jnp.pad(logits, (0, -len(logits) % side), constant_values=-jnp.inf).reshape(-1, side)
+    group_key, token_key = jax.random.split(key)
+    group = jax.random.categorical(group_key, jnp.log(jnp.exp(groups).sum(axis=1)))
+    return (group * side + jax.random.categorical(token_key, groups[group])).astype(jnp.int32)
+
+
+def _truncate(
+    logits: Float[Array, " vocabulary"], top_k: int | None, top_p: float | Array | None
+) -> Float[Array, " vocabulary"]:
+    """Rule out all but the likeliest tokens. Among equals, the lower id stays."""
+    if top_k is None and top_p is None:
+        return logits
+    ranked = jnp.sort(logits)[::-1] if top_k is None else jax.lax.top_k(logits, top_k)[0]
+    kept: Any = len(ranked)
+    if top_p is not None:
+        kept = 1 + jnp.count_nonzero(jnp.cumsum(jax.nn.softmax(ranked))[:-1] < top_p)
+    above, tied = logits > ranked[kept - 1], logits == ranked[kept - 1]
+    return jnp.where(above | (tied & (above.sum() + jnp.cumsum(tied) <= kept)), logits, -jnp.inf)
+
+
+# Draw sentences from a model, many at a time.
 
 # A lane counts as at least this many numbers of the working set. With more lanes than fill the
 # device, most would idle while the last sentences end.
@@ -108,7 +164,7 @@ def _draw(
     traced = is_traced((model, key, prompt, temperature, top_p))
     if traced and mesh is not None:
         raise InputError("A mesh is driven from the host; under jit, vmap or grad, leave it out.")
-    mesh = None if traced else spreading.mesh_for(model, mesh)
+    mesh = None if traced else blocks.mesh_for(model, mesh)
     check_integer("The number of samples", count, 1)
     check_integer("The maximum length", max_length, 1)
     if top_k is not None:
@@ -131,7 +187,7 @@ def _draw(
     if mesh is not None:
         options = count, max_length, float(temperature), top_k, top_p and float(top_p)
         bits = np.asarray(jax.random.key_data(key))
-        spreading.check_same(mesh, "keys or options", model, bits, context, options)
+        blocks.check_same(mesh, "keys or options", model, bits, context, options)
     plain = top_k is None and top_p is None and not is_traced(temperature) and temperature == 1
     fast = model._sampler() if plain and hasattr(model, "_sampler") else None
     general = ShapedSampler(model, temperature, top_p, top_k)
@@ -189,10 +245,10 @@ def _in_calls(
     shape: _Shape, count: int, given: tuple[_Samplers, Array, Any], mesh: Mesh | None
 ) -> Array:
     """Each device of a mesh keeps the lanes that one alone would have, so that it rounds alike."""
-    rows = -(-shape.rows // spreading.width(given, mesh))
+    rows = -(-shape.rows // blocks.mesh_width(given, mesh))
     static, firsts = (signature(given[0]), shape._replace(rows=rows)), range(0, count, rows)
     if mesh is not None:
-        results = spreading.each_result(mesh, _sentences, static, given, np.int32, firsts)
+        results = blocks.each_result(mesh, _sentences, static, given, np.int32, firsts)
         return jnp.asarray(np.concatenate([*results])[:count])
     parts: list[Array] = []
     for first in firsts:

@@ -1,5 +1,6 @@
-"""Score a stream of any length, in blocks of one shape."""
+"""Score a stream of any length, and pool the scores into measures such as perplexity."""
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -12,13 +13,14 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 from numpy.lib.stride_tricks import sliding_window_view
 
-from jaxlm import meshes, tuning
-from jaxlm.errors import check_integer
-from jaxlm.inference import spreading
-from jaxlm.limits import MAX_TOKENS
+from jaxlm.errors import MAX_TOKENS, check_integer
+from jaxlm.inference import blocks
 from jaxlm.model import Ids, Model, scoring_width, signature
-from jaxlm.text.streams import PAD, Alphabet, as_stream, is_unknown, sentence_spans
-from jaxlm.transfers import checked_stream, copy_to_host, to_host
+from jaxlm.runtime import meshes, tuning
+from jaxlm.runtime.transfers import checked_stream, copy_to_host, to_host
+from jaxlm.streams import PAD, Alphabet, as_stream, check_has_tokens, is_unknown, sentence_spans
+
+# Score a stream of any length, in blocks of one shape.
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +53,7 @@ def score_checked(
     model: Model, stream: Any, block_size: int | None = None, mesh: Mesh | None = None
 ) -> Float[np.ndarray, " _tokens"]:
     """`score_tokens` of what `checked_stream` returns. Ids on the device are cut up there."""
-    mesh = spreading.mesh_for(model, mesh)
+    mesh = blocks.mesh_for(model, mesh)
     if hasattr(model, "_scored_by"):  # a model made of models that need different blocks
         mixed = model._scored_by(
             partial(score_checked, stream=stream, block_size=block_size, mesh=mesh)
@@ -59,7 +61,7 @@ def score_checked(
         return np.where(to_host(stream) == PAD, np.float32(0), mixed)
     overlap = model.context_size
     if block_size is None:
-        block_size = _block_size(model, -(-len(stream) // spreading.width(model, mesh)))
+        block_size = _block_size(model, -(-len(stream) // blocks.mesh_width(model, mesh)))
     check_integer("The block size", block_size, 1)
     tuned, tiles = tuning.current(), 1
     if tuned.scoring_tile and not meshes.holding(model):  # whose devices would meet for every tile
@@ -78,9 +80,9 @@ def score_checked(
 
     starts = range(0, len(stream), block_size)
     if mesh is not None:
-        spreading.check_same(mesh, "text", model, stream, block_size)
+        blocks.check_same(mesh, "text", model, stream, block_size)
         static = (signature(model),)
-        results = spreading.each_result(mesh, _log_probs, static, (model,), block, starts)
+        results = blocks.each_result(mesh, _log_probs, static, (model,), block, starts)
         for start, result in zip(starts, results, strict=True):
             scores[start : start + block_size] = result
         return scores[: len(stream)]
@@ -173,3 +175,62 @@ def _log_probs(_signature: int, model: Model, tiles: Int[Array, "tiles size"]) -
 @jax.jit(static_argnums=0)
 def _next_log_probs(_signature: int, model: Model, context: Ids) -> Array:
     return model.next_log_probs(context)
+
+
+# Pooled measures of how well a model predicts a corpus.
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Totals over `tokens` predictions, `oov` of them unknown. Likelihoods are natural logs."""
+
+    log_likelihood: float
+    tokens: int
+    oov: int
+    log_likelihood_excluding_oov: float
+    num_bytes: int | None
+
+    @property
+    def log_likelihood_per_token(self) -> float:
+        return self.log_likelihood / self.tokens
+
+    @property
+    def perplexity(self) -> float:
+        return _perplexity(self.log_likelihood, self.tokens)
+
+    @property
+    def perplexity_excluding_oov(self) -> float:
+        return _perplexity(self.log_likelihood_excluding_oov, self.tokens - self.oov)
+
+    @property
+    def bits_per_token(self) -> float:
+        """The cross-entropy."""
+        return -self.log_likelihood_per_token / math.log(2)
+
+    @property
+    def bits_per_byte(self) -> float | None:
+        """Comparable across units when no token is unknown. `None` without the text's size."""
+        return self.bits_per_token * self.tokens / self.num_bytes if self.num_bytes else None
+
+
+def evaluate(
+    model: Model, stream: Any, *, num_bytes: int | None = None, mesh: Mesh | None = None
+) -> Evaluation:
+    """Score a stream, summing in float64. `num_bytes` is the size of the text behind it."""
+    if num_bytes is not None:
+        check_integer("The number of bytes", num_bytes, 1, 2**63 - 1)
+    ids = checked_stream(stream, model.alphabet)
+    stream = check_has_tokens(to_host(ids))
+    scores, unknown = score_checked(model, ids, mesh=mesh), is_unknown(stream, model.alphabet)
+    return Evaluation(
+        log_likelihood=float(scores.sum(dtype=np.float64)),
+        tokens=int(np.count_nonzero(stream != PAD)),
+        oov=int(np.count_nonzero(unknown)),
+        log_likelihood_excluding_oov=float(scores[~unknown].sum(dtype=np.float64)),
+        num_bytes=num_bytes,
+    )
+
+
+def _perplexity(log_likelihood: float, tokens: int) -> float:
+    with np.errstate(all="ignore"):
+        return float(np.exp(-np.float64(log_likelihood) / tokens))

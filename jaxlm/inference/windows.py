@@ -9,12 +9,12 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from jaxlm import threads, tuning
-from jaxlm.inference import spreading
+from jaxlm.inference.blocks import each_result, mesh_for, mesh_width
 from jaxlm.inference.decoding import score_next
 from jaxlm.inference.scoring import with_context
 from jaxlm.model import Ids, Model, scoring_width, signature
-from jaxlm.text.streams import PAD
+from jaxlm.runtime import threads, tuning
+from jaxlm.streams import PAD
 
 # `query(model, contexts, tokens, *arguments)` is pure, and gives a row for each position.
 Query = Callable[..., Array]
@@ -54,8 +54,8 @@ def each_block(
     holds about `width` numbers for each position. With `places`, only those positions are asked.
     """
     asked = stream if places is None else stream[places]
-    size, block, mesh = model.context_size, _most(width), spreading.mesh_for(model, mesh)
-    while block // 16 >= max(len(asked) // spreading.width(model, mesh), 32):
+    size, block, mesh = model.context_size, _most(width), mesh_for(model, mesh)
+    while block // 16 >= max(len(asked) // mesh_width(model, mesh), 32):
         block //= 16
     starts, static = range(0, len(asked), block), (signature(model), query)
 
@@ -70,7 +70,7 @@ def each_block(
         return tokens, np.asarray(rows)[: len(tokens)]
 
     if mesh is not None:
-        results = spreading.each_result(mesh, _ask_any, static, (model, arguments), ids, starts)
+        results = each_result(mesh, _ask_any, static, (model, arguments), ids, starts)
         return map(cut, starts, results)
     model, shape = jax.device_put(model), jax.ShapeDtypeStruct(ids(0).shape, np.int32)
     # Compiled here, because JAX's settings, the default device among them, belong to one thread.
@@ -90,7 +90,7 @@ def token_log_probs(
     mesh: Mesh | None = None,
 ) -> Float[np.ndarray, " places"]:
     """The log-probability that `token` would have at each of some places of a checked stream."""
-    mesh = spreading.mesh_for(model, mesh)
+    mesh = mesh_for(model, mesh)
     if hasattr(model, "_scored_by"):
         return model._scored_by(lambda part: token_log_probs(part, stream, token, places, mesh))
     alone, among_all = (model.context_size + 1) * scoring_width(model), distribution_width(model)

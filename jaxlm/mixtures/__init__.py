@@ -1,10 +1,8 @@
 """Models made of models: `mix` any, with a cache, skip-grams and classes to add to the mixture."""
 
-from jaxlm.mixtures.classes import ClassModel, class_model
-from jaxlm.mixtures.clustering import induce_classes
-from jaxlm.mixtures.interpolation import Mixture
-from jaxlm.mixtures.mixing import mix
-from jaxlm.mixtures.recency import Cache, cache
+from jaxlm.mixtures.cache_model import Cache, cache
+from jaxlm.mixtures.classes import ClassModel, class_model, induce_classes
+from jaxlm.mixtures.mixture import Mixture, mix
 from jaxlm.mixtures.skipgram import SkipGram, skip_gram
 from jaxlm.mixtures.tempered import Tempered
 

@@ -13,17 +13,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxlm import devices, forks
-from jaxlm.errors import InputError, check_integer
-from jaxlm.limits import MAX_ORDER, check_tokens
-from jaxlm.mixtures.lags import ages, lagged
+from jaxlm.errors import MAX_ORDER, InputError, check_integer, check_tokens
+from jaxlm.mixtures.cache_model import ages, lagged
 from jaxlm.model import Ids, last_tokens
-from jaxlm.ngram.counting import count
-from jaxlm.ngram.counts import Counts
+from jaxlm.ngram.counting.count import count
+from jaxlm.ngram.counting.counts import Counts
 from jaxlm.ngram.estimation import smooth
 from jaxlm.ngram.model import BackoffModel
 from jaxlm.ngram.smoothers import Smoother
-from jaxlm.text.streams import PAD, Alphabet, as_corpus
+from jaxlm.runtime import devices, forks
+from jaxlm.streams import PAD, Alphabet, as_corpus
 
 
 @jax.tree_util.register_dataclass

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxlm import forks
 from jaxlm.errors import InputError, check_interval
 from jaxlm.inference.windows import distribution_width, map_positions
 from jaxlm.model import Ids, Model, check_model, is_traced
-from jaxlm.text.streams import PAD, Alphabet
+from jaxlm.runtime import forks
+from jaxlm.streams import PAD, Alphabet
 
 
 @jax.tree_util.register_pytree_node_class

@@ -1,14 +1,12 @@
 """Neural models: make one with `feed_forward` or `log_linear`, then `train` it."""
 
+from jaxlm.neural.batches import Examples, examples
 from jaxlm.neural.defaults import default_network, default_recipe
-from jaxlm.neural.embeddings import neighbours
-from jaxlm.neural.epochs import Run, train_pure
-from jaxlm.neural.feedforward import FeedForward, feed_forward
+from jaxlm.neural.feedforward import FeedForward, feed_forward, neighbours
 from jaxlm.neural.loglinear import LogLinear, log_linear
 from jaxlm.neural.recipe import Recipe
 from jaxlm.neural.steps import loss, step
-from jaxlm.neural.training import Progress, train
-from jaxlm.neural.windows import Examples, examples
+from jaxlm.neural.training import Progress, Run, train, train_pure
 
 __all__ = [
     "Examples",

@@ -9,14 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 from jaxlm.errors import InputError, check_integer
-from jaxlm.neural import identity
+from jaxlm.neural.checkpoint import NETWORK, saved_settings
 from jaxlm.neural.feedforward import FeedForward
 from jaxlm.neural.loglinear import LogLinear
 from jaxlm.neural.recipe import OPTIMIZER_SETTINGS, Recipe, checked
-from jaxlm.neural.saving import saved_settings
-from jaxlm.neural.steps import Trainable
-from jaxlm.neural.updates import count_parameters
-from jaxlm.text.streams import Alphabet
+from jaxlm.neural.steps import Trainable, count_parameters
+from jaxlm.streams import Alphabet
 
 # A shorter stream cannot spare enough text to tell one epoch from another.
 _MIN_TOKENS_TO_HOLD_OUT = 1 << 11
@@ -34,7 +32,7 @@ def default_network(
     """
     check_integer("The number of tokens", tokens, 1, 2**63 - 1)
     if saved := _saved(checkpoint, FeedForward):
-        return {name: saved[name] for name in ("context", *identity.NETWORK)}
+        return {name: saved[name] for name in ("context", *NETWORK)}
     size = max(alphabet.size, 2)
     context = round(_clip(1.2 * math.log(tokens) / math.log(size) ** 0.5, 2, 16))
     widest = min(14 * size**0.25, 4 * tokens**0.25, _MAX_EMBEDDING_PARAMETERS / size)

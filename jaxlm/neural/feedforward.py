@@ -1,4 +1,4 @@
-"""The feed-forward model of Bengio et al. (2003), "A neural probabilistic language model"."""
+"""The feed-forward model of Bengio et al. (2003), with its dropout and its embeddings."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,15 +7,36 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxlm import devices
-from jaxlm.errors import check_choice, check_integer, check_interval
-from jaxlm.neural.blocked import Head
-from jaxlm.neural.dropout import ByteDropout
-from jaxlm.neural.softmax import Softmax
-from jaxlm.text.streams import Alphabet
+from jaxlm.errors import InputError, check_choice, check_integer, check_interval
+from jaxlm.model import Model, is_traced
+from jaxlm.neural.softmax import Head, Softmax
+from jaxlm.runtime import devices, forks
+from jaxlm.streams import Alphabet
+
+# Dropout for steps so cheap that its random bits would show.
+
+
+class ByteDropout(nn.Module):
+    """Spends 8 random bits on a unit where Flax spends 32, so the rate is rounded to 256ths."""
+
+    rate: float
+    deterministic: bool
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        dropped = min(round(256 * self.rate), 255)
+        if self.deterministic or not dropped:
+            return x
+        words = jax.random.bits(self.make_rng("dropout"), (-(-x.size // 4),), jnp.uint32)
+        noise = jax.lax.bitcast_convert_type(words, jnp.uint8).ravel()[: x.size].reshape(x.shape)
+        return jnp.where(noise >= dropped, x * (256 / (256 - dropped)), 0)
+
+
+# The feed-forward model of Bengio et al. (2003), "A neural probabilistic language model".
 
 MAX_CONTEXT = 1024
 
@@ -179,3 +200,30 @@ def _init(network: Network, key: PRNGKeyArray) -> Any:
 
 def parameter_shapes(network: Network) -> Any:
     return jax.eval_shape(lambda: _init(network, jax.random.key(0)))
+
+
+# What a model's embeddings say about its tokens.
+
+
+@forks.checked
+def neighbours(
+    model: Model, token: jax.typing.ArrayLike, *, top: int = 10
+) -> tuple[Int[Array, " top"], Float[Array, " top"]]:
+    """The ids of the `top` other tokens whose embeddings are nearest to that of the id `token`,
+    and their cosines, nearest first. It is pure, so `vmap` runs over tokens.
+    """
+    if not isinstance(model, FeedForward):
+        raise InputError(f"A {type(model).__name__} has no embeddings; give a feed-forward model.")
+    check_integer("The number of neighbours", top, 1)
+    if not is_traced(token):
+        check_integer("The token's id", np.asarray(token)[()], 0, model.alphabet.size - 1)
+    return _nearest(model.params["embedding"], jnp.asarray(token), int(top))
+
+
+@jax.jit(static_argnums=2)
+def _nearest(table: Array, token: Array, top: int) -> tuple[Array, Array]:
+    lengths = jnp.linalg.norm(table, axis=-1, keepdims=True)
+    directions = table / jnp.where(lengths > 0, lengths, 1)
+    cosines = jnp.clip(jnp.sum(directions * directions[token], axis=-1), -1, 1)
+    cosines, ids = jax.lax.top_k(cosines.at[token].set(-jnp.inf), min(top, len(table) - 1))
+    return ids, cosines

@@ -8,11 +8,10 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxlm import devices
 from jaxlm.errors import check_integer
-from jaxlm.neural.blocked import Head
-from jaxlm.neural.softmax import Softmax
-from jaxlm.text.streams import Alphabet
+from jaxlm.neural.softmax import Head, Softmax
+from jaxlm.runtime import devices
+from jaxlm.streams import Alphabet
 
 MAX_CONTEXT = 64
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxlm import meshes
+from jaxlm.runtime import meshes
 
 
 def split(batch: Any, mesh: Mesh | None) -> Any:

@@ -1,12 +1,10 @@
 """Count-based models: `count` a stream, then `estimate` a model with a smoother."""
 
-from jaxlm.ngram.chunks import Progress
-from jaxlm.ngram.counting import count, count_padded
-from jaxlm.ngram.counts import Counts
-from jaxlm.ngram.discounts import modified_discounts
-from jaxlm.ngram.estimation import estimate
-from jaxlm.ngram.fitting import fit
-from jaxlm.ngram.merging import merge
+from jaxlm.ngram.counting.chunked import Progress
+from jaxlm.ngram.counting.count import count, count_padded
+from jaxlm.ngram.counting.counts import Counts
+from jaxlm.ngram.counting.merge import merge
+from jaxlm.ngram.estimation import estimate, fit
 from jaxlm.ngram.model import BackoffModel
 from jaxlm.ngram.pruning import prune_by_count, prune_by_entropy
 from jaxlm.ngram.sharding import shard
@@ -20,6 +18,7 @@ from jaxlm.ngram.smoothers import (
     ModifiedKneserNey,
     Smoother,
     WittenBell,
+    modified_discounts,
 )
 
 __all__ = [

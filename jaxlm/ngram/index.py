@@ -1,26 +1,63 @@
-"""The n-grams of one order, laid out so that the sort which counts them also indexes them.
-
-An n-gram is a row. Its key is the row of its context, one order down, and its last token; the
-row of a unigram is its id. Rows are sorted by context, then by the scrambled token. A context's
-`n` rows thus lie in hash order, and cutting the hash range into `n` equal buckets makes them a
-hash table with one bucket a row and no empty slots.
-"""
+"""The index of the n-grams of one order, and sums over whole tables."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import attrgetter
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Int, UInt32
+from jaxtyping import Array, Int, Integer, UInt32
 
-from jaxlm import tuning
 from jaxlm.model import Ids, last_tokens
 from jaxlm.ngram.sharded_table import ShardedTable
-from jaxlm.ngram.sums import cumulative, widest_step
-from jaxlm.text.streams import PAD
+from jaxlm.runtime import tuning
+from jaxlm.streams import PAD
+
+# Sums over whole tables, each as one plain loop and in a parallel form.
+
+_serial = attrgetter("serial_sums")
+
+
+def cumulative(values: Integer[Array, " n"]) -> Integer[Array, " n"]:
+    def loop(values: Array) -> Array:
+        return lax.scan(lambda total, x: (total + x,) * 2, jnp.zeros((), values.dtype), values)[1]
+
+    return tuning.select(_serial, loop, lax.cumsum, values)
+
+
+def widest_step(offsets: Int[Array, " n"]) -> Int[Array, ""]:
+    """The largest difference between neighbours."""
+
+    def loop(offsets: Array) -> Array:
+        def step(n: Array, widest: Array) -> Array:
+            return jnp.maximum(widest, offsets[n] - offsets[n - 1])
+
+        return lax.fori_loop(1, len(offsets), step, jnp.int32(0))
+
+    return tuning.select(_serial, loop, lambda x: jnp.diff(x).max(), offsets)
+
+
+def tally(values: Int[Array, " n"], size: int) -> Int[Array, " size"]:
+    """How many of the values are 0, 1, and so on, for a small `size`."""
+
+    def scatter(values: Array) -> Array:
+        return jax.ops.segment_sum(jnp.ones_like(values), values, size)
+
+    def compare(values: Array) -> Array:
+        return jnp.stack([jnp.sum(values == k, dtype=jnp.int32) for k in range(size)])
+
+    return tuning.select(_serial, scatter, compare, values)
+
+
+# The n-grams of one order, laid out so that the sort which counts them also indexes them.
+#
+# An n-gram is a row. Its key is the row of its context, one order down, and its last token; the
+# row of a unigram is its id. Rows are sorted by context, then by the scrambled token. A context's
+# `n` rows thus lie in hash order, and cutting the hash range into `n` equal buckets makes them a
+# hash table with one bucket a row and no empty slots.
 
 # The row of an n-gram that is not in the table.
 MISSING = -1

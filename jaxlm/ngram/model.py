@@ -4,14 +4,16 @@ from dataclasses import dataclass, field, replace
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxlm import forks
 from jaxlm.model import Ids
-from jaxlm.ngram.drawing import BackoffSampler, sampler_of
 from jaxlm.ngram.index import MISSING, Index, context_rows, matches, take, take_alone
+from jaxlm.ngram.sampler import BackoffSampler, sampler_of
 from jaxlm.ngram.sharded_table import ShardedTable, filled
-from jaxlm.text.streams import PAD, Alphabet
+from jaxlm.runtime import forks
+from jaxlm.streams import PAD, Alphabet
+
+# The back-off model that every smoother gives, and its two queries.
 
 
 @jax.tree_util.register_dataclass
@@ -100,3 +102,30 @@ class BackoffModel:
 
 def _weight(table: Array | ShardedTable, row: Int[Array, "*n"]) -> Float[Array, "*n"]:
     return jnp.where(row == MISSING, 0, take_alone(table, row))
+
+
+# What a back-off model says about a token that follows none of its contexts.
+
+
+def log_backoff(model: BackoffModel, context: Ids) -> Float[Array, ""]:
+    """The log back-off weight of the whole path from `context` down to the unigrams."""
+    rows = context_rows(model._indexes, context, model.alphabet.boundary)
+    weights = map(_weight, model._log_backoffs, rows)
+    return sum(weights, jnp.zeros((), jnp.float32))
+
+
+@jax.jit
+def rarest_unigram(model: BackoffModel, besides: int | Array) -> Float[Array, ""]:
+    """The lowest finite log-probability of a unigram other than `besides`."""
+    ids = jnp.arange(model.alphabet.size, dtype=jnp.int32)
+    log_probs = take(model._log_probs[0], ids)
+    known = (ids != besides) & (log_probs > -jnp.inf)
+    return jnp.min(log_probs, where=known, initial=0)
+
+
+@jax.jit
+def has_counted(model: BackoffModel, token: int | Array) -> Bool[Array, ""]:
+    """Whether a token starts a bigram, or is likelier than the rarest of the other unigrams."""
+    token = jnp.int32(token)
+    counted = take(model._log_probs[0], token) > rarest_unigram(model, token)
+    return counted | (model._indexes[0].span(token)[1] > 0) if model.order > 1 else counted

@@ -8,16 +8,15 @@ from itertools import pairwise
 
 import numpy as np
 
-from jaxlm import forks, memory
 from jaxlm.errors import InputError, check_integer, check_interval
-from jaxlm.ngram.counts import Counts
+from jaxlm.ngram.counting.counts import Counts
 from jaxlm.ngram.estimation import smooth
 from jaxlm.ngram.model import BackoffModel
-from jaxlm.ngram.normalizing import Order, exact_orders
 from jaxlm.ngram.sharding import keeps_shards
 from jaxlm.ngram.smoothers import Smoother
-from jaxlm.ngram.tables import Table, model_of, restricted, tables_of
-from jaxlm.transfers import to_host
+from jaxlm.ngram.tables import Order, Table, exact_orders, model_of, restricted, tables_of
+from jaxlm.runtime import forks, memory
+from jaxlm.runtime.transfers import to_host
 
 # Of the host's memory, for each n-gram.
 _PEAK_BYTES = 90

@@ -15,9 +15,9 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Int
 
-from jaxlm import meshes
-from jaxlm.meshes import AXIS
-from jaxlm.transfers import to_host
+from jaxlm.runtime import meshes
+from jaxlm.runtime.meshes import AXIS
+from jaxlm.runtime.transfers import to_host
 
 
 @jax.tree_util.register_dataclass

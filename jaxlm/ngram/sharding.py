@@ -8,12 +8,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxlm import devices, hosts, memory, meshes, tuning
 from jaxlm.errors import InputError
 from jaxlm.model import Model, check_model, is_traced
 from jaxlm.ngram.model import BackoffModel
 from jaxlm.ngram.sharded_table import ShardedTable
-from jaxlm.transfers import to_host, tree_to_device
+from jaxlm.runtime import cluster, devices, memory, meshes, tuning
+from jaxlm.runtime.transfers import to_host, tree_to_device
 
 M = TypeVar("M", bound=Model)
 F = TypeVar("F", bound=Callable[..., Model])
@@ -114,7 +114,7 @@ def _least_free(mesh: Mesh | None) -> int:
     for device in mesh.local_devices:
         with jax.default_device(device):
             free.append(devices.free_memory())
-    return int(np.concatenate(hosts.gather(np.array(free, np.int64))).min())
+    return int(np.concatenate(cluster.gather(np.array(free, np.int64))).min())
 
 
 def _is_backoff(node: object) -> bool:

@@ -1,18 +1,26 @@
-"""The smoothers, each a pytree of parameters and two lines of formula.
-
-All have the form `P(w|h) = (kept(c(h,w)) + lent(h) P(w|h')) / total(h)`, where `h'` is the
-context `h` without its oldest token, and the recursion ends in the uniform distribution. A
-parameter is one number, or one for each order from the unigrams up. The names follow Chen and
-Goodman (1998), "An empirical study of smoothing techniques for language modeling".
-"""
+"""The smoothers, and the closed-form discounts of modified Kneser-Ney."""
 
 import math
+import warnings
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from jaxlm.model import is_traced
+from jaxlm.ngram.counting.counts import Counts, Level
+from jaxlm.ngram.index import tally
+from jaxlm.runtime import forks
+
+# The smoothers, each a pytree of parameters and two lines of formula.
+#
+# All have the form `P(w|h) = (kept(c(h,w)) + lent(h) P(w|h')) / total(h)`, where `h'` is the
+# context `h` without its oldest token, and the recursion ends in the uniform distribution. A
+# parameter is one number, or one for each order from the unigrams up. The names follow Chen and
+# Goodman (1998), "An empirical study of smoothing techniques for language modeling".
 
 
 class Context(NamedTuple):
@@ -166,3 +174,50 @@ SMOOTHERS: dict[str, type[Smoother]] = {
     "kneser-ney": KneserNey,
     "modified-kneser-ney": ModifiedKneserNey,
 }
+
+
+# The closed-form discounts of modified Kneser-Ney.
+
+_FALLBACK = (0.5, 1.0, 1.5)
+
+
+class Discounts(NamedTuple):
+    """The discounts of each order, and whether they could be estimated from its counts."""
+
+    values: Float[Array, "order 3"]
+    usable: Bool[Array, " order"]
+
+    def checked(self) -> Float[Array, "order 3"]:
+        """The values. Outside `jit`, a warning names the orders that fell back."""
+        if not is_traced(self.usable) and len(orders := np.flatnonzero(~np.asarray(self.usable))):
+            warnings.warn(
+                f"Using the discounts 0.5, 1 and 1.5 at order {', '.join(map(str, orders + 1))}: "
+                "too few rare n-grams to estimate them, as is usual for characters and small "
+                "corpora.",
+                stacklevel=3,
+            )
+        return self.values
+
+
+def modified_discounts(counts: Counts) -> Float[Array, "order 3"]:
+    """`D_k = k - (k + 1) Y n_(k+1) / n_k` with `Y = n_1 / (n_1 + 2 n_2)` (Chen and Goodman 1998).
+
+    `n_k` n-grams have the adjusted count `k`. An order whose discounts are undefined or outside
+    `(0, k]` takes 0.5, 1 and 1.5; outside `jit`, a warning names those orders.
+    """
+    forks.check()
+    return discounts_of(counts._levels).checked()
+
+
+@jax.jit(inline=True)
+def discounts_of(levels: tuple[Level, ...]) -> Discounts:
+    adjusted = [adjusted_counts(level.counts, level.predecessors) for level in levels]
+    n = jnp.array([tally(a - 1, 4) for a in adjusted], "float32")
+    k = jnp.arange(1, 4, dtype=jnp.float32)
+    # Over one denominator, a discount of exactly 0 cannot round to a tiny positive one.
+    below = (n[:, :1] + 2 * n[:, 1:2]) * n[:, :3]
+    above = k * below - (k + 1) * n[:, :1] * n[:, 1:]
+    usable = jnp.all((n[:, :3] > 0) & (above > 0), axis=1)
+    estimated = jnp.minimum(above / jnp.maximum(below, 1), k)
+    fallback = jnp.array(_FALLBACK, jnp.float32)
+    return Discounts(jnp.where(usable[:, None], estimated, fallback), usable)

@@ -11,10 +11,10 @@ import safetensors
 import safetensors.numpy
 import xxhash
 
-from jaxlm import memory
 from jaxlm.errors import InputError
-from jaxlm.storage.atomic import PathLike, replacing
-from jaxlm.text import signatures
+from jaxlm.io import formats
+from jaxlm.io.outputs import PathLike, replacing
+from jaxlm.runtime import memory
 
 Header = dict[str, Any]
 Arrays = dict[str, np.ndarray]
@@ -25,11 +25,11 @@ class Envelope(NamedTuple):
 
     key: str
     version: int
-    kind: signatures.Kind
+    kind: formats.Kind
 
 
-MODEL = Envelope("jaxlm", version=1, kind=signatures.MODEL)
-COUNTS = Envelope("jaxlm-counts", version=1, kind=signatures.COUNTS)
+MODEL = Envelope("jaxlm", version=1, kind=formats.MODEL)
+COUNTS = Envelope("jaxlm-counts", version=1, kind=formats.COUNTS)
 
 
 def write(path: PathLike, header: Header, arrays: Arrays, envelope: Envelope = MODEL) -> None:

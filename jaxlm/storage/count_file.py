@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlm.limits import MAX_ORDER
-from jaxlm.ngram.host_runs import Run, keys_of
-from jaxlm.ngram.tallies import Tally
-from jaxlm.storage import container, tokenizers
-from jaxlm.storage.atomic import PathLike
+from jaxlm.errors import MAX_ORDER
+from jaxlm.io.outputs import PathLike
+from jaxlm.ngram.counting.merge import Tally
+from jaxlm.ngram.counting.runs import Run, keys_of
+from jaxlm.storage import container, model_file
+from jaxlm.storage.codecs import take, under
 from jaxlm.storage.container import COUNTS, Arrays, Header, check_known
-from jaxlm.storage.kinds import take, under
-from jaxlm.text.streams import Alphabet
+from jaxlm.streams import Alphabet
 from jaxlm.text.tokenizer import Tokenizer
 
 
@@ -28,7 +28,7 @@ class Counted(NamedTuple):
 def save(path: PathLike, counted: Counted) -> None:
     """The tally is used up."""
     tokenizer, (unigrams, runs) = counted
-    settings, arrays = tokenizers.encode(tokenizer)
+    settings, arrays = model_file.encode_tokenizer(tokenizer)
     alphabet = astuple(tokenizer.alphabet)
     header = {"order": len(runs) + 1, "alphabet": alphabet, "tokenizer": settings}
     arrays = under("tokenizer", arrays) | {"1/counts": unigrams}
@@ -43,7 +43,7 @@ def peek(path: PathLike) -> tuple[int, Alphabet, Header]:
     header = container.peek(path, COUNTS)
     with container.decoding(path):
         settings = header["tokenizer"]
-        tokenizers.check_settings(settings)
+        model_file.check_settings(settings)
         return int(header["order"]), Alphabet(*header["alphabet"]), settings
 
 
@@ -53,7 +53,9 @@ def load(path: PathLike, order: int = MAX_ORDER) -> Counted:
     with container.decoding(path):
         check_known("part", header, ("version", "order", "alphabet", "tokenizer"))
         alphabet = Alphabet(*header["alphabet"])
-        tokenizer = tokenizers.decode(header["tokenizer"], take("tokenizer", arrays), alphabet)
+        tokenizer = model_file.decode_tokenizer(
+            header["tokenizer"], take("tokenizer", arrays), alphabet
+        )
         tally = Tally(_column(arrays, "1/counts", alphabet.size, 0, 2**62).astype(np.int64), [])
         for n in range(2, min(header["order"], order) + 1):
             rows = len(arrays[f"{n}/counts"])

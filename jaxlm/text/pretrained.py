@@ -1,9 +1,8 @@
-"""Find a subword tokenizer, on disk or on the Hugging Face Hub, choose its special ids, and give
-its file back.
-"""
+"""Load a subword or CTC tokenizer, or train a byte-pair one."""
 
 import codecs
 import contextlib
+import io
 import json
 import os
 import re
@@ -15,14 +14,71 @@ from typing import Any
 
 import pyarrow as pa
 
-from jaxlm.errors import InputError
-from jaxlm.text import ctc
-from jaxlm.text.engines import ENGINES, library
+from jaxlm.errors import InputError, check_integer
+from jaxlm.io.encodings import decode
+from jaxlm.io.reader import TextLike, as_corpus, documents
+from jaxlm.io.sources import open_source
+from jaxlm.runtime import memory, threads
+from jaxlm.streams import Alphabet
 from jaxlm.text.normalization import Normalizer
-from jaxlm.text.sources import open_source
-from jaxlm.text.streams import Alphabet
-from jaxlm.text.subwords import SubwordTokenizer
+from jaxlm.text.subwords import ENGINES, SubwordTokenizer, library
 from jaxlm.text.tokenizer import Tokenizer
+from jaxlm.text.vocabulary import BOUNDARY, UNKNOWN
+
+# The character vocabulary of a CTC speech model, such as wav2vec2, as a `tokenizer.json`.
+#
+# Such a model comes with only a `vocab.json` and a `tokenizer_config.json`. Once converted, it is
+# stored and run like any other Hugging Face tokenizer.
+
+_CLASSES = "Wav2Vec2CTCTokenizer", "Wav2Vec2Tokenizer"
+_SPECIAL = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "unk_token": "<unk>"}
+_FLAGS = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+
+
+def tokenizer_json(vocabulary: dict[str, Any], config: dict[str, Any]) -> bytes:
+    """Split text as `Wav2Vec2CTCTokenizer` does. Each character is a token, unless it is part of a
+    longer entry of the vocabulary, and each space becomes the word delimiter.
+    """
+    if config.get("tokenizer_class", _CLASSES[0]) not in _CLASSES:
+        raise ValueError(f"the vocabulary of a {config['tokenizer_class']} cannot be used alone")
+    if not all(isinstance(n, int) for n in vocabulary.values()):
+        raise ValueError("it neither holds a tokenizer's model nor maps tokens to ids")
+    special = {role: config.get(role) or name for role, name in _SPECIAL.items()}
+    if "unk_token" not in config and "[UNK]" in vocabulary:
+        special["unk_token"] = "[UNK]"
+    reserved = {*special.values(), "[PAD]"}
+    longer = [name for name in vocabulary if len(name) > 1]
+    if 2 * len(set(longer) - reserved) >= len(vocabulary.keys() - reserved):
+        raise ValueError("a vocabulary can be used alone only if it is one of characters")
+    # Without an unknown token, the library would drop unknown characters.
+    ids = {special["unk_token"]: max(vocabulary.values()) + 1} | vocabulary
+
+    delimiter = config.get("word_delimiter_token") or "|"
+    replaced = {" ": delimiter} if delimiter in ids else {}
+    if config.get("do_lower_case"):  # despite its name, it puts the input in upper case
+        replaced |= {c.lower(): c for c in ids if len(c) == 1 and c.lower() not in ids}
+    settings = {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": ids[name], "content": name, "special": name in reserved, **_FLAGS}
+            for name in longer
+        ],
+        "normalizer": {"type": "Sequence", "normalizers": [*map(_replace, replaced.items())]},
+        "decoder": {
+            "type": "Sequence",
+            "decoders": [*(_replace(pair[::-1]) for pair in replaced.items()), {"type": "Fuse"}],
+        },
+        "model": {"type": "BPE", "unk_token": special["unk_token"], "vocab": ids, "merges": []},
+    }
+    return json.dumps(settings, ensure_ascii=False).encode()
+
+
+def _replace(pair: tuple[str, str]) -> dict[str, Any]:
+    return {"type": "Replace", "pattern": {"String": pair[0]}, "content": pair[1]}
+
+
+# Find a subword tokenizer, on disk or on the Hugging Face Hub, choose its special ids, and give
+# its file back.
 
 _FILES = (
     "tokenizer.json",
@@ -155,7 +211,7 @@ def _from_vocabulary(vocabulary: dict[str, Any], config: dict[str, Any], find: _
         raise ValueError("it has a vocab.json and a merges.txt, but no tokenizer.json")
     if language := config.get("target_lang"):  # a multilingual model has a vocabulary for each
         vocabulary = vocabulary.get(language, vocabulary)
-    return ctc.tokenizer_json(vocabulary | _read_config(find("added_tokens.json")), config)
+    return tokenizer_json(vocabulary | _read_config(find("added_tokens.json")), config)
 
 
 def _locate(name: str) -> tuple[Path, _Finder]:
@@ -194,3 +250,51 @@ def _read_config(path: Path | None) -> dict[str, Any]:
         entries = (json.loads(path.read_bytes()) if path else {}).items()
         return {key: x.get("content") if isinstance(x, dict) else x for key, x in entries}
     return {}
+
+
+# Learn a byte-pair vocabulary (Sennrich et al. 2016), with SentencePiece's trainer.
+
+# From this size on, 256 ids are spared for the bytes that spell an unseen character.
+_WITH_BYTES = 1000
+# The trainer passes over long lines, so it gets runs of whole words. No subword spans two words.
+_RUN = re.compile(r"[^ \t\0\n](?:[^\n]{0,999}(?=[ \t\0\n])|[^\n]{999})")
+_PEAK_BYTES = 12
+
+
+def train_bpe(
+    text: TextLike, size: int, *, lowercase: bool = False, normalize: str | None = None
+) -> Tokenizer:
+    """A tokenizer of `size` subwords with `</s>` and `<unk>`, or as many as the text has."""
+    check_integer("The BPE vocabulary size", size, 4, 10**7)
+    trainer, normalizer = library("sentencepiece"), Normalizer(lowercase, normalize)
+    text = as_corpus(text)
+    needed = _PEAK_BYTES * sum(len(document.data) for document in documents(text))
+    memory.require(needed, f"learning subwords from {text}", "Learn them from a part of it.")
+    decoded = (normalizer.apply(decode(document)).decode() for document in documents(text))
+    runs = [run for lines in decoded for run in _RUN.findall(lines)]
+    if not runs:
+        raise InputError(f"There is no text in {text} to learn subwords from; give some.")
+    file = io.BytesIO()
+    try:
+        trainer.SentencePieceTrainer.train(
+            sentence_iterator=iter(runs),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=size,
+            hard_vocab_limit=False,
+            byte_fallback=size >= _WITH_BYTES,
+            character_coverage=1.0,
+            normalization_rule_name="identity",
+            eos_id=BOUNDARY,
+            unk_id=UNKNOWN,
+            bos_id=-1,
+            num_threads=threads.cores(),
+            minloglevel=2,
+        )
+    except (RuntimeError, ValueError) as error:
+        least = re.search(r"\d+ vs (\d+)", str(error))
+        cause = f"its characters alone take {least[1]}" if least else f"{error!s:.200}"
+        raise InputError(
+            f"Cannot learn {size} subwords from {text}: {cause}. Ask for more, or give other text."
+        ) from None
+    return from_file("sentencepiece", file.getvalue(), normalizer, None)

@@ -4,12 +4,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxlm.errors import InputError, check_integer, check_interval
-from jaxlm.limits import MAX_SEED
-from jaxlm.text.decoding import decode, skip_undecodable
-from jaxlm.text.documents import Document, Rejects, report_skipped
-from jaxlm.text.reading import Text, TextLike, as_corpus, documents
-from jaxlm.text.units import BLANKS, NOTHING, split_lines
+from jaxlm.errors import MAX_SEED, InputError, check_integer, check_interval
+from jaxlm.io.documents import Document, Rejects, report_skipped
+from jaxlm.io.encodings import decode, skip_undecodable
+from jaxlm.io.reader import Text, TextLike, as_corpus, documents
+from jaxlm.text.words import BLANKS, NOTHING, split_lines
 
 
 def split_text(

@@ -1,25 +1,29 @@
 """Text to ids and back."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import astuple
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from jaxtyping import Bool, Int
 
 from jaxlm.errors import InputError, check_choice
-from jaxlm.text import coding, units
+from jaxlm.io.arrays import flat_ids
+from jaxlm.io.documents import Document, report_skipped
+from jaxlm.io.reader import TextLike, documents
+from jaxlm.runtime import memory
+from jaxlm.streams import PAD, Alphabet, as_stream, is_unknown, sentence_spans
+from jaxlm.text import encode
 from jaxlm.text import vocabulary as vocabularies
-from jaxlm.text.arrays import flat_ids
-from jaxlm.text.assembly import Coded, Rules, assemble, join
-from jaxlm.text.documents import Document, report_skipped
-from jaxlm.text.lexicon import Lexicon
+from jaxlm.text.encode import Coded, Rules, assemble, join
 from jaxlm.text.normalization import Normalizer
-from jaxlm.text.reading import TextLike, documents
-from jaxlm.text.streams import PAD, Alphabet, as_stream, is_unknown, sentence_spans
-from jaxlm.text.units import UNITS
 from jaxlm.text.vocabulary import BOUNDARY, UNKNOWN
+from jaxlm.text.words import LINE_END, UNITS, Lexicon, split_characters, split_words
+
+# Text to ids and back.
 
 Stream = Int[np.ndarray, " _tokens"]
 
@@ -130,16 +134,16 @@ class Tokenizer:
 
     def _encode_text(self, found: Sequence[Document], keep_blank: bool) -> Coded:
         if self.unit == "byte":
-            return assemble(found, coding.cut_bytes(found), Rules(keep_blank, raw=True))
+            return assemble(found, encode.cut_bytes(found), Rules(keep_blank, raw=True))
         return self._look_up(found, keep_blank, missing=UNKNOWN)
 
     def _look_up(self, found: Sequence[Document], keep_blank: bool, missing: int) -> Coded:
         """Encode words or characters. Those that the vocabulary lacks get the id `missing`."""
         words = self.unit == "word"
-        split = partial(units.words, lexicon=self._lexicon) if words else units.characters
-        pieces = coding.cut(found, self.unit, self._normalizer, split)
+        split = partial(split_words, lexicon=self._lexicon) if words else split_characters
+        pieces = encode.cut(found, self.unit, self._normalizer, split)
         look_up = partial(vocabularies.look_up, vocabulary=self._tokens, missing=missing)
-        coding.resolve([piece for some in pieces for piece in some], look_up)
+        encode.resolve([piece for some in pieces for piece in some], look_up)
         return assemble(found, pieces, Rules(keep_blank))
 
     def _encode_prompt(self, text: str) -> Stream:
@@ -165,3 +169,48 @@ class Tokenizer:
     @cached_property
     def _lexicon(self) -> Lexicon:
         return Lexicon(self._tokens)
+
+
+# Tokens that are nothing but their numbers.
+
+
+def id_tokenizer(alphabet: Alphabet) -> Tokenizer:
+    """For a model of the caller's own ids. Its text is numbers with blanks between them."""
+    return IdTokenizer(alphabet)
+
+
+class IdTokenizer(Tokenizer):
+    def __init__(self, alphabet: Alphabet) -> None:
+        self._unit, self._normalizer, self._alphabet = "id", Normalizer(), alphabet
+
+    @property
+    def alphabet(self) -> Alphabet:
+        return self._alphabet
+
+    @cached_property
+    def _tokens(self) -> pa.Array:
+        size = self.alphabet.size
+        memory.require(32 * size, f"naming {size:,} ids", "Number the tokens without gaps.")
+        return pa.array(np.arange(size)).cast(pa.large_string())
+
+    def _encode_text(self, found: Sequence[Document], keep_blank: bool) -> Coded:
+        types, pieces = encode.discover(found, "word", self._normalizer)
+        ids, (size, boundary, _) = parse_ids(types), astuple(self.alphabet)
+        bad = (ids < 0) | (ids >= size) | (ids == boundary)
+        ids[LINE_END], bad[LINE_END] = boundary, False
+        for piece in (piece for some in pieces for piece in some):
+            ends = np.cumsum(piece.line_tokens + 1)
+            piece.strays[np.searchsorted(ends, np.flatnonzero(bad[piece.codes]), "right")] = True
+        cause = f"the model's tokens are the ids below {size}, of which {boundary} ends a line"
+        rules = Rules(
+            keep_blank, stray=cause, remedy="Give a .npy file, or such ids between blanks"
+        )
+        coded = assemble(found, pieces, rules)
+        encode.renumber(coded.stream, ids)
+        return coded
+
+
+def parse_ids(names: pa.Array) -> Int[np.ndarray, " names"]:
+    """The number that each name is, or -1."""
+    numbers = pc.if_else(pc.match_substring_regex(names, r"^(0|1?\d{1,9})$"), names, "-1")
+    return numbers.cast(pa.int32()).to_numpy().copy()

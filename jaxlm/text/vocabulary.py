@@ -10,7 +10,7 @@ from jaxtyping import Int
 
 from jaxlm.errors import InputError
 from jaxlm.text.normalization import Normalizer
-from jaxlm.text.units import BLANKS, LINE_END
+from jaxlm.text.words import BLANKS, LINE_END
 
 # Word and character vocabularies start with these two, in this order.
 RESERVED = ("</s>", "<unk>")

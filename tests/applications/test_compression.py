@@ -13,13 +13,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxlm
-from jaxlm import InputError, TextModel, mixtures, neural, ngram, tuning
-from jaxlm.applications import exactness
-from jaxlm.inference import lanes
-from jaxlm.mixtures.token_sums import sums_by_token
+from jaxlm import InputError, TextModel, mixtures, neural, ngram
+from jaxlm.applications.compression import coder, file, predictors
+from jaxlm.applications.compression.file import fingerprint
+from jaxlm.mixtures.cache_model import sums_by_token
 from jaxlm.ngram.tables import model_of, tables_of
-from jaxlm.storage import compressed
-from jaxlm.storage.fingerprint import fingerprint
+from jaxlm.runtime import tuning
 from tests.models import TEXT, TOKENIZER, build
 
 STORED = Path(__file__).parent.parent / "stored"
@@ -84,11 +83,11 @@ def test_batches_and_raw_lanes(monkeypatch, each_tuning):
     """An exact model's file does not depend on the batches."""
     data, heard = NOISE + (SHORT * 200)[: 2 * 8192 - 1], []
     packed = jaxlm.compress(MODEL, bytearray(data))
-    first, *others = compressed.unpack(packed).codes
+    first, *others = file.unpack(packed).codes
     assert first == NOISE
     assert [len(code) < 4096 for code in others] == [True, True]
     assert jaxlm.decompress(MODEL, memoryview(packed)) == data
-    monkeypatch.setattr(lanes, "batch_size", lambda *_: 1)
+    monkeypatch.setattr(coder, "batch_size", lambda *_: 1)
     assert jaxlm.decompress(MODEL, packed, progress=lambda *done: heard.append(done)) == data
     assert heard == [(1, 3), (2, 3), (3, 3)]
 
@@ -125,9 +124,9 @@ def count_mixture():
 
 def test_count_mixtures_are_exact():
     model = count_mixture()
-    assert exactness.is_exact(model)
+    assert predictors.is_exact(model)
     contexts = np.array([[-1, -1], [-1, 97], [10, 116], [97, 116], [0, 255]], np.int32)
-    predictor = jax.device_put(exactness.exact_predictor(model))
+    predictor = jax.device_put(predictors.exact_predictor(model))
     sizes = np.asarray(jax.jit(jax.vmap(predictor.frequencies))(contexts))
     expected = np.exp([jaxlm.next_log_probs(model, context) for context in contexts])
     np.testing.assert_allclose(
@@ -144,14 +143,14 @@ def floating():
 
 def test_other_models_survive_saving(floating, tmp_path, each_tuning):
     packed = jaxlm.compress(floating, LONG)
-    assert compressed.unpack(packed).batch == 4
+    assert file.unpack(packed).batch == 4
     assert len(packed) < len(LONG) / 2
     floating.save(tmp_path / "model")
     assert jaxlm.decompress(TextModel.load(tmp_path / "model"), packed) == LONG
 
 
 def test_progress_covers_the_check(floating, monkeypatch):
-    monkeypatch.setattr(lanes, "batch_size", lambda *_: 1)
+    monkeypatch.setattr(coder, "batch_size", lambda *_: 1)
     for model, total in (MODEL, 2), (floating, 4):
         heard = []
         jaxlm.compress(model, LONG, progress=lambda *done, heard=heard: heard.append(done))
@@ -202,7 +201,7 @@ def test_other_rounding_is_an_error(floating):
 
 
 def test_the_fingerprint_sees_weights_but_not_layout(monkeypatch):
-    monkeypatch.setattr("jaxlm.storage.backoff.LAYOUT_VERSION", 2)
+    monkeypatch.setattr("jaxlm.storage.codecs.LAYOUT_VERSION", 2)
     *lower, top = tables_of(TRIGRAMS)
     order = np.lexsort([-top.tokens, top.contexts])
     monkeypatch.setattr("jaxlm.ngram.tables.scrambled", lambda x: np.zeros(len(x), np.uint32))

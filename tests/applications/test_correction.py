@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 import jaxlm
 from benchmarks import typos
 from jaxlm import InputError, TextModel, correct
-from jaxlm.applications import correction
-from jaxlm.inference import substitution
-from jaxlm.text.likeness import Spellings
+from jaxlm.applications import candidates, correction
+from jaxlm.applications.candidates import Spellings
 from tests.models import HELD_OUT, TEXT, TOKENIZER, Table, build
 
 SENTENCES = [
@@ -96,8 +95,8 @@ def test_parts_do_not_change_the_result(model, monkeypatch):
 
 def test_a_window_scores_a_change_as_the_whole_text_does():
     model, places = build("kneser-ney"), np.flatnonzero(HELD_OUT)
-    rows, tokens = substitution.windows(model, HELD_OUT)[places], np.full(len(places), 3)
-    gains = substitution.fit(model, rows, tokens) - substitution.fit(model, rows, HELD_OUT[places])
+    rows, tokens = candidates.windows(model, HELD_OUT)[places], np.full(len(places), 3)
+    gains = candidates.fit(model, rows, tokens) - candidates.fit(model, rows, HELD_OUT[places])
     changed = [np.where(np.arange(len(HELD_OUT)) == place, 3, HELD_OUT) for place in places]
     totals = np.array([jaxlm.score_tokens(model, each).sum() for each in [HELD_OUT, *changed]])
     np.testing.assert_allclose(gains.sum(axis=1), totals[1:] - totals[0], atol=1e-4)

@@ -5,8 +5,8 @@ import pytest
 
 import jaxlm
 from jaxlm import OpenVocabulary, TextModel
-from jaxlm.applications.scoring import score_documents
-from jaxlm.text.reading import documents
+from jaxlm.applications.text_scoring import score_documents
+from jaxlm.io.reader import documents
 from tests.models import TEXT, TOKENIZER, build
 
 LINES = ["the cat sat", "a dog sat down", "the cat ran"]

@@ -19,8 +19,9 @@ import jaxlm
 from benchmarks import workloads
 from benchmarks.compiling import blanks, hlo, jobs, results, table, targets
 from benchmarks.compiling.rehearsal import Plan, Rehearsal
-from jaxlm import mixtures, neural, ngram, tuning
-from jaxlm.ngram import counts
+from jaxlm import mixtures, neural, ngram
+from jaxlm.ngram.counting import counts
+from jaxlm.runtime import tuning
 
 pytestmark = pytest.mark.slow
 

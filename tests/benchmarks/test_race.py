@@ -13,7 +13,8 @@ from benchmarks.budget import Budget
 from benchmarks.results import Process
 from benchmarks.variants import Absent, Timed, Variant
 from benchmarks.workloads import LARGE
-from jaxlm import neural, transfers
+from jaxlm import neural
+from jaxlm.runtime import transfers
 from tests.models import STREAM, build
 
 

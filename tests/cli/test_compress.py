@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxlm.storage import atomic
+from jaxlm.io import outputs
 from tests.cli.running import run
 from tests.models import TEXT
 
@@ -76,6 +76,6 @@ def test_another_group_gets_no_access_and_nobody_sees_an_unfinished_file():
     os.chmod("text", 0o640)
     mode, inode, device, links, user, group, *rest = os.stat("text")
     source = os.stat_result((mode, inode, device, links, user, group + 1, *rest))
-    with atomic.replacing("packed", atomic.BYTES, source) as scratch:
+    with outputs.replacing("packed", outputs.BYTES, source) as scratch:
         assert scratch.parent.stat().st_mode & 0o077 == 0
     assert os.stat("packed").st_mode & 0o077 == 0

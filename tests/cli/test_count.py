@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm import devices, memory
+from jaxlm.runtime import devices, memory
 from jaxlm.storage import container, count_file
 from tests import needs_subwords
 from tests.cli.running import run

@@ -4,7 +4,7 @@ import re
 import jax
 import pytest
 
-from jaxlm import devices
+from jaxlm.runtime import devices
 from tests import needs_subwords
 from tests.cli.running import run
 

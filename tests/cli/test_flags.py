@@ -5,7 +5,7 @@ import os
 import pytest
 
 from jaxlm import cli
-from jaxlm.cli.smoothing import SMOOTHINGS
+from jaxlm.cli.train_ngram import SMOOTHINGS
 from jaxlm.ngram.smoothers import SMOOTHERS
 from tests.cli.running import build_once, run
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm.cli import joining
+from jaxlm.cli import job
 from jaxlm.cli.options import Cluster
 from tests.cli.running import run
 from tests.cli.test_process import PIPES
@@ -23,9 +23,10 @@ from tests.models import TEXT
 PROGRAM = """
 import sys
 import numpy as np
-from jaxlm import cli, hosts
-from jaxlm.cli import job, options, runtime
-from jaxlm.storage import atomic
+from jaxlm import cli
+from jaxlm.cli import job, options, startup
+from jaxlm.io import outputs
+from jaxlm.runtime import cluster
 
 address, own, *commands = sys.argv[1:]
 flags = f"--device cpu --coordinator {address} --processes 2 --process-id {own}"
@@ -35,15 +36,15 @@ with job.together():
             cli.run(f"{command} {flags}".split())
         except SystemExit as stop:
             assert not stop.code
-    runtime.start_cluster("cpu", options.Cluster(None, address, 2, int(own)))
+    startup.start_cluster("cpu", options.Cluster(None, address, 2, int(own)))
     size = 20_000 if commands else 2  # the large one goes by the devices, not the coordinator
     vectors = [np.arange(3), np.arange(size) << 40]
-    assert all(map(np.array_equal, hosts.gather(vectors[int(own)]), vectors))
-    with atomic.replacing(f"{own}/unfinished", atomic.BYTES):
-        hosts.wait()
+    assert all(map(np.array_equal, cluster.gather(vectors[int(own)]), vectors))
+    with outputs.replacing(f"{own}/unfinished", outputs.BYTES):
+        cluster.wait()
         print("writing", flush=True)
         while True:
-            hosts.wait() if own == "0" else input()
+            cluster.wait() if own == "0" else input()
 """
 MLP = "--epochs 2 --batch-size 8 --context 3 --embedding 4 --hidden 8"
 COMMANDS = [
@@ -140,7 +141,7 @@ def initialize(monkeypatch):
         yield mocked
 
 
-SLURM = dict.fromkeys(joining._SLURM, "0") | {"SLURM_NTASKS": "4"}
+SLURM = dict.fromkeys(job._SLURM, "0") | {"SLURM_NTASKS": "4"}
 SECOND_TASK = SLURM | {"SLURM_STEP_NUM_NODES": "1", "SLURM_LOCALID": "1"}
 ONE_GPU, TWO_GPUS = ({"CUDA_VISIBLE_DEVICES": ids} for ids in ("3", "2,3"))
 
@@ -165,7 +166,7 @@ ONE_GPU, TWO_GPUS = ({"CUDA_VISIBLE_DEVICES": ids} for ids in ("3", "2,3"))
 def test_finding_a_job(variables, on_tpu, expected, initialize, monkeypatch):
     monkeypatch.setattr("jax._src.cloud_tpu_init.running_in_cloud_tpu_vm", on_tpu)
     with mock.patch.dict(os.environ, variables):
-        joining.join("auto", Cluster(devices="all"))
+        job.join("auto", Cluster(devices="all"))
     names = "cluster_detection_method", "local_device_ids"
     calls = [tuple(map(call.kwargs.get, names)) for call in initialize.call_args_list]
     assert calls == [expected] * bool(expected)
@@ -174,8 +175,8 @@ def test_finding_a_job(variables, on_tpu, expected, initialize, monkeypatch):
 def test_more_tasks_than_gpus(initialize):
     with mock.patch.dict(os.environ, SECOND_TASK | TWO_GPUS | {"SLURM_LOCALID": "2"}):
         with pytest.raises(jaxlm.InputError, match=r"at least 3 Slurm tasks.* sees 2 GPUs"):
-            joining.join("auto", Cluster(devices="all"))
-        joining.join("cpu", Cluster(devices="all"))
+            job.join("auto", Cluster(devices="all"))
+        job.join("cpu", Cluster(devices="all"))
     initialize.assert_called_once()
 
 
@@ -187,7 +188,7 @@ def test_more_tasks_than_gpus(initialize):
 )
 def test_an_interactive_shell_has_no_peers(terminal, new_group, joins):
     """A session leader starts the command as Slurm or a shell would. Nothing is joined."""
-    probe = "from jaxlm.cli import joining; print(joining._detected('cpu') is not None)"
+    probe = "from jaxlm.cli import job; print(job._detected('cpu') is not None)"
     leader = f"""
 import os, subprocess, sys
 if {terminal}:
@@ -230,6 +231,6 @@ def test_bad_flags(flags, said, initialize):
 
 
 def test_standard_input_is_not_shared():
-    with mock.patch("jaxlm.hosts.count", return_value=2):
+    with mock.patch("jaxlm.runtime.cluster.process_count", return_value=2):
         done = run("score", "model", stdin="the cat\n")
     assert (done.status, "cannot share standard input" in done.err) == (1, True)

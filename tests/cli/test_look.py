@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 import jaxlm
 from jaxlm import neural
-from jaxlm.cli.plots import plot_bigrams
+from jaxlm.applications.plots import plot_bigrams
 from tests.cli.running import run
 from tests.models import ALPHABET, TOKENIZER, build
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import jaxlm
-from jaxlm.neural import checkpoints
+from jaxlm.neural import checkpoint
 from tests.cli.running import run
 from tests.cli.test_resuming import interrupted
 
@@ -49,7 +49,7 @@ def test_a_network_resumes_from_its_checkpoint():
     succeed(f"{train} --out unbroken.jaxlm")
     stopped = interrupted(*resumable.split())
     assert stopped.status == 130, stopped.err
-    assert checkpoints.last_step("saved")
+    assert checkpoint.last_step("saved")
 
     assert succeed(resumable).err.count("\nepoch ") == 2
     assert Path("resumed.jaxlm").read_bytes() == Path("unbroken.jaxlm").read_bytes()

@@ -12,9 +12,9 @@ import pytest
 from matplotlib.figure import Figure
 
 import jaxlm
-from jaxlm.storage import atomic, count_file
-from jaxlm.text import folders, signatures
-from jaxlm.text.class_lists import format_classes
+from jaxlm.io import formats, outputs
+from jaxlm.mixtures.classes import format_classes
+from jaxlm.storage import count_file
 from tests import needs_subwords
 from tests.cli.running import run
 from tests.models import TEXT, TOKENIZER, build
@@ -114,7 +114,7 @@ def test_the_library_replaces_only_a_file_of_the_same_kind(name):
     Path(name).write_text("")
     for _ in range(2):
         model.save(name)
-    assert folders.kind_of(name) is (signatures.ARPA if "arpa" in name else signatures.MODEL)
+    assert formats.kind_of(name) is (formats.ARPA if "arpa" in name else formats.MODEL)
 
 
 def test_a_classifier_does_not_replace_a_text():
@@ -194,12 +194,12 @@ def test_a_count_fails_if_another_finished_first(monkeypatch):
 
 
 def test_of_two_writers_that_pass_every_check_one_fails(monkeypatch):
-    out, guard = atomic.guard("new", signatures.COUNTS, replace_existing=False), atomic.guard
+    out, guard = outputs.guard("new", formats.COUNTS, replace_existing=False), outputs.guard
     together = threading.Barrier(2, timeout=60)
-    monkeypatch.setattr(atomic, "guard", lambda *a, **k: (guard(*a, **k), together.wait()))
+    monkeypatch.setattr(outputs, "guard", lambda *a, **k: (guard(*a, **k), together.wait()))
 
     def write(content):
-        with atomic.replacing(out, signatures.COUNTS) as scratch:
+        with outputs.replacing(out, formats.COUNTS) as scratch:
             scratch.write_text(content)
 
     with ThreadPoolExecutor(2) as pool:
@@ -216,7 +216,7 @@ def test_outputs_in_the_corpus_folder_are_not_read_back(corpus):
     Path("corpus/packed").write_bytes(gzip.compress(b"# A comment.\n" + ARPA))
     shutil.copy(STORED / "compressed-v1.jlz", "corpus")
     shutil.copytree(STORED / "checkpoint-v1", "corpus/run")
-    with atomic.replacing("corpus/unfinished", atomic.BYTES) as scratch:
+    with outputs.replacing("corpus/unfinished", outputs.BYTES) as scratch:
         scratch.write_text("half of an output")
         for _ in range(2):
             done = succeed("train ngram corpus --order 3 --out corpus/model")
@@ -237,7 +237,7 @@ def test_what_only_resembles_an_output_is_read(corpus):
     names = "frequencies", "packed text", "photo", "text about ARPA"
     for name in names:
         Path("corpus", name).write_bytes(SAMPLES[name])
-    assert folders.files_of("corpus") == sorted(f"corpus/{name}" for name in (*names, "shard"))
+    assert formats.files_of("corpus") == sorted(f"corpus/{name}" for name in (*names, "shard"))
 
 
 def test_a_redirected_standard_output_is_not_read_back(corpus):
@@ -245,7 +245,7 @@ def test_a_redirected_standard_output_is_not_read_back(corpus):
     try:
         with open("corpus/log", "w") as log:
             os.dup2(log.fileno(), 1)
-        assert folders.files_of("corpus") == ["corpus/shard"]
+        assert formats.files_of("corpus") == ["corpus/shard"]
     finally:
         os.dup2(saved, 1)
         os.close(saved)
@@ -256,7 +256,7 @@ def test_a_folder_of_count_files():
     Path("parts/README.md").write_text("These are counts.\n")
     Path("parts/1").write_bytes(SAMPLES["counts"])
     shutil.copy("model", "parts")
-    assert folders.files_of("parts") == ["parts/1", "parts/README.md"]
+    assert formats.files_of("parts") == ["parts/1", "parts/README.md"]
     assert "counted twice" in refusal("count parts --order 3 --out parts/all")
 
 
@@ -267,7 +267,7 @@ def test_splits_stay_out_of_their_corpus(corpus, out):
     os.symlink("../elsewhere", "corpus/link")
     assert "would become part of the corpus in corpus" in refusal(f"split corpus --out {out}")
     succeed("split corpus --out corpus/_parts")
-    assert folders.files_of("corpus") == ["corpus/shard"]
+    assert formats.files_of("corpus") == ["corpus/shard"]
 
 
 @pytest.mark.parametrize("unit", ["word", "char", "byte"])
@@ -275,7 +275,7 @@ def test_saved_class_lists_are_recognised(unit):
     tokenizer, _ = jaxlm.tokenize("a b\tc é\v 7", unit=unit)
     classes = 1 + np.arange(tokenizer.alphabet.size) % 2
     Path("saved").write_bytes(format_classes(classes, tokenizer).encode())
-    assert folders.kind_of("saved") is signatures.CLASSES
+    assert formats.kind_of("saved") is formats.CLASSES
 
 
 def test_saved_plots_and_tokenizers_are_recognised():
@@ -283,8 +283,8 @@ def test_saved_plots_and_tokenizers_are_recognised():
     Figure(figsize=(1, 1)).savefig("plot.png")
     succeed(f"convert {STORED / 'subword-v1.jaxlm'} new --save-tokenizer stored")
     Path("learnt").write_bytes(jaxlm.train_bpe(TEXT, 30)._file)
-    kinds = [folders.kind_of(name) for name in ("plot.png", "stored", "learnt")]
-    assert kinds == [signatures.PLOT, signatures.TOKENIZER, signatures.TOKENIZER]
+    kinds = [formats.kind_of(name) for name in ("plot.png", "stored", "learnt")]
+    assert kinds == [formats.PLOT, formats.TOKENIZER, formats.TOKENIZER]
 
 
 def test_a_mixture_does_not_record_where_its_parts_were(folder):

@@ -3,7 +3,7 @@ from itertools import count
 import pytest
 
 import jaxlm
-from jaxlm.inference import profiling
+from jaxlm.applications import profiling
 from tests.cli.running import run
 from tests.models import ALPHABET, TOKENIZER, build
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import jaxlm
-from jaxlm.text.documents import Rejects
-from jaxlm.text.labelled import read_labelled
+from jaxlm.io.documents import Rejects
+from jaxlm.io.labelled import read_labelled
 from tests.cli.running import run
 
 CASES = Path(__file__).parent.parent / "cases/reported"

@@ -10,7 +10,7 @@ import chex
 import pytest
 
 import jaxlm
-from jaxlm.neural import checkpoints, epochs
+from jaxlm.neural import checkpoint, training
 from tests.cli.running import run
 from tests.cli.test_process import COMMAND, PIPES
 from tests.models import TEXT
@@ -23,13 +23,13 @@ TRAIN = "train", "loglinear", "text", "--epochs", "30", "--device", "cpu"
 def interrupted(*command):
     """Run a command that gets Ctrl-C as its first epoch ends."""
 
-    def record(*arguments, real=epochs.record):
+    def record(*arguments, real=training.record):
         signal.raise_signal(signal.SIGINT)
         return real(*arguments)
 
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        with mock.patch.object(epochs, "record", record):
+        with mock.patch.object(training, "record", record):
             return run(*command)
     finally:
         signal.signal(signal.SIGINT, before)
@@ -45,7 +45,7 @@ def test_a_run_that_is_killed_and_interrupted_ends_as_an_unbroken_one(monkeypatc
         finally:
             process.kill()
     assert (process.returncode, os.path.exists("new")) == (-signal.SIGKILL, False)
-    step = checkpoints.last_step("saved")
+    step = checkpoint.last_step("saved")
     assert 4 <= step < 58
 
     done = interrupted(*command)

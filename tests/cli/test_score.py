@@ -13,7 +13,7 @@ import pytest
 
 import jaxlm
 from jaxlm import mixtures
-from jaxlm.text import reading, sources, tables
+from jaxlm.io import reader, rows, sources
 from tests.cli.running import run
 from tests.models import ALPHABET, TEXT, TOKENIZER, build
 from tests.storage import arpa_reference
@@ -28,7 +28,7 @@ SCORE = "score", "model", "--field", "text"
 
 @pytest.fixture(autouse=True, params=[1, 1 << 22], ids=["a record a part", "one part"])
 def parts(request, monkeypatch):
-    monkeypatch.setattr(reading, "_PART_BYTES", request.param)
+    monkeypatch.setattr(reader, "_PART_BYTES", request.param)
     monkeypatch.setattr(sources, "_HEAD_BYTES", min(64 * request.param, 1 << 16))
 
 
@@ -113,8 +113,8 @@ def test_a_cache_sees_across_parts_but_not_across_files(flag):
 
 
 def test_records_are_printed_before_later_ones_are_read(monkeypatch):
-    monkeypatch.setattr(reading, "_PART_BYTES", 1000)
-    monkeypatch.setattr(tables, "_BLOCK_BYTES", 1000)
+    monkeypatch.setattr(reader, "_PART_BYTES", 1000)
+    monkeypatch.setattr(rows, "_BLOCK_BYTES", 1000)
     monkeypatch.setattr(sources, "_HEAD_BYTES", 1000)
     leads, read = [], sources.Source._read
 

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm import memory, neural
+from jaxlm import neural
 from jaxlm.cli import output
+from jaxlm.runtime import memory
 from tests.cli.running import run
 from tests.models import TEXT
 

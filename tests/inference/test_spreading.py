@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm import meshes, mixtures, ngram
-from jaxlm.inference import spreading
+from jaxlm import mixtures, ngram
+from jaxlm.inference import blocks
+from jaxlm.runtime import meshes
 from tests.cli.running import run
 from tests.models import HELD_OUT, TEXT, TOKENIZER, build
 
@@ -17,14 +18,14 @@ LONG = np.tile(HELD_OUT, 3)  # in blocks of 4: several steps, the last of them n
 @pytest.fixture
 def steps(monkeypatch):
     """What each compiled step was given: the model's arrays, and the layout of the inputs."""
-    seen, lower = [], spreading._step.lower
+    seen, lower = [], blocks._step.lower
 
     class Spy:
         def lower(self, function, static, mesh, shared, inputs):
             seen.append((jax.tree.leaves(shared[0]), inputs))
             return lower(function, static, mesh, shared, inputs)
 
-    monkeypatch.setattr(spreading, "_step", Spy())
+    monkeypatch.setattr(blocks, "_step", Spy())
     return seen
 
 
@@ -104,6 +105,6 @@ def test_commands(command, calls, tmp_path, monkeypatch, steps):
 def test_refusals(mesh):
     model = build("kneser-ney")
     with pytest.raises(jaxlm.InputError, match="mesh is a list"):
-        spreading.mesh_for(model, jax.devices())
+        blocks.mesh_for(model, jax.devices())
     with pytest.raises(jaxlm.InputError, match="under jit"):
         jax.jit(lambda key: jaxlm.sample(model, key, mesh=mesh))(KEY)

@@ -8,7 +8,7 @@ import pytest
 
 import jaxlm
 from jaxlm import PAD, mixtures, ngram
-from jaxlm.mixtures.token_sums import sums_by_token
+from jaxlm.mixtures.cache_model import sums_by_token
 from tests.models import ALPHABET, CLASSES, HELD_OUT, STREAM, build
 
 SIZE, BOUNDARY = ALPHABET.size, ALPHABET.boundary

@@ -5,11 +5,12 @@ import jax
 import numpy as np
 import pytest
 
-from jaxlm import PAD, Alphabet, memory, meshes, neural
-from jaxlm.neural import blocked, steps
+from jaxlm import PAD, Alphabet, neural
+from jaxlm.neural import softmax, steps
+from jaxlm.neural.batches import Examples
 from jaxlm.neural.recipe import make_optimizer
-from jaxlm.neural.updates import choose_step, plan
-from jaxlm.neural.windows import Examples
+from jaxlm.neural.steps import choose_step, plan
+from jaxlm.runtime import memory, meshes
 from tests.models import STREAM, build
 
 KEY = jax.random.key(0)
@@ -37,7 +38,7 @@ def test_blocks_give_the_same_loss_and_gradient(name, monkeypatch):
     @jax.jit
     def both(model):
         whole = jax.value_and_grad(neural.loss)(model, batch, KEY)
-        monkeypatch.setattr(blocked, "block_width", lambda examples, vocabulary: 4)
+        monkeypatch.setattr(softmax, "block_width", lambda examples, vocabulary: 4)
         return whole, jax.value_and_grad(neural.loss)(model, batch, KEY)
 
     assert "scan" in str(both.trace(model).jaxpr)

@@ -13,7 +13,7 @@ import optax
 import pytest
 
 from jaxlm import InputError, neural
-from jaxlm.neural import checkpoints, identity
+from jaxlm.neural import checkpoint
 from tests.models import HELD_OUT, STREAM, build
 from tests.neural.test_training import KEY, RECIPE, assert_same
 
@@ -93,7 +93,7 @@ def test_a_save_that_is_cut_off_anywhere_leaves_a_whole_checkpoint(first, tmp_pa
     folder, copies = tmp_path / "run", []
     folder.mkdir()
     if not first:
-        checkpoints.write(str(folder), 1, {"step": 1}, {"x": np.full(3, 1)})
+        checkpoint.write_checkpoint(str(folder), 1, {"step": 1}, {"x": np.full(3, 1)})
 
     def after(real):
         def call(*arguments, **options):
@@ -107,8 +107,8 @@ def test_a_save_that_is_cut_off_anywhere_leaves_a_whole_checkpoint(first, tmp_pa
     with monkeypatch.context() as patch:
         for name in "mkdir", "rename", "rmdir":
             patch.setattr(os, name, after(getattr(os, name)))
-        checkpoints.write(str(folder), 2, {"step": 2}, {"x": np.full(3, 2)})
-    found = [checkpoints.read(str(copy)) for copy in copies]
+        checkpoint.write_checkpoint(str(folder), 2, {"step": 2}, {"x": np.full(3, 2)})
+    found = [checkpoint.read_checkpoint(str(copy)) for copy in copies]
     steps = [saved and (saved[0]["step"], saved[1]["x"].tolist()) for saved in found]
     assert [*dict.fromkeys(map(str, steps))] == [
         "None" if first else "(1, [1, 1, 1])",
@@ -116,7 +116,7 @@ def test_a_save_that_is_cut_off_anywhere_leaves_a_whole_checkpoint(first, tmp_pa
     ]
     cut = copies[steps.index(steps[-1]) - 1]
     assert "jaxlm-unfinished" in os.listdir(cut)
-    checkpoints.write(str(cut), 3, {}, {"x": np.zeros(1)})
+    checkpoint.write_checkpoint(str(cut), 3, {}, {"x": np.zeros(1)})
     assert os.listdir(cut) == ["jaxlm-step-3"]
 
 
@@ -126,7 +126,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(folder):
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
     try:
         with pytest.raises(InputError, match=r"Cannot write a .*: File too large\. Any earlier"):
-            checkpoints.write(str(folder), 8, {}, noise)
+            checkpoint.write_checkpoint(str(folder), 8, {}, noise)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert contents(folder) == before
@@ -159,11 +159,11 @@ def test_another_run_is_refused(change, named, folder):
 
 def test_an_optimizer_of_ones_own_is_told_by_its_arithmetic():
     first, same, other = (
-        identity.describe(build("mlp"), STREAM, KEY, neural.Recipe(optimizer=optimizer), None)
+        checkpoint.describe_run(build("mlp"), STREAM, KEY, neural.Recipe(optimizer=optimizer), None)
         for optimizer in (optax.sgd(optax.linear_schedule(1, 0, steps)) for steps in (9, 9, 10))
     )
-    assert identity.differences(first, same) == []
-    assert identity.differences(first, other)[0].startswith("the optimizer's settings")
+    assert checkpoint.differences(first, same) == []
+    assert checkpoint.differences(first, other)[0].startswith("the optimizer's settings")
 
 
 def edit_record(folder, **changes):
@@ -200,5 +200,5 @@ def test_what_cannot_be_resumed_is_refused_and_left_alone(damage, message, folde
 
 
 def test_two_runs_do_not_share_a_folder(folder):
-    with checkpoints.claimed(str(folder)), pytest.raises(InputError, match="Another run"):
+    with checkpoint.claimed(str(folder)), pytest.raises(InputError, match="Another run"):
         train(checkpoint=folder)

@@ -11,8 +11,8 @@ import pytest
 
 import jaxlm
 from jaxlm import PAD, InputError, neural, ngram
-from jaxlm.neural import feeding, holdout, rounds
-from jaxlm.neural.rounds import Rounds
+from jaxlm.neural import batches
+from jaxlm.neural.batches import Rounds
 from tests.models import ALPHABET, STREAM, build
 from tests.neural.test_training import KEY, RECIPE, assert_same
 
@@ -52,23 +52,23 @@ def test_an_optax_optimizer_gets_no_settings_that_it_would_ignore():
 
 
 def test_whole_sentences_are_held_out_where_a_passage_has_any():
-    rest, valid = holdout.split(np.int32([[2, 0, 3, 4, 0, 5], [2, 3, 0, _, 5, 6]]), 0)
+    rest, valid = batches.split(np.int32([[2, 0, 3, 4, 0, 5], [2, 3, 0, _, 5, 6]]), 0)
     assert rest.tolist() == [[2, 0, _, _, _, 5], [2, _, _, _, _, _]]
     assert valid.tolist() == [_, _, 3, 4, 0, _, _, 3, 0, _, 5, 6]
 
 
 @pytest.mark.parametrize("round_size", [1 << 24, 1000])
 def test_each_token_of_a_map_is_either_trained_on_or_held_out(round_size, tmp_path, monkeypatch):
-    monkeypatch.setattr(rounds, "ROUND", round_size)
-    monkeypatch.setattr(rounds, "BLOCK", 100)
+    monkeypatch.setattr(batches, "ROUND", round_size)
+    monkeypatch.setattr(batches, "BLOCK", 100)
     ids = np.arange(3000, dtype=np.uint16)
     ids[::7] = 0
     ids.tofile(tmp_path / "ids")
     stream, layout = np.memmap(tmp_path / "ids", np.uint16, "r"), Rounds.of(3000, 100)
-    held_out, valid = feeding.hold_out(stream, 0.3, 0)
+    held_out, valid = batches.hold_out(stream, 0.3, 0)
     assert np.histogram(held_out, 3, (0, 3000))[0] == pytest.approx([300] * 3, abs=14)
 
-    feed = feeding.feed(stream, layout, 2, KEY, 0, None, held_out)
+    feed = batches.feed(stream, layout, 2, KEY, 0, None, held_out)
     epoch = [jax.device_get(next(feed)[:2]) for _ in range(layout.count)]
     feed.close()
     seen = np.concatenate([valid, *(tokens[places[places >= 0]] for tokens, places in epoch)])
@@ -81,7 +81,7 @@ def test_a_held_out_part_stops_training_early_in_both_trainers():
     recipe = replace(RECIPE, holdout=0.3, patience=2, unigram_start=True)
     run = neural.train(build("mlp"), stream, KEY, recipe)
     assert run.epochs == run.best_epoch + 2 < 20
-    valid = feeding.hold_out(stream, 0.3, 0)[1]
+    valid = batches.hold_out(stream, 0.3, 0)[1]
     best = -jaxlm.evaluate(run.model, valid).log_likelihood_per_token
     assert best == pytest.approx(np.nanmin(run.valid_loss), rel=1e-5)
     assert_same(run, neural.train_pure(build("mlp"), stream, KEY, recipe))

@@ -6,10 +6,10 @@ import optax
 import pytest
 
 import jaxlm
-from jaxlm import PAD, memory, neural
+from jaxlm import PAD, neural
 from jaxlm.neural.recipe import checked
-from jaxlm.neural.rows import lazy_step, plain_step
-from jaxlm.neural.updates import choose_step
+from jaxlm.neural.steps import choose_step, lazy_step, plain_step
+from jaxlm.runtime import memory
 from tests.models import ALPHABET, STREAM
 
 SIZE = ALPHABET.size

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from jaxlm import PAD, neural
-from jaxlm.neural.dropout import ByteDropout
-from jaxlm.neural.sampled import draw, inclusion, sampled_loss
+from jaxlm.neural.feedforward import ByteDropout
+from jaxlm.neural.steps import draw, inclusion, sampled_loss
 from tests.models import ALPHABET, STREAM
 
 KEY = jax.random.key(0)

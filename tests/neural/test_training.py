@@ -8,8 +8,9 @@ import optax
 import pytest
 
 import jaxlm
-from jaxlm import devices, neural
+from jaxlm import neural
 from jaxlm.neural.recipe import make_optimizer
+from jaxlm.runtime import devices
 from tests.models import ALPHABET, HELD_OUT, STREAM, build
 
 pytestmark = pytest.mark.usefixtures("each_tuning")

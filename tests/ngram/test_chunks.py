@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm import devices, memory, ngram, tuning
-from jaxlm.ngram import chunks, counting, device_runs, host_runs, merging, tallies
-from jaxlm.ngram.merging import counts_of, tally_of
+from jaxlm import ngram
+from jaxlm.ngram.counting import chunked, count, runs
+from jaxlm.ngram.counting import merge as merging
+from jaxlm.ngram.counting.merge import counts_of, tally_of
+from jaxlm.runtime import devices, memory, tuning
 from tests import reference
 from tests.models import ALPHABET, HELD_OUT, STREAM
 
@@ -42,7 +44,7 @@ def spelt(tally):
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch, each_tuning):
-    monkeypatch.setattr(host_runs, "_BLOCK", 16)
+    monkeypatch.setattr(runs, "_BLOCK", 16)
 
 
 @pytest.mark.parametrize(("name", "order"), [("zipf", 1), *((name, 4) for name in STREAMS)])
@@ -83,16 +85,16 @@ def test_orders_linked_and_smoothed_one_by_one_are_the_same(tune):
 def test_only_the_chosen_side_merges_and_indexes(mesh, monkeypatch):
     whole = ngram.count(ZIPF, WORDS, 4)
     if tuning.current().merges_on_device:
-        unused = (host_runs, "merge"), (host_runs, "relabel"), (merging, "_link_on_host")
+        unused = (merging, "merge_on_host"), (merging, "relabel"), (merging, "_link_on_host")
     else:
-        unused = (device_runs, "merge"), (merging, "_link_on_device")
+        unused = (merging, "merge_on_device"), (merging, "_link_on_device")
     for module, name in unused:
         monkeypatch.setattr(module, name, None)
     assert_same(ngram.count(ZIPF, WORDS, 4, memory=SMALL), whole)
     assert_same(ngram.count(ZIPF, WORDS, 4, mesh=mesh), whole)
     swapped = np.int32([1, 0, *range(2, 40)])
-    there = tallies.relabelled(tally_of(whole), swapped, 40)
-    assert_same(counts_of(tallies.relabelled(there, swapped, 40), WORDS), whole)
+    there = merging.relabelled(tally_of(whole), swapped, 40)
+    assert_same(counts_of(merging.relabelled(there, swapped, 40), WORDS), whole)
 
 
 def failing(function, calls):
@@ -113,15 +115,15 @@ def failing(function, calls):
 def test_running_out_of_memory_leads_to_smaller_chunks(monkeypatch):
     stream, seen = np.tile(ZIPF, 10), []
     whole = ngram.count(stream, WORDS, 4)
-    monkeypatch.setattr(counting, "extend", at_once := failing(counting.extend, {1}))
-    monkeypatch.setattr(chunks, "extend", in_chunks := failing(chunks.extend, {2}))
+    monkeypatch.setattr(count, "extend", at_once := failing(count.extend, {1}))
+    monkeypatch.setattr(chunked, "extend", in_chunks := failing(chunked.extend, {2}))
     assert_same(ngram.count(stream, WORDS, 4, report=seen.append), whole)
     assert (at_once.failed, in_chunks.failed) == ([1], [2])
     assert len(seen) > 2
 
 
 def test_a_device_with_no_memory_at_all_is_reported(monkeypatch):
-    for module in counting, chunks:
+    for module in count, chunked:
         monkeypatch.setattr(module, "extend", failing(None, range(100)))
     with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED"):
         ngram.count(np.tile(ZIPF, 10), WORDS, 4)
@@ -131,7 +133,7 @@ def test_a_device_with_no_memory_at_all_is_reported(monkeypatch):
 def test_the_host_takes_over_what_the_device_cannot_merge_or_index(monkeypatch, tune):
     whole = ngram.count(ZIPF, WORDS, 4)
     tune(merges_on_device=True)
-    monkeypatch.setattr(device_runs, "_merge", merge := failing(device_runs._merge, {0, 4}))
+    monkeypatch.setattr(runs, "_merge", merge := failing(runs._merge, {0, 4}))
     monkeypatch.setattr(merging, "_link", link := failing(merging._link, {1}))
     assert_same(ngram.count(ZIPF, WORDS, 4, memory=SMALL), whole)
     assert (merge.failed, link.failed) == ([0, 4], [1])
@@ -146,24 +148,24 @@ def test_the_failed_attempt_frees_its_memory_before_the_next(monkeypatch):
 
     def start_chunks(*arguments):
         attempts.append([row() is None for row in rows])
-        return chunks.Chunks(*arguments)
+        return chunked.Chunks(*arguments)
 
-    monkeypatch.setattr(counting, "_linked", link)
-    monkeypatch.setattr(counting, "Chunks", start_chunks)
+    monkeypatch.setattr(count, "_linked", link)
+    monkeypatch.setattr(count, "Chunks", start_chunks)
     ngram.count(ZIPF, WORDS, 4)
     assert attempts == [[True] * 3]
 
 
 def test_chunks_add_up_past_32_bits(monkeypatch):
     """Each chunk stands for one that is 2**21 times as long."""
-    extend = chunks.extend
+    extend = chunked.extend
 
     def magnified(*arguments):
         groups, rows, size = extend(*arguments)
         return groups, rows._replace(counts=rows.counts << 21), size
 
-    monkeypatch.setattr(chunks, "extend", magnified)
-    tally = chunks.Chunks(np.full(3000, 7, np.int32), WORDS, 3, SMALL, None).tally(None)
+    monkeypatch.setattr(chunked, "extend", magnified)
+    tally = chunked.Chunks(np.full(3000, 7, np.int32), WORDS, 3, SMALL, None).tally(None)
     assert (spelt(tally)[7, 7], spelt(tally)[7, 7, 7]) == (2999 << 21, 2998 << 21)
 
 
@@ -197,7 +199,7 @@ def test_merged_halves_are_the_whole():
 
 def test_tokens_that_come_to_share_an_id_share_their_counts():
     ids = np.where(np.arange(40) == 3, 3, 4 + np.arange(40)[::-1] // 3).astype(np.int32)
-    tally = tallies.relabelled(tally_of(ngram.count(ZIPF, WORDS, 4)), ids, 40)
+    tally = merging.relabelled(tally_of(ngram.count(ZIPF, WORDS, 4)), ids, 40)
     assert_same(counts_of(tally, WORDS), ngram.count(np.append(ids, -1)[ZIPF], WORDS, 4))
 
 
@@ -240,7 +242,7 @@ def test_a_model_that_cannot_fit_is_refused_before_counting(monkeypatch):
     sentences = [part[part > 0].tolist() for part in np.split(stream, np.flatnonzero(stream <= 0))]
     rows = len(reference.ngrams(sentences, 4))
     monkeypatch.setattr(memory, "_free_on_host", lambda: 20 * rows)
-    monkeypatch.setattr(chunks, "extend", None)
+    monkeypatch.setattr(chunked, "extend", None)
     with pytest.raises(jaxlm.InputError, match=r"needs about .* lower order") as error:
         ngram.count(stream, jaxlm.Alphabet(40), 4)
     estimate = re.search(r"some ([\d,]+) n-grams", str(error.value))[1].replace(",", "")
@@ -255,6 +257,6 @@ def test_a_long_corpus_of_few_ngrams_is_not_refused(monkeypatch):
 
 
 def test_the_limit_of_rows(monkeypatch):
-    monkeypatch.setattr("jaxlm.limits.MAX_ROWS", 100)
+    monkeypatch.setattr("jaxlm.errors.MAX_ROWS", 100)
     with pytest.raises(jaxlm.InputError, match="the limit is 100"):
         ngram.count(ZIPF, WORDS, 4, memory=SMALL)

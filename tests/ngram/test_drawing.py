@@ -11,7 +11,7 @@ import pytest
 
 import jaxlm
 from jaxlm import PAD, ngram
-from jaxlm.ngram.drawing import running_sums
+from jaxlm.ngram.sampler import running_sums
 from jaxlm.ngram.smoothers import SMOOTHERS
 from tests.models import ALPHABET, HELD_OUT, STREAM, altered, build
 

@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm import devices, mixtures, ngram
+from jaxlm import mixtures, ngram
 from jaxlm.ngram.index import mulhi
 from jaxlm.ngram.sharding import gathered
-from jaxlm.storage import models
-from jaxlm.storage.arpa.vocabulary import Tokens
+from jaxlm.runtime import devices
+from jaxlm.storage import model_file
+from jaxlm.storage.arpa.tokens import Tokens
 from jaxlm.text.normalization import Normalizer
 from tests.models import ALPHABET, TOKENIZER, build
 
@@ -95,8 +96,8 @@ def test_a_file_is_the_same_and_is_sharded_only_if_it_must_be(
     name, sharded, mesh, tmp_path, monkeypatch
 ):
     path, other = tmp_path / name, tmp_path / f"other-{name}"
-    models.save(path, sharded, TOKENIZER, {})
-    models.save(other, whole(), TOKENIZER, {})
+    model_file.save(path, sharded, TOKENIZER, {})
+    model_file.save(other, whole(), TOKENIZER, {})
     assert path.read_bytes() == other.read_bytes()
     plain = jaxlm.TextModel.load(path, mesh=mesh).model
     assert all(leaf.devices() == {devices.current()} for leaf in jax.tree.leaves(plain))
@@ -107,7 +108,7 @@ def test_a_file_is_the_same_and_is_sharded_only_if_it_must_be(
     assert_same(loaded, plain)
     monkeypatch.setattr("jaxlm.ngram.sharding._least_free", lambda mesh: 400)
     with pytest.raises(jaxlm.InputError, match=r"Out of memory: .* on 4 devices .* prune"):
-        models.load(path, WORDS, None, mesh=mesh)
+        model_file.load(path, WORDS, None, mesh=mesh)
 
 
 def test_a_pickle_holds_the_whole_tables(sharded):

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from jaxlm.inference.frequencies import rounded
-from jaxlm.ngram.trie import trie_of
+from jaxlm.applications.compression.coder import rounded
+from jaxlm.applications.compression.predictors import trie_of
 from tests.models import ALPHABET, build
 
 

@@ -11,9 +11,9 @@ import pytest
 
 import jaxlm
 from jaxlm import ngram
-from jaxlm.ngram import listing, tables
-from jaxlm.storage.arpa import columns, sections
-from jaxlm.text import sources
+from jaxlm.io import sources
+from jaxlm.ngram import tables
+from jaxlm.storage.arpa import reader, sections
 from tests.storage import arpa_reference
 
 FOLDER = Path(__file__).parent.parent / "cases/arpa"
@@ -37,7 +37,7 @@ def blocks(request, monkeypatch):
     if request.param != "whole":
         monkeypatch.setattr(sections, "_BLOCK_BYTES", 13)
         monkeypatch.setattr(sources, "_HEAD_BYTES", 13)
-        monkeypatch.setattr(columns, "_TRUSTED_ROWS", 1)
+        monkeypatch.setattr(reader, "_TRUSTED_ROWS", 1)
 
 
 @pytest.fixture
@@ -183,7 +183,7 @@ def test_sorting_keys_too_long_for_one_word():
     rng = np.random.default_rng(0)
     contexts = rng.choice(np.int32([0, 5, 2**31 - 2]), 100_000)
     tokens = rng.permutation(2**20)[:100_000].astype(np.int32)
-    places, ranked = listing._sorted(2, contexts, tokens, 2**31 - 1)
+    places, ranked = tables._sorted(2, contexts, tokens, 2**31 - 1)
     expected = np.lexsort([tables.scrambled(tokens), contexts])
     np.testing.assert_array_equal([places, ranked], [expected, contexts[expected]])
 

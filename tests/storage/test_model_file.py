@@ -9,8 +9,8 @@ import safetensors.numpy
 
 import jaxlm
 from jaxlm import ngram
+from jaxlm.applications.compression.file import fingerprint
 from jaxlm.storage import container
-from jaxlm.storage.fingerprint import fingerprint
 from tests import needs_subwords
 from tests.models import ALPHABET, STREAM, TEXT, TOKENIZER, Table, build
 

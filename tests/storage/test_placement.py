@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm import devices, ngram, tuning
+from jaxlm import ngram
 from jaxlm.ngram import tables
 from jaxlm.ngram.index import MISSING
+from jaxlm.runtime import devices, tuning
 from jaxlm.storage import container
 from tests.models import HELD_OUT, TOKENIZER, build
 

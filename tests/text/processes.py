@@ -6,7 +6,7 @@ from unittest import mock
 
 import numpy as np
 
-from jaxlm import hosts
+from jaxlm.runtime import cluster
 
 _BLOCK = 700
 
@@ -37,9 +37,9 @@ def in_processes(count, work):
             barrier.abort()
             raise
 
-    fakes = {"count": lambda: count, "index": lambda: local.index}
+    fakes = {"process_count": lambda: count, "index": lambda: local.index}
     with (
-        mock.patch.multiple(hosts, gather=gather, exchange=exchange, **fakes),
+        mock.patch.multiple(cluster, gather=gather, exchange=exchange, **fakes),
         ThreadPoolExecutor(count) as pool,
     ):
         return list(pool.map(run, range(count)))

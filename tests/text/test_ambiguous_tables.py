@@ -6,9 +6,8 @@ import pytest
 
 import jaxlm
 from jaxlm import InputError
-from jaxlm.text.documents import Rejects
-from jaxlm.text.labelled import read_labelled
-from jaxlm.text.questions import read_questions
+from jaxlm.io.documents import Rejects
+from jaxlm.io.labelled import read_labelled, read_questions
 from tests.cli.running import run
 from tests.models import TEXT
 

@@ -18,11 +18,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxlm
-from jaxlm import limits
-from jaxlm.text import decoding, reading, sources, tables
-from jaxlm.text.corpora import encode_corpus
-from jaxlm.text.documents import Document
-from jaxlm.text.rows import Row, json_line
+from jaxlm import errors
+from jaxlm.io import encodings, reader, rows, sources
+from jaxlm.io.documents import Document
+from jaxlm.io.rows import Row, json_line
+from jaxlm.text.corpus import encode_corpus
 
 PACKERS = {
     "gzip": gzip.compress,
@@ -82,8 +82,8 @@ def test_a_folder():
 @pytest.mark.parametrize("part", [1, 1 << 20])
 @pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])
 def test_a_record_is_a_document(kind, part, monkeypatch):
-    monkeypatch.setattr(reading, "_PART_BYTES", part)
-    monkeypatch.setattr(tables, "_BLOCK_BYTES", part)
+    monkeypatch.setattr(reader, "_PART_BYTES", part)
+    monkeypatch.setattr(rows, "_BLOCK_BYTES", part)
     for name, data in (f"t.{kind}", table(kind)), ("unnamed", gzip.compress(table(kind))):
         Path(name).write_bytes(data)
         assert words(name, field="text").replace("| |", "|") == WORDS
@@ -196,17 +196,17 @@ def test_blocks_are_the_decoded_document(text, encoding, size):
         patch.setattr(sources, "_HEAD_BYTES", 4)
         source = sources.Source("text", io.BytesIO(text.encode(encoding)), None)
     found = b""
-    for data, line in decoding.blocks(source, None, size):
+    for data, line in encodings.blocks(source, None, size):
         assert (line, data[-1:]) == (found.count(b"\n") + 1, b"\n")
         found += data
-    assert found == decoding.decode(Document("text", text.encode(encoding), None))
+    assert found == encodings.decode(Document("text", text.encode(encoding), None))
 
 
 def test_one_line_of_ten_million_tokens():
     Path("corpus").write_bytes(b"a bb a c " * 2_500_000)
     tokenizer, stream = jaxlm.tokenize(Path("corpus"))
     assert np.array_equal(stream, np.append(np.tile(np.int32([2, 3, 2, 4]), 2_500_000), 0))
-    (part,) = reading.read_parts("corpus", None, None, None, reading.Rejects(), raw=False)
+    (part,) = reader.read_parts("corpus", None, None, None, reader.Rejects(), raw=False)
     assert np.array_equal(tokenizer.encode(jaxlm.Text((part.document,))), stream)
 
 
@@ -297,7 +297,7 @@ LONG = "a" * 1001
     ids=["line", "bytes", "JSON", "open quote"],
 )
 def test_a_line_over_the_limit_is_refused_before_its_end(name, text, raw, packed, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_LINE_BYTES", 1000)
+    monkeypatch.setattr(errors, "MAX_LINE_BYTES", 1000)
     monkeypatch.setattr(sources, "_HEAD_BYTES", 300)
     sizes, read = [], sources.Source._read
     monkeypatch.setattr(sources.Source, "_read", lambda *a: sizes.append(a[1]) or read(*a))
@@ -306,7 +306,7 @@ def test_a_line_over_the_limit_is_refused_before_its_end(name, text, raw, packed
     field = None if name == "t.txt" else "text"
     for work in (
         lambda: jaxlm.read_text(name, field=field, skip_bad=True),
-        lambda: list(reading.read_parts(name, None, field, None, reading.Rejects(), raw)),
+        lambda: list(reader.read_parts(name, None, field, None, reader.Rejects(), raw)),
     ):
         with pytest.raises(jaxlm.InputError, match=f"{name}, line 3: .* longer than the limit"):
             work()
@@ -316,17 +316,17 @@ def test_a_line_over_the_limit_is_refused_before_its_end(name, text, raw, packed
 
 @pytest.mark.parametrize("end", ["\n", "\r"])
 def test_lines_at_the_limit_are_read(end, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_LINE_BYTES", 1001)
+    monkeypatch.setattr(errors, "MAX_LINE_BYTES", 1001)
     monkeypatch.setattr(sources, "_HEAD_BYTES", 300)
     Path("t.txt").write_bytes(f"{LONG}{end}".encode() * 3)
-    parts = reading.read_parts("t.txt", None, None, None, reading.Rejects(), raw=False)
+    parts = reader.read_parts("t.txt", None, None, None, reader.Rejects(), raw=False)
     assert jaxlm.Text(tuple(part.document for part in parts)).lines() == [LONG] * 3
     assert jaxlm.read_text("t.txt").lines() == [LONG] * 3
 
 
 @pytest.mark.parametrize(("short", "place"), [(0, "the group from row 1"), (9, "row 10")])
 def test_a_row_of_parquet_over_the_limit(short, place, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_LINE_BYTES", 1000)
+    monkeypatch.setattr(errors, "MAX_LINE_BYTES", 1000)
     columns = {"text": ["a"] * short + [LONG], "id": ["b"] * (short + 1)}
     pq.write_table(pa.table(columns), "t.parquet")
     with pytest.raises(jaxlm.InputError, match=f"t.parquet, {place}: .* the limit"):

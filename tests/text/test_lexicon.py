@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxlm
-from jaxlm.text import lexicon, units
+from jaxlm.text import words
 
 WORD = st.builds(
     lambda stem, end: "x" * stem + end,
@@ -24,9 +24,9 @@ def test_against_a_dictionary(colliding, training, other):
         return "\n".join(map(" ".join, lines))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(units, "_CHUNK_BYTES", 1)
+        patch.setattr(words, "_CHUNK_BYTES", 1)
         if colliding:
-            patch.setattr(lexicon, "_MULTIPLIERS", np.zeros(2, np.uint64))
+            patch.setattr(words, "_MULTIPLIERS", np.zeros(2, np.uint64))
         tokenizer, stream = jaxlm.tokenize(joined(training))
         encoded = tokenizer.encode(joined(other))
     known = {word for line in training for word in line}

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxlm
-from jaxlm.text import units
-from jaxlm.text.corpora import encode_corpus
+from jaxlm.text import words as units
+from jaxlm.text.corpus import encode_corpus
 
 CLEAN = "un café noir\ndeux thés\n"
 
@@ -151,7 +151,7 @@ def test_the_name_of_a_file_is_not_taken_for_text(tmp_path, monkeypatch):
 
 
 def test_too_many_tokens(monkeypatch):
-    monkeypatch.setattr("jaxlm.limits.MAX_TOKENS", 3)
+    monkeypatch.setattr("jaxlm.errors.MAX_TOKENS", 3)
     for unit in units.UNITS:
         with pytest.raises(jaxlm.InputError, match="the limit is 3"):
             tokens("a b c d", unit=unit)

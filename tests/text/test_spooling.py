@@ -18,13 +18,14 @@ import pyarrow.parquet as pq
 import pytest
 
 import jaxlm
-from jaxlm import hosts, limits, memory
+from jaxlm import errors, streams
 from jaxlm.cli.corpus import read_training_data
 from jaxlm.cli.options import Reading, Tokens, Vocabulary
 from jaxlm.errors import InputError
-from jaxlm.text import coding, reading, sources, streams
-from jaxlm.text.corpora import tally_unknown, without_rare_tokens
-from jaxlm.text.discovery import Discovery
+from jaxlm.io import reader, sources
+from jaxlm.runtime import cluster, memory
+from jaxlm.text import encode
+from jaxlm.text.corpus import Discovery, tally_unknown, without_rare_tokens
 from tests import needs_subwords
 from tests.text.processes import in_processes
 
@@ -102,7 +103,7 @@ def small_parts(folder, monkeypatch):
     monkeypatch.setattr(memory, "_free_on_host", lambda: 1 << 40)  # slow, for so many parts
     monkeypatch.chdir(folder)
     monkeypatch.setattr(sources, "_HEAD_BYTES", 512)
-    monkeypatch.setattr(reading, "_PART_BYTES", 8192)
+    monkeypatch.setattr(reader, "_PART_BYTES", 8192)
     monkeypatch.setattr(streams, "PART", 1000)
 
 
@@ -265,7 +266,7 @@ def test_processes_need_the_same_files(tmp_path):
         with pytest.raises(InputError, match="Many processes cannot share"):
             in_processes(2, lambda corpus=corpus, options=options: read(corpus, options))
     with pytest.raises(InputError, match="see different files"):
-        in_processes(2, lambda: read(["plain", "tiny"][hosts.index()]))
+        in_processes(2, lambda: read(["plain", "tiny"][cluster.index()]))
 
 
 def test_only_a_long_corpus_needs_the_disk():
@@ -285,7 +286,7 @@ def test_a_full_disk_is_named(corpus, monkeypatch):
 
 
 def test_only_what_is_held_at_once_has_a_limit(monkeypatch):
-    monkeypatch.setattr(limits, "MAX_TOKENS", 1000)
+    monkeypatch.setattr(errors, "MAX_TOKENS", 1000)
     assert read("plain", **SMALL).tokens > 2000
     with pytest.raises(InputError, match="the limit is 1,000"):
         read("plain")
@@ -318,7 +319,7 @@ def test_a_pass_over_a_map_leaves_little_of_it_in_memory(tmp_path, monkeypatch):
         (lambda: streams.is_mapped(streams.as_corpus(stream, alphabet)), True),
         (lambda: streams.count_tokens(stream), size),
         (lambda: tally_unknown(stream, alphabet), (size // 3, 2 * size // 3)),
-        (lambda: coding.histogram(stream, 3).tolist(), [size // 3] * 3),
+        (lambda: encode.histogram(stream, 3).tolist(), [size // 3] * 3),
         (lambda: sum(int(part.sum()) for _, part in streams.parts(stream)), size),
     ]:
         assert walk() == expected

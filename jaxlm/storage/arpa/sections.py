@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlm.errors import InputError
-from jaxlm.limits import MAX_ORDER
-from jaxlm.text.decoding import Block, blocks, preview
-from jaxlm.text.sources import Source, open_source
+from jaxlm.errors import MAX_ORDER, InputError
+from jaxlm.io.encodings import Block, blocks, preview
+from jaxlm.io.sources import Source, open_source
 
 # What begins the line of the preamble that says what the tokens are.
 COMMENT = "# jaxlm:"

@@ -1,0 +1,1 @@
+"""Read and write files and their formats. Nothing here imports JAX."""

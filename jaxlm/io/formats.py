@@ -1,0 +1,254 @@
+"""Tell a file's format from its name or content, and find the corpus files in a folder."""
+
+import codecs
+import contextlib
+import os
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from jaxlm.errors import InputError
+from jaxlm.io.encodings import preview
+from jaxlm.io.sources import Source, inner_suffix, open_source, size_of, unreadable
+
+# Recognise the kinds of file that jaxlm writes by their content, whatever their names.
+
+
+class Kind(NamedTuple):
+    """A kind of file. `matches` gets a file's first bytes, once unpacked, and its path."""
+
+    name: str
+    matches: Callable[[bytes, str], bool]
+
+
+def starting_with(name: str, pattern: bytes) -> Kind:
+    """Return the kind of the files whose first bytes match a pattern."""
+    signature = re.compile(pattern, re.DOTALL)
+    return Kind(name, lambda head, _: bool(signature.match(head)))
+
+
+def is_model_file(head: bytes) -> bool:
+    return head[8:9] == b"{" and b"\0" in head[:8] and b'"jaxlm"' in head[:64]
+
+
+def holds_counts(head: bytes) -> bool:
+    return head[8:9] == b"{" and b"\0" in head[:8] and b'"jaxlm-counts"' in head[:64]
+
+
+_CLASS_LINE = re.compile(rb"(?:[^\t \n]++|[\t ]+)\t([1-9]\d{0,9})\n")
+
+
+def _is_class_list(head: bytes, path: str) -> bool:
+    """Match only what `format_classes` writes: every class from 1 up, in order and without a gap.
+
+    A list of word frequencies can start in the same way, so the whole file is read.
+    """
+    if not _CLASS_LINE.match(head):
+        return False
+    last = 0
+    with open(path, "rb") as file:
+        while line := file.readline(len(head)):
+            found = _CLASS_LINE.fullmatch(line)
+            if not found or int(found[1]) not in (last, last + 1):
+                return False
+            last = int(found[1])
+    return True
+
+
+MODEL = Kind("a model", lambda head, _: is_model_file(head))
+COUNTS = Kind("a count file", lambda head, _: holds_counts(head))
+CLASSES = Kind("a class list that jaxlm saved", _is_class_list)
+# Only comments may come first, so that a text which quotes an ARPA file is not taken for one.
+ARPA = starting_with(
+    "an ARPA model", rb"(?:\xef\xbb\xbf)?(?:\s|#[^\n]*+)*+\\data\\\s+ngram\s+1\s*="
+)
+PLOT = starting_with("a plot", rb"\x89PNG\r\n\x1a\n.{,256}?tEXtSoftware\x00Matplotlib")
+COMPRESSED = starting_with("a compressed file", rb"\x89JLZ")
+# A SentencePiece model starts with its first piece and that piece's score.
+_SENTENCEPIECE = rb"\n[\x08-\x7f]\n[\x01-\x7f].{1,127}?\x15.{4}[\x18\n]"
+_HUGGING_FACE = rb'\s*\{\s*(?:"version".{,1024}?)?"added_tokens"\s*:\s*\['
+TOKENIZER = starting_with("a tokenizer", _SENTENCEPIECE + b"|" + _HUGGING_FACE)
+OUTPUTS = MODEL, COUNTS, ARPA, PLOT, COMPRESSED, TOKENIZER, CLASSES
+
+
+# Tell a file's format from its name, and refuse the files that are not text at all.
+
+# CSV or TSV in a file whose name does not say which.
+DELIMITED = "delimited"
+IDS = "npy"
+TABLES = {"jsonl": "JSON Lines", "csv": "CSV", "tsv": "TSV", "parquet": "Parquet"}
+FORMATS = ("text", *TABLES)
+KENLM_SIGNATURE = b"mmap lm http://kheafield.com/code"
+
+_SUFFIXES = {".ndjson": "jsonl", ".json": "jsonl"} | {f".{name}": name for name in TABLES}
+_ARPA = re.compile(r"^[ \t]*+\\data\\[ \t]*+\n\s*+ngram\s++1\s*+=", re.MULTILINE)
+_OBJECT = re.compile(r'\{\s*+"[^"]*+"\s*+:')
+# An array of objects, or an object that is spread over several lines.
+JSON_VALUE = re.compile(r'\s*+(\[\s*+\{|\{ *+\n)\s*+"[^"\n]*+"\s*+:')
+
+
+def detect(source: Source, encoding: str | None, field: str | None = None) -> str:
+    """Return one of `FORMATS`, or `IDS`. Tabs and commas never make a file a table."""
+    if source.head.startswith(b"\x93NUMPY"):
+        return IDS
+    if source.head.startswith(b"PAR1\x15"):
+        return "parquet"
+    head = preview(source.head, encoding)
+    if _ARPA.search(head) or source.head.startswith(KENLM_SIGNATURE) or is_model_file(source.head):
+        kind = "an ARPA model" if _ARPA.search(head) else "a model"
+        raise InputError(
+            f"{source.name} is {kind}, not a corpus. Give it where a command takes MODEL, or pass "
+            "--format text to read it as text all the same."
+        )
+    if holds_counts(source.head):
+        raise InputError(
+            f"{source.name} is a count file. Only `train ngram` and `count` take one, as a CORPUS "
+            "that is neither compressed nor piped."
+        )
+    if source.head[257:265].startswith((b"ustar\0", b"ustar  \0")):
+        raise InputError(f"{source.name} is a tar archive; unpack it, and give its folder.")
+    named = _SUFFIXES.get(inner_suffix(source.name))
+    return named or ("jsonl" if _is_json(head, field) else "text")
+
+
+def _is_json(head: str, field: str | None) -> bool:
+    """Whether most lines are JSON objects. With a field, the first line's brace is enough."""
+    *whole, last = (line.strip(" \t\ufeff") for line in head.split("\n"))
+    objects = [bool(_OBJECT.match(line)) and line.endswith("}") for line in whole if line]
+    if last:  # which the head may have cut short
+        objects.append(bool(_OBJECT.match(last)) and (last.endswith("}") or len(last) > 4096))
+    braced = field is not None and head.lstrip().startswith("{")
+    return braced or 2 * sum(objects) > len(objects) or bool(JSON_VALUE.match(head))
+
+
+# Which of the files under a folder are its corpus, and which are jaxlm's own outputs.
+
+SPLIT_NAMES = "train.txt", "valid.txt", "test.txt"
+
+# In the header of a count file: how many distinct n-grams one order has.
+_NGRAMS = re.compile(rb'"\d+/tokens":\{"dtype":"\w+","shape":\[(\d+)\]')
+_BLOCK_BYTES = 1 << 22
+
+
+def kind_of(path: str, kinds: Iterable[Kind] = OUTPUTS) -> Kind | None:
+    """Return the first of the kinds that a regular file has. A stream is never opened."""
+    if path == "-" or not os.path.isfile(path):
+        return None
+    head = b""
+    # If the file is damaged or unreadable, whoever reads it will report the cause.
+    with contextlib.suppress(InputError), open_source(path) as source:
+        head = source.head
+    return next((kind for kind in kinds if kind.matches(head, path)), None)
+
+
+def files_of(path: str) -> list[str]:
+    """Return a file, or the corpus under a folder in order of the files' names.
+
+    A folder's corpus is its text, without anything that jaxlm wrote there. Only in a folder that
+    has no text is it the count files.
+    """
+    if path == "-" or not os.path.isdir(path):
+        return [path]
+    kinds = {file: kind_of(file) for file in walk(path) if not _is_being_printed_to(file)}
+    wanted = COUNTS if is_folder_of_counts(path) else None
+    found = [file for file, kind in kinds.items() if kind in (None, wanted)]
+    if not found:
+        but = " but jaxlm's own outputs" if kinds else ""
+        raise InputError(f"The folder {path} holds no files{but}; give one that holds a corpus.")
+    # The other outputs could not be read as a corpus anyway.
+    readable = {COUNTS, CLASSES} - {wanted}
+    passed = [file for file, kind in kinds.items() if kind in readable]
+    _check_counted_here(path, [file for file in passed if kinds[file] is COUNTS], found)
+    if splits := _splits_among(found):
+        found, passed = [file for file in found if file not in splits], passed + splits
+    if passed:
+        warnings.warn(
+            f"Passed over what jaxlm wrote in {path}: {', '.join(passed):.200}. To add such a file "
+            "to the corpus, name it as well as the folder.",
+            stacklevel=2,
+        )
+    return found
+
+
+def is_folder_of_counts(path: str) -> bool:
+    """Return whether a folder holds count files and no text, apart from a README or a licence."""
+    found = False
+    for file in walk(path) if os.path.isdir(path) else ():
+        kind = kind_of(file)
+        is_note = os.path.basename(file).upper().startswith(("README", "LICENSE", "LICENCE"))
+        if kind is None and size_of(file) and not (is_note or _is_being_printed_to(file)):
+            return False
+        found |= kind is COUNTS
+    return found
+
+
+def walk(folder: str, entered: set[str] | None = None) -> Iterator[str]:
+    """Yield the files under a folder, and add the real path of each folder to `entered`."""
+    entered = set() if entered is None else entered
+    if (real := os.path.realpath(folder)) in entered:  # links may run in a circle
+        return
+    entered.add(real)
+    try:
+        names = sorted(name for name in os.listdir(folder) if not is_hidden(name))
+    except OSError as error:
+        raise unreadable(error) from None
+    for path in (os.path.join(folder, name) for name in names):
+        if os.path.isdir(path):
+            yield from walk(path, entered)
+        else:
+            yield path
+
+
+def is_hidden(name: str) -> bool:
+    """As in Spark's and Arrow's data sets, a folder's corpus leaves out the names that start with
+    `.` or `_`. It also leaves out checkpoints.
+    """
+    return name.startswith((".", "_", "jaxlm-step-", "jaxlm-unfinished"))
+
+
+def _is_being_printed_to(path: str) -> bool:
+    """The shell makes the file of `> corpus/log.txt` before the command lists the folder."""
+    with contextlib.suppress(OSError):
+        return any(os.path.samestat(os.stat(path), os.fstat(stream)) for stream in (1, 2))
+    return False
+
+
+def _check_counted_here(folder: str, counts: list[str], texts: list[str]) -> None:
+    """Counts that are too large to be those of the folder's text may be what was meant."""
+    size = sum(map(size_of, texts))
+    for file in counts:
+        with open_source(file) as source:
+            if max(map(int, _NGRAMS.findall(source.head)), default=0) > size:
+                raise InputError(
+                    f"{folder} holds both text, such as {texts[0]}, and counts of other text, such "
+                    f"as {file}. Name the files that you mean, as in {folder}/*.counts."
+                )
+
+
+def _splits_among(files: list[str]) -> list[str]:
+    """Return the files that `jaxlm split` made from the others, judging by their first lines."""
+    copies, listed = [], set(files)
+    for train in (file for file in files if os.path.basename(file) == SPLIT_NAMES[0]):
+        splits = [train.removesuffix(SPLIT_NAMES[0]) + name for name in SPLIT_NAMES]
+        others = [file for file in files if file not in splits and file not in copies]
+        if not (others and listed.issuperset(splits)):
+            continue
+        missing = {line for file in splits for line in next(_line_blocks(file, 0))} - {b""}
+        if not missing:
+            continue
+        blocks = (block for file in others for block in _line_blocks(file, _BLOCK_BYTES))
+        while missing and (block := next(blocks, None)) is not None:
+            missing -= block
+        copies += [] if missing else splits
+    return copies
+
+
+def _line_blocks(path: str, size: int) -> Iterator[set[bytes]]:
+    """Yield the distinct lines of each block of a file. A line longer than a block is mangled."""
+    rest = b""
+    with open_source(path) as source:
+        for part in source.parts(size or len(source.head)):
+            *lines, rest = re.split(rb"[\r\n]", rest[-_BLOCK_BYTES:] + part)
+            yield {line.removeprefix(codecs.BOM_UTF8).strip() for line in lines}
+    yield {rest.strip()}

@@ -1,0 +1,182 @@
+"""Every block size, limit and choice of algorithm that depends on the device, as one value.
+
+No other module asks which platform it is on to decide how to work. A CPU can therefore run an
+accelerator's code paths: enter `using(H100)`, or set the variable `JAXLM_TUNING=gpu`.
+"""
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import jax
+
+from jaxlm.errors import check_choice
+from jaxlm.runtime import devices, threads
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    """How to cut up work for one kind of device. It changes no result beyond float rounding."""
+
+    # How many numbers one call works on: few enough for a CPU's cache, or enough to fill a GPU.
+    working_set: int
+    # How many host threads drive blocks of work through the device at once.
+    threads: int
+    # The ratio between the block sizes that scoring compiles. Padding costs a CPU little.
+    block_ratio: int
+    # A block is scored in tiles of this many tokens, which stay in a core's cache, or all at once.
+    scoring_tile: int | None
+    # How many lanes one call of the range coder takes, if it has few to code and if it has many.
+    coder_lanes: tuple[int, int]
+
+    # Above this many logits in a batch, training makes them in blocks, and so computes them twice.
+    most_logits: int
+    # The product of parameters and tokens that takes a few seconds to train on.
+    work_per_call: int
+
+    # A longer chunk of a corpus would be counted no faster.
+    chunk_tokens: int
+    # Up to this size, work arrays are padded to a power of two, so that corpora share programs.
+    coarse_size: int
+    # Up to this many rows, one program indexes all orders and one smooths them. That compiles
+    # faster than a program for each order, but holds the temporary arrays of all orders at once.
+    fused_rows: int
+    # Whether the counts of chunks are added up and indexed on the device, while they fit there.
+    merges_on_device: bool
+
+    # Whether the device's memory is the host's, so that all local devices draw on one supply.
+    host_memory: bool
+    # An array up to this size is simply copied to the host, which costs less than avoiding that.
+    direct_bytes: int
+    # A larger one goes through pinned memory in blocks of this size, if the device has such memory.
+    stage_bytes: int | None
+
+    # Whether long sums are one plain loop. On a CPU, XLA's tree of kernels is slower to compile
+    # and to run, but an accelerator needs it.
+    serial_sums: bool
+    # Whether each random read has a loop of its own, in which a CPU can overlap its cache misses.
+    # An accelerator hides latency by itself, and gains from fusing.
+    separate_gathers: bool
+    # Whether a binary search is unrolled: one kernel on a GPU, but seconds for a CPU's compiler.
+    unrolled_search: bool
+    # Whether a scatter adds its updates in order. A GPU uses atomic additions, so a floating-point
+    # scatter-add can round differently on every call.
+    ordered_scatters: bool
+
+
+CPU = Tuning(
+    working_set=1 << 22,
+    threads=threads.cores(),
+    block_ratio=16,
+    scoring_tile=4096,
+    coder_lanes=(16, 64),
+    most_logits=50_000_000,
+    work_per_call=1 << 36,
+    chunk_tokens=1 << 24,
+    coarse_size=1 << 20,
+    fused_rows=1 << 23,
+    merges_on_device=False,
+    host_memory=True,
+    direct_bytes=sys.maxsize,
+    stage_bytes=None,
+    serial_sums=True,
+    separate_gathers=True,
+    unrolled_search=False,
+    ordered_scatters=True,
+)
+
+
+def accelerator(memory: int, *, pinned: bool = True) -> Tuning:
+    """The record for a GPU or TPU on which JAX may use `memory` bytes.
+
+    It depends on the device's size and not on what is free, so that every run cuts work alike.
+    """
+    size = 1 << (memory.bit_length() - 1)
+    return Tuning(
+        working_set=min(size // 128, 1 << 28),
+        threads=3,
+        block_ratio=4,
+        scoring_tile=None,
+        coder_lanes=(4096, 4096),
+        most_logits=min(size // 32, 1 << 30),
+        work_per_call=1 << 46,
+        chunk_tokens=1 << 30,
+        coarse_size=min(size // 512, 1 << 26),
+        fused_rows=size // 64,
+        merges_on_device=True,
+        host_memory=False,
+        direct_bytes=1 << 20,
+        stage_bytes=1 << 24 if pinned else None,
+        serial_sums=False,
+        separate_gathers=False,
+        unrolled_search=True,
+        ordered_scatters=False,
+    )
+
+
+# By default JAX may use three quarters of a card.
+H100 = accelerator(84_942_979_072 * 3 // 4)
+
+_NAMED = {"cpu": CPU, "gpu": H100}
+# Part of every `jit`'s cache key, because some choices are made while tracing.
+_chosen = jax.make_user_context(default_value=None)
+
+
+def current() -> Tuning:
+    """The record in force: the one that was chosen, or else that of the current device."""
+    return _override() or _of_device(devices.current())
+
+
+def using(record: Tuning) -> AbstractContextManager[None]:
+    """A context in which this thread works by `record`, whatever the device."""
+    return _chosen(record)
+
+
+def carried(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` with this thread's record and default device, for another thread to call."""
+    record, device = _chosen.value, jax.config.jax_default_device
+
+    def call(*arguments: Any) -> Any:
+        with _chosen(record), jax.default_device(device):
+            return function(*arguments)
+
+    return call
+
+
+def select(
+    choice: Callable[[Tuning], bool],
+    if_true: Callable[..., Any],
+    if_false: Callable[..., Any],
+    *operands: Any,
+) -> Any:
+    """Call one of two equivalent functions, in code that may be traced.
+
+    Unless a record was chosen, the platform that the code is compiled for decides. That need not
+    be the current device's, as when a function is exported or its arguments live elsewhere.
+    """
+    forms = {True: if_true, False: if_false}
+    if record := _override():
+        return forms[choice(record)](*operands)
+    return jax.lax.platform_dependent(
+        *operands, cpu=forms[choice(CPU)], default=forms[choice(H100)]
+    )
+
+
+def _override() -> Tuning | None:
+    if _chosen.value is None and (name := os.environ.get("JAXLM_TUNING")):
+        check_choice("JAXLM_TUNING", name, _NAMED)
+        return _NAMED[name]
+    return _chosen.value
+
+
+@cache
+def _of_device(device: jax.Device) -> Tuning:
+    if device.platform == "cpu":
+        return CPU
+    # An allocator that keeps no statistics is taken to have a small card.
+    memory = (device.memory_stats() or {}).get("bytes_limit") or 1 << 33
+    return accelerator(memory, pinned=device.platform == "gpu")
