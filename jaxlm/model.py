@@ -39,7 +39,7 @@ class Model(Protocol):
 @runtime_checkable
 class Sampler(Protocol):
     """A pytree that draws tokens one after another. A model that can do so without building the
-    distribution returns one from a method `_sampler`.
+    distribution returns one from a method `fast_sampler`.
     """
 
     def start(self, context: Ids) -> Any:
@@ -55,6 +55,14 @@ class Sampler(Protocol):
 def check_model(model: object) -> None:
     if not isinstance(model, Model):
         raise InputError(f"A {type(model).__name__} is not a model; of a TextModel, pass `.model`.")
+
+
+def check_host_call(name: str, instead: str, *arguments: Any) -> None:
+    """Refuse a call to the host function `name` under a transformation, and name the remedy."""
+    if is_traced(arguments):
+        raise InputError(
+            f"`{name}` runs on the host, so it cannot be called under jit, vmap or grad; {instead}."
+        )
 
 
 def scoring_width(model: Model) -> int:

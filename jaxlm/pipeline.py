@@ -6,11 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from jaxlm.errors import InputError
+from jaxlm.ngram.counting.count_file import Counted
 from jaxlm.ngram.counting.merge import Tally, relabelled, total
-from jaxlm.storage import model_file
-from jaxlm.storage.count_file import Counted
 from jaxlm.storage.model_file import is_same
-from jaxlm.text import vocabulary
+from jaxlm.text import serialization, vocabulary
 from jaxlm.text.tokenizer import Tokenizer, id_tokenizer
 
 LEARNT = "word", "char"
@@ -27,8 +26,8 @@ def joined(parts: Iterable[tuple[str, Counted]]) -> Counted:
                 first, tokenizer = name, own
             check_alike(first, tokenizer, name, own)
             if own.unit in LEARNT:  # the union keeps the ids that have been given so far
-                types, (_, ids) = vocabulary.union([tokenizer._tokens, own._tokens])
-                tokenizer = Tokenizer._of(own.unit, types, own._normalizer)
+                types, (_, ids) = vocabulary.union([tokenizer.token_strings, own.token_strings])
+                tokenizer = Tokenizer.from_strings(own.unit, types, own.normalizer)
                 tally = relabelled(tally, ids, len(types))
             elif own.alphabet.size > tokenizer.alphabet.size:
                 tokenizer = own
@@ -41,7 +40,7 @@ def joined(parts: Iterable[tuple[str, Counted]]) -> Counted:
 
 def check_alike(name: str, one: Tokenizer, other_name: str, other: Tokenizer) -> None:
     """Words, characters and plain ids may differ in number. Subwords must be the same."""
-    settings = model_file.summarize_tokenizer(one), model_file.summarize_tokenizer(other)
+    settings = serialization.summarize_tokenizer(one), serialization.summarize_tokenizer(other)
     if one.unit == other.unit == "id":
         size = max(one.alphabet.size, other.alphabet.size)
         one, other = (id_tokenizer(replace(each.alphabet, size=size)) for each in (one, other))
@@ -56,8 +55,10 @@ def check_alike(name: str, one: Tokenizer, other_name: str, other: Tokenizer) ->
 def ranked(counted: Counted, min_count: int, max_size: int | None) -> Counted:
     """With the vocabulary that `tokenize` would choose."""
     tokenizer, tally = counted
-    tokens, ids = vocabulary.most_frequent(tokenizer._tokens, tally.unigrams, min_count, max_size)
-    chosen = Tokenizer._of(tokenizer.unit, tokens, tokenizer._normalizer)
+    tokens, ids = vocabulary.most_frequent(
+        tokenizer.token_strings, tally.unigrams, min_count, max_size
+    )
+    chosen = Tokenizer.from_strings(tokenizer.unit, tokens, tokenizer.normalizer)
     return Counted(chosen, relabelled(tally, ids, len(tokens)))
 
 
@@ -66,7 +67,7 @@ def restricted(counted: Counted, given: Tokenizer) -> Counted:
     own, tally = counted
     check_alike("The counts", own, "the flags", given)
     if own.unit in LEARNT:
-        ids = vocabulary.look_up(own._tokens, given._tokens)
+        ids = vocabulary.look_up(own.token_strings, given.token_strings)
     elif own.alphabet.size <= given.alphabet.size:
         ids = np.arange(own.alphabet.size, dtype=np.int32)
     else:

@@ -189,7 +189,7 @@ class TextModel:
         ids = np.asarray(drawn)
         truncated = np.asarray(is_truncated(ids, model.alphabet))
         warn_if_truncated(truncated, ids.shape[1], "Each is marked `truncated`")
-        return [*map(Sample, self.tokenizer._complete(prompt, ids), truncated.tolist())]
+        return [*map(Sample, self.tokenizer.complete(prompt, ids), truncated.tolist())]
 
     @property
     def _held(self) -> Model:
@@ -204,7 +204,7 @@ class TextModel:
     def _without_start(self) -> Model:
         if not isinstance(self.model, BackoffModel):
             raise InputError("Only an n-gram model can score without a sentence's start; keep bos.")
-        return self.model._without_start()
+        return self.model.without_start()
 
     def _encode_prompt(self, prompt: str) -> np.ndarray:
         ids = self.tokenizer.encode_prompt(prompt)

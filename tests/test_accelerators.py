@@ -48,7 +48,7 @@ class TestLowering:
         assert "while" in lower(sample, platform, build(name), KEY, STREAM[:2])
 
     def test_drawing_from_a_count_model_has_no_inner_loop(self, platform):
-        sampler = build("mle")._sampler()
+        sampler = build("mle").fast_sampler()
         arguments = sampler, KEY, sampler.start(STREAM)
         assert "stablehlo.while" not in lower(type(sampler).attempt, platform, *arguments)
         assert "while" in lower(lambda m, key: jaxlm.sample(m, key), platform, build("mle"), KEY)

@@ -141,7 +141,7 @@ def default_order(unit: str) -> int:
 
 
 def _encode(tokenizer: Tokenizer, text: Text) -> _Encoded:
-    stream, _, sentences = tokenizer._encode(documents(text), keep_blank=True)
+    stream, _, sentences = tokenizer.encode_documents(documents(text), keep_blank=True)
     report_skipped(documents(text))
     starts, _ = sentence_spans(stream, tokenizer.alphabet.boundary)
     if sentences is None:

@@ -96,7 +96,9 @@ def compare(models: Mapping[str, Contender], text: Text) -> dict[str, Any]:
     tokenizers = {name: _tokenizer(model) for name, model in models.items()}
     if any(document.ids is not None for document in documents(text)):
         first, *others = tokenizers.values()
-        if any(t.alphabet != first.alphabet or t._tokens != first._tokens for t in others):
+        if any(
+            t.alphabet != first.alphabet or t.token_strings != first.token_strings for t in others
+        ):
             raise InputError(f"{text} holds ids, which these models number differently; give text.")
         common = CommonText(text, b"", 0)
     else:
@@ -122,7 +124,7 @@ def _entry(name: str, model: Contender, common: CommonText) -> Entry:
     result = model.evaluate(common.text)
     hidden = 0 if spelt else result.oov
     if hidden and tokenizer.unit == "word" and common.data:  # a literal <unk> hides nothing
-        chunks = words.chunks(tokenizer._normalizer.apply(common.data))
+        chunks = words.chunks(tokenizer.normalizer.apply(common.data))
         hidden -= sum(int(is_word(words.fields(c)[0].keys(), "<unk>").sum()) for c in chunks)
     return Entry(name, tokenizer, spelt, result, hidden)
 
@@ -186,7 +188,7 @@ def _same_tokens(a: Entry, b: Entry) -> bool:
     if a.spelt or b.spelt:
         return a.spelt == b.spelt
     alike = (one.unit, one.alphabet.size) == (other.unit, other.alphabet.size)
-    return alike and pc.all(pc.is_in(one._tokens, other._tokens)).as_py()
+    return alike and pc.all(pc.is_in(one.token_strings, other.token_strings)).as_py()
 
 
 def _of_text(entries: list[Entry], data: bytes) -> Iterator[Caveat]:
@@ -208,7 +210,7 @@ def _seen(tokenizer: Tokenizer | None, data: bytes) -> tuple[int, int]:
     """Digests of the text that a model predicts. A subword tokenizer may have rules of its own,
     which show in what it gives back of the first lines, blanks and unknown tokens aside.
     """
-    whole = tokenizer._normalizer.apply(data) if tokenizer else data
+    whole = tokenizer.normalizer.apply(data) if tokenizer else data
     lines = whole.split(b"\n", _SAMPLE_LINES)[:_SAMPLE_LINES]
     if tokenizer and tokenizer.unit == "subword" and data:
         texts = [line.decode() for line in lines]

@@ -70,8 +70,8 @@ class Channel:
     """
 
     def __init__(self, text_model: TextModel, error_rate: float) -> None:
-        self._model, self._alphabet = text_model.model, text_model.model.alphabet
-        self._normal = text_model.tokenizer._normalizer.apply_to_str
+        self.base, self._alphabet = text_model.model, text_model.model.alphabet
+        self._normal = text_model.tokenizer.normalizer.apply_to_str
         self._odds = math.log(error_rate / (1 - error_rate))
         self.names = text_model.tokenizer.tokens(np.arange(self._alphabet.size))
         self._ids = {name: token for token, name in enumerate(self.names)}
@@ -86,7 +86,7 @@ class Channel:
 
     def weigh(self, words: list[Typed]) -> Iterator[tuple[int, Weighed]]:
         """The place of each word of some sentences that is unknown, or more likely wrong."""
-        model = self._model
+        model = self.base
         stream = np.array([word.token for word in words], np.int32)
         places = np.flatnonzero([word.spelling is not None for word in words])
         rows, tokens = candidates.windows(model, stream)[places], stream[places]

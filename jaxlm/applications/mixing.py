@@ -55,7 +55,7 @@ def _joint(tokenizers: list[Tokenizer]) -> Tokenizer:
                 f"Model 1 has the unit {first.unit} and model {n} the unit {other.unit}, so they "
                 "predict different things; mix models of one unit."
             )
-        if other._normalizer != first._normalizer:
+        if other.normalizer != first.normalizer:
             raise InputError(
                 f"Models 1 and {n} prepare text differently; train both with the same --lowercase "
                 "and --normalize, and repeat those flags for another tool's ARPA file."
@@ -66,12 +66,12 @@ def _joint(tokenizers: list[Tokenizer]) -> Tokenizer:
             )
     if first.unit not in ("word", "char"):
         return first
-    tokens = pc.unique(pa.concat_arrays([tokenizer._tokens for tokenizer in tokenizers]))
-    return Tokenizer._of(first.unit, tokens, first._normalizer)
+    tokens = pc.unique(pa.concat_arrays([tokenizer.token_strings for tokenizer in tokenizers]))
+    return Tokenizer.from_strings(first.unit, tokens, first.normalizer)
 
 
 def _over(tokenizer: Tokenizer, model: TextModel) -> Model:
     if is_same(tokenizer, model.tokenizer):
         return model.model
-    ids = look_up(tokenizer._tokens, model.tokenizer._tokens)
+    ids = look_up(tokenizer.token_strings, model.tokenizer.token_strings)
     return widened(model.model, ids, tokenizer.alphabet)

@@ -39,7 +39,7 @@ _CHARACTERS = 0x110000 - 0x800
 def train_speller(words: Tokenizer) -> TextModel:
     """A byte n-gram of a vocabulary. Each word counts once, as new words resemble rare ones."""
     tokenizer = Tokenizer("byte")
-    stream = _encode(tokenizer, words._tokens[len(RESERVED) :])
+    stream = _encode(tokenizer, words.token_strings[len(RESERVED) :])
     counts = ngram.count(stream, tokenizer.alphabet, _ORDER)
     return TextModel(ngram.estimate(counts, ngram.KneserNey()), tokenizer)
 
@@ -50,7 +50,7 @@ def check_speller(speller: Tokenizer, words: Tokenizer) -> None:
             f"The spelling model is one of {speller.unit}s; give one trained with --unit char or "
             "--unit byte."
         )
-    if extra := speller._normalizer.settings.items() - words._normalizer.settings.items():
+    if extra := speller.normalizer.settings.items() - words.normalizer.settings.items():
         flags = " and ".join(sorted(f"--{name}" for name, _ in extra))
         raise InputError(
             f"The spelling model was trained with {flags}, unlike the word model, so different "
@@ -79,7 +79,9 @@ def spell(speller: TextModel, words: pa.Array) -> Float[np.ndarray, " words"]:
 def _encode(tokenizer: Tokenizer, words: pa.Array) -> Stream:
     """One word a line. These are not a file's first lines, so U+FEFF is a letter like any other."""
     data = "\n".join([*words.to_pylist(), ""]).encode()
-    return tokenizer._encode([Document("the words", data, "utf-8", first_line=2)], True).stream
+    return tokenizer.encode_documents(
+        [Document("the words", data, "utf-8", first_line=2)], True
+    ).stream
 
 
 # A word model that spells the words it does not know.
@@ -150,14 +152,14 @@ class OpenVocabulary:
     def _encode(self, found: Sequence[Document], keep_blank: bool) -> tuple[Coded, np.ndarray]:
         """Also each token's `log P_spelling`, for which every distinct word is spelt once."""
         tokenizer = self.words.tokenizer
-        types, pieces = encode.discover(found, "word", tokenizer._normalizer)
+        types, pieces = encode.discover(found, "word", tokenizer.normalizer)
         coded = assemble(found, pieces, Rules(keep_blank))
         spellings = spell(self._speller, types)
         spellings[LINE_END] = -np.inf
         if (literal := types.index(RESERVED[UNKNOWN]).as_py()) >= 0:
             spellings[literal] = self._any_unknown
         spelt = spellings[coded.stream]
-        encode.renumber(coded.stream, look_up(types, tokenizer._tokens))
+        encode.renumber(coded.stream, look_up(types, tokenizer.token_strings))
         return coded, spelt
 
     def _log_probs(
@@ -189,5 +191,7 @@ class OpenVocabulary:
     @cached_property
     def _any_unknown(self) -> float:
         """The log-probability of the spellings outside the vocabulary."""
-        known = np.exp(spell(self._speller, self.words.tokenizer._tokens[len(RESERVED) :])).sum()
+        known = np.exp(
+            spell(self._speller, self.words.tokenizer.token_strings[len(RESERVED) :])
+        ).sum()
         return math.log1p(-known) if known < 1 else -math.inf

@@ -125,7 +125,7 @@ def _encode(tokenizer: Tokenizer, texts: list[str], learnt: Learnt) -> Iterator[
             raise InputError(f"{text!r:.60} holds <s> or </s>; remove it. --eos scores the end.")
     guard = "." * (unit == "char")  # keeps a last blank
     lines = documents([text + guard for text in texts])
-    coded, unknown = tokenizer._encode_marking_unknown(lines, keep_blank=True)
+    coded, unknown = tokenizer.encode_marking_unknown(lines, keep_blank=True)
     stream = np.where(unknown & bool(learnt), _UNKNOWN_WORD, coded.stream)
     ends = np.flatnonzero(stream == tokenizer.alphabet.boundary)
     spans = zip(np.append(0, ends + 1), ends - len(guard), strict=False)

@@ -46,14 +46,14 @@ def learnt_unknown(model: Model) -> Learnt:
         parts = tuple(learnt_unknown(part) for part in model.models)
         return any(parts) and parts
     if _is_widened(model):
-        return learnt_unknown(model._model)
+        return learnt_unknown(model.base)
     if isinstance(model, Tempered):
         return bool(learnt_unknown(model.model))
     if isinstance(model, BackoffModel):
         return bool(has_counted(model, unknown))
     if isinstance(model, SkipGram):  # in which a token has a second id as a context
         ids = unknown, unknown + model.alphabet.size
-        return any(has_counted(model._grams, id) for id in ids)
+        return any(has_counted(model.ngrams, id) for id in ids)
     if isinstance(model, ClassModel):
         return _has_counted_in_class(model, unknown)
     # A cache learns from the text that it scores.
@@ -75,7 +75,7 @@ def score_with_unknown_words(
         return score_tokens(model, stream, mesh=mesh)
     if isinstance(model, Mixture) and isinstance(learnt, tuple):
         of_part = dict(zip(map(id, model.models), learnt, strict=True))
-        mixed = model._scored_by(
+        mixed = model.score_by_parts(
             lambda part: score_with_unknown_words(part, stream, unknown, of_part[id(part)], mesh)
         )
         return np.where(stream == PAD, np.float32(0), mixed)
@@ -93,7 +93,7 @@ def _least(
         return np.full(len(places), -np.inf)
     if _is_widened(model):
         own_ids = np.append(model.classes, np.int32(PAD))[stream]
-        return score_with_unknown_words(model._model, own_ids, unknown, learnt, mesh)[places]
+        return score_with_unknown_words(model.base, own_ids, unknown, learnt, mesh)[places]
     if isinstance(model, BackoffModel):  # which need not build the distribution
         query: Any = _least_by_backing_off, scoring_width(model)
         arguments = [rarest_unigram(model, model.alphabet.unknown)]
@@ -114,10 +114,10 @@ def _least_of_distribution(model: Model, contexts: Array, tokens: Array) -> Arra
 
 def _has_counted_in_class(model: ClassModel, unknown: int) -> bool:
     """A token that the corpus lacks counts once, so its share divides all others in its class."""
-    classes, log_shares = np.asarray(model.classes), np.asarray(model._log_shares, np.float64)
+    classes, log_shares = np.asarray(model.classes), np.asarray(model.log_shares, np.float64)
     ratios = np.exp(log_shares[classes == classes[unknown]] - log_shares[unknown])
     if len(ratios) == 1:
-        return bool(has_counted(model._model, int(classes[unknown])))
+        return bool(has_counted(model.base, int(classes[unknown])))
     return not np.allclose(ratios, ratios.round(), rtol=1e-5, atol=0)
 
 
@@ -139,7 +139,7 @@ def _distribution(model: Model, contexts: Array, _: Array) -> Array:
 
 def _is_widened(model: Model) -> TypeGuard[ClassModel]:
     """Whether it is a model of words that `mix` has extended to a joint vocabulary."""
-    return isinstance(model, ClassModel) and model._model.alphabet.unknown is not None
+    return isinstance(model, ClassModel) and model.base.alphabet.unknown is not None
 
 
 # Scores for the lines of a text, or for its records.
@@ -195,9 +195,9 @@ def score_documents(
     whether the model has learnt `<unk>`, of which an unknown word then gets only a part.
     """
     if learnt:
-        coded, unknown = tokenizer._encode_marking_unknown(documents, keep_blank=True)
+        coded, unknown = tokenizer.encode_marking_unknown(documents, keep_blank=True)
     else:
-        coded, unknown = tokenizer._encode(documents, keep_blank=True), None
+        coded, unknown = tokenizer.encode_documents(documents, keep_blank=True), None
     # Bytes and arrays of ids have no blank lines to skip, in training and evaluation either.
     verbatim = tokenizer.unit == "byte" or any(document.ids is not None for document in documents)
     layout = lay_out(model, coded.stream, context, verbatim)

@@ -6,7 +6,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -23,7 +23,7 @@ from jaxlm.cli import (
     train_ngram,
 )
 from jaxlm.cli.options import with_groups
-from jaxlm.cli.output import note
+from jaxlm.cli.output import as_flags, note
 from jaxlm.errors import InputError, is_exhaustion
 
 app = typer.Typer(
@@ -104,9 +104,13 @@ def main() -> None:
 
 def run(arguments: Sequence[str]) -> None:
     """Run one command. A warning is one line, and so is any failure that a user can mend."""
+
+    def translate(message: str) -> str:
+        return as_flags(message, _flags_of(arguments))
+
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+            warnings.showwarning = lambda message, *_, **__: note(translate(f"warning: {message}"))
             try:
                 app(arguments, prog_name="jaxlm")
             except SystemExit as stop:  # Typer gives a closed pipe the status of an error
@@ -114,7 +118,7 @@ def run(arguments: Sequence[str]) -> None:
             finally:
                 sys.stdout.flush()
     except InputError as error:
-        _fail(str(error))
+        _fail(translate(str(error)))
     except OSError as error:
         # Python would flush standard output again as it exits, and print a second error.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
@@ -125,6 +129,14 @@ def run(arguments: Sequence[str]) -> None:
         if not is_exhaustion(error) and not isinstance(error, MemoryError):
             raise
         _fail("Out of memory. Use less text, a smaller model or batch, or a larger device.")
+
+
+def _flags_of(arguments: Sequence[str]) -> set[str]:
+    """Return the flags of the command that the arguments name."""
+    command: Any = typer.main.get_command(app)
+    for word in arguments[:2]:
+        command = getattr(command, "commands", {}).get(word, command)
+    return {flag for parameter in command.params for flag in parameter.opts}
 
 
 def _fail(message: str) -> NoReturn:

@@ -25,7 +25,7 @@ def info(
 ) -> None:
     """Check a model or a count file, and say what it holds."""
     start_jax("cpu")
-    from jaxlm.storage import count_file
+    from jaxlm.ngram.counting import count_file
 
     if is_count_file(model):
         print_record(

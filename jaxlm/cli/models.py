@@ -40,7 +40,7 @@ def listed(corpus: list[str]) -> list[str]:
 
 def inherited(tokens: Tokens, paths: list[str], order: int) -> Tokens:
     """Text beside count files is read as theirs was, and no flag may say otherwise."""
-    from jaxlm.storage import count_file
+    from jaxlm.ngram.counting import count_file
 
     asked, sizes = flags(replace(tokens, vocab_size=None)), []
     found = {path: count_file.peek(path) for path in filter(is_count_file, paths)}
@@ -99,7 +99,8 @@ def fixed_tokenizer(tokens: Tokens) -> "jaxlm.Tokenizer | None":
     given = flags(tokens)
     if (path := tokens.tokenizer) is not None and (_is_model(path) or is_count_file(path)):
         refuse(given, "another model's tokenizer", *sorted(given.keys() - {"--tokenizer"}))
-        from jaxlm.storage import count_file, model_file
+        from jaxlm.ngram.counting import count_file
+        from jaxlm.storage import model_file
 
         return (model_file if _is_model(path) else count_file).load_tokenizer(path)
     if tokens.tokenizer is not None:
@@ -167,12 +168,13 @@ def save(text_model: "jaxlm.TextModel", out: str, tokens: Tokens, source: str = 
 
 def describe(text_model: "jaxlm.TextModel", path: str) -> dict[str, Any]:
     from jaxlm.runtime import cluster
-    from jaxlm.storage import codecs, model_file
+    from jaxlm.storage import codecs
+    from jaxlm.text import serialization
 
     record = {
         "file": path,
         "file_bytes": os.path.getsize(path) if cluster.is_first() else None,
-        **model_file.summarize_tokenizer(text_model.tokenizer),
+        **serialization.summarize_tokenizer(text_model.tokenizer),
         "vocabulary": text_model.model.alphabet.size,
         **codecs.summarize(text_model.model),
     }

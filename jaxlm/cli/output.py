@@ -4,9 +4,10 @@ first prints.
 
 import contextlib
 import math
+import re
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -17,11 +18,29 @@ if TYPE_CHECKING:
 
 # The time between progress lines when standard error is not a terminal.
 LOG_SECONDS = 30.0
+# The arguments whose flags have another name.
+_FLAG_NAMES = {"max_size": "--max-vocab", "mesh": "--devices"}
 
 
 def note(message: str) -> None:
     if _speaks():
         print(message, file=sys.stderr)
+
+
+def as_flags(message: str, flags: Collection[str]) -> str:
+    """Rewrite the Python arguments in a library message as those of `flags` that set them.
+
+    The library writes `min_count`, `skip_bad=True` or `unit="char"` in backticks.
+    """
+
+    def rewrite(found: re.Match[str]) -> str:
+        name, value = found.groups()
+        flag = _FLAG_NAMES.get(name, f"--{name.replace('_', '-')}")
+        if flag not in flags:
+            return found[0]
+        return flag if value in (None, "True") else f"{flag} {value.strip(chr(34))}"
+
+    return re.sub(r"`(\w+)(?:=([^`]+))?`", rewrite, message)
 
 
 def print_lines(lines: Iterable[str]) -> None:

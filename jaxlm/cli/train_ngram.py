@@ -25,8 +25,8 @@ from jaxlm.io import formats
 from jaxlm.io.outputs import NO_ZEROS_IN_ARPA, guard, is_arpa_name, replacing
 
 if TYPE_CHECKING:
+    import jaxlm.ngram.counting.count_file
     import jaxlm.ngram.counting.merge
-    import jaxlm.storage.count_file
 
 # What `jaxlm count` and `jaxlm train ngram` share: from text and count files to counts.
 
@@ -66,11 +66,11 @@ class Counter:
 
     def join(
         self, paths: list[str], reading: Reading, tokens: Tokens, out: str
-    ) -> "jaxlm.storage.count_file.Counted | None":
+    ) -> "jaxlm.ngram.counting.count_file.Counted | None":
         """Texts and count files, in their order. Long texts wait on the disk that `out` is on."""
+        from jaxlm.ngram.counting import count_file
         from jaxlm.pipeline import joined
         from jaxlm.runtime.cluster import is_first
-        from jaxlm.storage import count_file
 
         def count(texts: list[str]) -> count_file.Counted:
             self.show("reading", 0, 1)
@@ -229,7 +229,7 @@ def train_ngram(
             return
         data = data._replace(stream=data.stream[:0].copy())
         show("smoothing", 0, 1)
-        (home,) = counts._levels[0].counts.devices()
+        (home,) = counts.levels[0].counts.devices()
         if home != devices.current():
             device_name = f"{device_name} for counting, then {devices.describe(home)}"
             note("The counts do not fit the accelerator, so the CPU smooths them.")
@@ -341,7 +341,7 @@ def _without_rare_words(
 
     if not (data.ranked and threshold):
         return data
-    tokenizer = without_rare_tokens(data.tokenizer, to_host(counts._levels[0].counts), threshold)
+    tokenizer = without_rare_tokens(data.tokenizer, to_host(counts.levels[0].counts), threshold)
     if data.valid is not None:
         data.valid[data.valid >= tokenizer.alphabet.size] = tokenizer.alphabet.unknown
     return data._replace(tokenizer=tokenizer)
@@ -367,9 +367,9 @@ def count(
     check_flags(tokens, reading)
     budget = memory_budget(memory)
     device, mesh = start_cluster(device, cluster)
+    from jaxlm.ngram.counting import count_file
     from jaxlm.ngram.counting.merge import TALLY_BYTES
     from jaxlm.runtime.cluster import is_first
-    from jaxlm.storage import count_file
 
     if is_first():
         out = _check_output(out, input_paths(corpus))
@@ -389,11 +389,11 @@ def of_file(path: str) -> dict[str, Any]:
     return {"file": path, "file_bytes": os.path.getsize(path)}
 
 
-def summarize(counted: "jaxlm.storage.count_file.Counted") -> dict[str, Any]:
-    from jaxlm.storage import model_file
+def summarize(counted: "jaxlm.ngram.counting.count_file.Counted") -> dict[str, Any]:
+    from jaxlm.text import serialization
 
     tokenizer, tally = counted
-    return model_file.summarize_tokenizer(tokenizer) | {
+    return serialization.summarize_tokenizer(tokenizer) | {
         "vocabulary": tokenizer.alphabet.size,
         "kind": "counts",
         "order": len(tally.sizes),

@@ -189,7 +189,7 @@ def _draw(
         bits = np.asarray(jax.random.key_data(key))
         blocks.check_same(mesh, "keys or options", model, bits, context, options)
     plain = top_k is None and top_p is None and not is_traced(temperature) and temperature == 1
-    fast = model._sampler() if plain and hasattr(model, "_sampler") else None
+    fast = model.fast_sampler() if plain and hasattr(model, "fast_sampler") else None
     general = ShapedSampler(model, temperature, top_p, top_k)
 
     def shape_for(width: int, turns: int) -> _Shape:

@@ -54,8 +54,8 @@ def score_checked(
 ) -> Float[np.ndarray, " _tokens"]:
     """`score_tokens` of what `checked_stream` returns. Ids on the device are cut up there."""
     mesh = blocks.mesh_for(model, mesh)
-    if hasattr(model, "_scored_by"):  # a model made of models that need different blocks
-        mixed = model._scored_by(
+    if hasattr(model, "score_by_parts"):  # a model made of models that need different blocks
+        mixed = model.score_by_parts(
             partial(score_checked, stream=stream, block_size=block_size, mesh=mesh)
         )
         return np.where(to_host(stream) == PAD, np.float32(0), mixed)

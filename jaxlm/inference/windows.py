@@ -91,8 +91,8 @@ def token_log_probs(
 ) -> Float[np.ndarray, " places"]:
     """The log-probability that `token` would have at each of some places of a checked stream."""
     mesh = mesh_for(model, mesh)
-    if hasattr(model, "_scored_by"):
-        return model._scored_by(lambda part: token_log_probs(part, stream, token, places, mesh))
+    if hasattr(model, "score_by_parts"):
+        return model.score_by_parts(lambda part: token_log_probs(part, stream, token, places, mesh))
     alone, among_all = (model.context_size + 1) * scoring_width(model), distribution_width(model)
     query, width = (_alone, alone) if alone < among_all else (_among_all, among_all)
     blocks = each_block(query, width, model, stream, np.int32(token), places=places, mesh=mesh)

@@ -33,33 +33,31 @@ from jaxlm.text.tokenizer import Tokenizer
 class ClassModel:
     """`P(w|h) = P(class of w | classes of h) P(w | class of w)`. `class_model` makes one."""
 
-    _model: Model = field(repr=False)
+    base: Model = field(repr=False)
     classes: Int[Array, " vocabulary"] = field(repr=False)
-    _log_shares: Float[Array, " vocabulary"] = field(repr=False)
+    log_shares: Float[Array, " vocabulary"] = field(repr=False)
     alphabet: Alphabet = field(metadata={"static": True})
 
     @property
     def context_size(self) -> int:
-        return self._model.context_size
+        return self.base.context_size
 
     @property
     def scoring_width(self) -> int:
-        return scoring_width(self._model)
+        return scoring_width(self.base)
 
     @forks.checked
     def log_probs(self, stream: Ids) -> Float[Array, " tokens"]:
         """The log-probability of each token of a stream, and 0 for padding."""
-        classes, shares = _look_up(self.classes, self._log_shares, jnp.asarray(stream))
-        return self._model.log_probs(classes) + shares
+        classes, shares = _look_up(self.classes, self.log_shares, jnp.asarray(stream))
+        return self.base.log_probs(classes) + shares
 
     @forks.checked
     def next_log_probs(self, context: Ids) -> Float[Array, " vocabulary"]:
         """The distribution of the token after `context`."""
         recent = last_tokens(context, self.context_size)
-        classes, _ = _look_up(self.classes, self._log_shares, recent)
-        return (
-            take(self._model.next_log_probs(classes), jnp.asarray(self.classes)) + self._log_shares
-        )
+        classes, _ = _look_up(self.classes, self.log_shares, recent)
+        return take(self.base.next_log_probs(classes), jnp.asarray(self.classes)) + self.log_shares
 
 
 def class_model(
@@ -134,8 +132,8 @@ def induce_classes(
     devices.require_memory(24 * alphabet.size * size, work, "Use fewer classes or tokens.")
     check_tokens(np.size(stream))
     counts = count(stream, alphabet, 2)
-    words, pairs = counts._levels
-    bigrams = _Bigrams(pairs.contexts, counts._indexes[0].tokens, pairs.counts)
+    words, pairs = counts.levels
+    bigrams = _Bigrams(pairs.contexts, counts.indexes[0].tokens, pairs.counts)
 
     ranks = jnp.argsort(jnp.argsort(-words.counts.at[alphabet.boundary].set(-1)))
     classes = (1 + ranks % size).astype(jnp.int32).at[alphabet.boundary].set(0)
@@ -208,12 +206,12 @@ def parse_classes(text: Text, tokenizer: Tokenizer) -> Int[np.ndarray, " vocabul
         if not (line := line.rstrip(" \t")):
             continue
         token, _, name = line.rpartition("\t" if "\t" in line else " ")
-        token = tokenizer._normalizer.apply_to_str(token.strip(" ") or token[:1])
+        token = tokenizer.normalizer.apply_to_str(token.strip(" ") or token[:1])
         if not token or "\t" in token[1:] or (tokenizer.unit == "word" and " " in token):
             raise InputError(f"{text}, line {number}: not one token and one class; {_FORM}.")
         if listed.setdefault(token, name.strip(" ")) != name.strip(" "):
             raise InputError(f"{text}, line {number}: {token!r} has a class already; keep one.")
-    places = pc.index_in(tokenizer._tokens, pa.array(listed.keys(), pa.large_string()))
+    places = pc.index_in(tokenizer.token_strings, pa.array(listed.keys(), pa.large_string()))
     numbers = pa.array(listed.values(), pa.string()).dictionary_encode().indices
     classes = np.array(numbers.take(places).fill_null(-1))
     if (classes < 0).all():

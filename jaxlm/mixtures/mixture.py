@@ -53,7 +53,7 @@ class Mixture:
         """The distribution of the token after `context`."""
         return _weighted(self.weights, [model.next_log_probs(context) for model in self.models])
 
-    def _scored_by(self, score: Callable[[Model], np.ndarray]) -> Float[np.ndarray, " tokens"]:
+    def score_by_parts(self, score: Callable[[Model], np.ndarray]) -> Float[np.ndarray, " tokens"]:
         """Each model in blocks of its own. A network's small ones would be mostly the context
         that a cache needs.
         """

@@ -30,7 +30,7 @@ from jaxlm.streams import PAD, Alphabet, as_corpus
 class SkipGram:
     """A back-off model of the tokens at some `distances` back. `skip_gram` makes one."""
 
-    _grams: BackoffModel = field(repr=False)
+    ngrams: BackoffModel = field(repr=False)
     distances: tuple[int, ...] = field(metadata={"static": True})
     alphabet: Alphabet = field(metadata={"static": True})
 
@@ -40,14 +40,14 @@ class SkipGram:
 
     @property
     def scoring_width(self) -> int:
-        return self._grams.order * self._grams.scoring_width
+        return self.ngrams.order * self.ngrams.scoring_width
 
     @forks.checked
     @jax.jit
     def log_probs(self, stream: Ids) -> Float[Array, " tokens"]:
         """The log-probability of each token of a stream, and 0 for padding."""
         grams = _written_out(stream, self.distances, self.alphabet)
-        return self._grams.log_probs(grams.ravel()).reshape(grams.shape)[:, -1]
+        return self.ngrams.log_probs(grams.ravel()).reshape(grams.shape)[:, -1]
 
     @forks.checked
     @jax.jit
@@ -55,7 +55,7 @@ class SkipGram:
         """The distribution of the token after `context`."""
         stream = jnp.pad(last_tokens(context, self.context_size), (0, 1))
         chosen = _written_out(stream, self.distances, self.alphabet)[-1, :-1]
-        return self._grams.next_log_probs(chosen)[: self.alphabet.size]
+        return self.ngrams.next_log_probs(chosen)[: self.alphabet.size]
 
 
 def skip_gram(
@@ -100,9 +100,9 @@ def _written_out(
 
 @jax.jit(static_argnums=1)
 def _of_targets(counts: Counts, size: int) -> Counts:
-    lasts = jnp.arange(2 * size), *(index.tokens for index in counts._indexes)
+    lasts = jnp.arange(2 * size), *(index.tokens for index in counts.indexes)
     levels = (
         level._replace(counts=level.counts * real, predecessors=level.predecessors * real)
-        for level, real in zip(counts._levels, (last < size for last in lasts), strict=True)
+        for level, real in zip(counts.levels, (last < size for last in lasts), strict=True)
     )
-    return replace(counts, _levels=tuple(levels))
+    return replace(counts, levels=tuple(levels))

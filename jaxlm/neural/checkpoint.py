@@ -248,7 +248,7 @@ def describe_run(model: Any, stream: Any, key: Any, recipe: Recipe, valid: Any) 
         _START: [_sketch(leaf) for leaf in jax.tree.leaves(model)],
     }
     if isinstance(model, FeedForward):
-        settings |= {name: getattr(model._network, name) for name in NETWORK}
+        settings |= {name: getattr(model.network, name) for name in NETWORK}
     settings |= {f.name.replace("_", " "): getattr(recipe, f.name) for f in fields(recipe)}
     settings["negatives"] = recipe.negatives or None
     settings["weight decay"] = 0 if recipe.weight_decay is None else recipe.weight_decay

@@ -106,16 +106,16 @@ class FeedForward(Softmax):
     """A Flax network with its float32 parameters. `feed_forward` makes one."""
 
     params: dict[str, Any] = field(repr=False)
-    _network: Network = field(metadata={"static": True})
+    network: Network = field(metadata={"static": True})
     alphabet: Alphabet = field(metadata={"static": True})
 
     @property
     def context_size(self) -> int:
-        return self._network.context
+        return self.network.context
 
     @property
     def scoring_width(self) -> int:
-        network = self._network
+        network = self.network
         return network.context * network.embedding + sum(network.hidden) + network.vocabulary
 
     def logits(
@@ -123,12 +123,12 @@ class FeedForward(Softmax):
     ) -> Float[Array, "*n vocabulary"]:
         """Unnormalised scores after windows made by `examples`. A key turns dropout on."""
         rngs = None if key is None else {"dropout": key}
-        logits: Any = self._network.apply({"params": self.params}, contexts, bool(rngs), rngs=rngs)
+        logits: Any = self.network.apply({"params": self.params}, contexts, bool(rngs), rngs=rngs)
         return logits
 
     def with_bias(self, function: Callable[[Array], Array]) -> "FeedForward":
         """Return the same model with `function` applied to the bias of its logits."""
-        if self._network.tied:
+        if self.network.tied:
             return replace(self, params=self.params | {"bias": function(self.params["bias"])})
         output = self.params["output"] | {"bias": function(self.params["output"]["bias"])}
         return replace(self, params=self.params | {"output": output})
@@ -136,18 +136,18 @@ class FeedForward(Softmax):
     def _factors(self, contexts: Int[Array, "*n size"], key: PRNGKeyArray) -> Any:
         """`x`, `weights` and `bias`, where the logits under dropout are `x @ weights.T + bias`."""
         variables, rngs = {"params": self.params}, {"dropout": key}
-        return self._network.apply(
+        return self.network.apply(
             variables, contexts, training=True, factored=True, dropout_layer=ByteDropout, rngs=rngs
         )
 
     def _head(self, contexts: Int[Array, "*n size"], key: PRNGKeyArray | None) -> Head:
         """`logits` before its last product. The features' gradient adds up in float32."""
         variables, rngs = {"params": self.params}, None if key is None else {"dropout": key}
-        factors: Any = self._network.apply(variables, contexts, bool(rngs), True, rngs=rngs)
+        factors: Any = self.network.apply(variables, contexts, bool(rngs), True, rngs=rngs)
         x, weights, bias = factors
 
         def apply(features: Array, columns: tuple[Array, Array]) -> Array:
-            dtype = self._network.dtype
+            dtype = self.network.dtype
             return features.astype(dtype) @ columns[0].astype(dtype) + columns[1]
 
         return Head(Partial(apply), x.astype(jnp.float32), (weights.T, bias))

@@ -51,16 +51,16 @@ def smooth(
     The recursion ends in a uniform distribution of `size` ids. Dropped rows lend all they have.
     """
     smoother = ModifiedKneserNey() if smoother is None else smoother
-    fused = sum(level.counts.size for level in counts._levels) <= tuning.current().fused_rows
+    fused = sum(level.counts.size for level in counts.levels) <= tuning.current().fused_rows
     log_probs, log_backoffs, estimated = (_smooth_at_once if fused else _smooth)(
-        counts._levels,
+        counts.levels,
         per_order(smoother, counts.order),
         dropped or [None] * counts.order,
         size or counts.alphabet.size,
     )
     if estimated is not None:
         smoother = ModifiedKneserNey(estimated.checked())
-    return BackoffModel(counts._indexes, log_probs, log_backoffs, counts.alphabet), smoother
+    return BackoffModel(counts.indexes, log_probs, log_backoffs, counts.alphabet), smoother
 
 
 def per_order(smoother: S, order: int) -> S:
@@ -208,9 +208,9 @@ def fit(counts: Counts, smoother: S, valid: Any) -> S:
 def _evidence(counts: Counts, smoother: Smoother, stream: Array) -> tuple[Array, Context]:
     """What the formula reads at each order and position, so that no step touches the tables."""
     found = [(jnp.zeros_like(stream), stream)]
-    found += matches(counts._indexes, stream, counts.alphabet.boundary)
+    found += matches(counts.indexes, stream, counts.alphabet.boundary)
     orders, num_contexts = [], 1
-    for level, (context, row) in zip(counts._levels, found, strict=True):
+    for level, (context, row) in zip(counts.levels, found, strict=True):
         adjusted, h = statistics(smoother, level, num_contexts)
         orders.append((_or_zero(adjusted, row), Context(*(_or_zero(x, context) for x in h))))
         num_contexts = len(adjusted)

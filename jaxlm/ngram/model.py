@@ -24,14 +24,14 @@ class BackoffModel:
     `estimate` makes one. Its tables are private; the float leaves are the weights.
     """
 
-    _indexes: tuple[Index, ...] = field(repr=False)  # orders 2 to n
-    _log_probs: tuple[Float[Array, " _rows"], ...] = field(repr=False)  # orders 1 to n
-    _log_backoffs: tuple[Float[Array, " _rows"], ...] = field(repr=False)  # orders 1 to n - 1
+    indexes: tuple[Index, ...] = field(repr=False)  # orders 2 to n
+    stored_log_probs: tuple[Float[Array, " _rows"], ...] = field(repr=False)  # orders 1 to n
+    log_backoffs: tuple[Float[Array, " _rows"], ...] = field(repr=False)  # orders 1 to n - 1
     alphabet: Alphabet = field(metadata={"static": True})
 
     @property
     def order(self) -> int:
-        return len(self._log_probs)
+        return len(self.stored_log_probs)
 
     @property
     def context_size(self) -> int:
@@ -45,58 +45,58 @@ class BackoffModel:
     @forks.checked
     def sizes(self) -> Int[Array, " order"]:
         """The number of n-grams of each order."""
-        return jnp.array([self.alphabet.size, *(index.size for index in self._indexes)])
+        return jnp.array([self.alphabet.size, *(index.size for index in self.indexes)])
 
     @forks.checked
     @jax.jit
     def log_probs(self, stream: Ids) -> Float[Array, " tokens"]:
         """The log-probability of each token of a stream, and 0 for padding."""
         stream = jnp.asarray(stream, jnp.int32)
-        found = [*matches(self._indexes, stream, self.alphabet.boundary)]
+        found = [*matches(self.indexes, stream, self.alphabet.boundary)]
         # From the top down, so that only the longest match costs a cache miss.
         result, done = jnp.zeros(len(stream), jnp.float32), stream == PAD
         for n, (context, row) in reversed([*enumerate(found)]):
             longest = jnp.where(done, MISSING, row)
             done |= row != MISSING
-            result += _weight(self._log_probs[n + 1], longest)
-            result += _weight(self._log_backoffs[n], jnp.where(done, MISSING, context))
-        return result + _weight(self._log_probs[0], jnp.where(done, MISSING, stream))
+            result += _weight(self.stored_log_probs[n + 1], longest)
+            result += _weight(self.log_backoffs[n], jnp.where(done, MISSING, context))
+        return result + _weight(self.stored_log_probs[0], jnp.where(done, MISSING, stream))
 
     @forks.checked
     @jax.jit
     def next_log_probs(self, context: Ids) -> Float[Array, " vocabulary"]:
         """The distribution of the token after `context`."""
-        contexts = [*context_rows(self._indexes, context, self.alphabet.boundary)]
+        contexts = [*context_rows(self.indexes, context, self.alphabet.boundary)]
         # A token found at one order pays the back-off weights of all the orders above it.
         penalties = [jnp.zeros((), jnp.float32)]
         for n, row in reversed(list(enumerate(contexts))):
-            penalties.insert(0, penalties[0] + _weight(self._log_backoffs[n], row))
-        result = self._log_probs[0]
+            penalties.insert(0, penalties[0] + _weight(self.log_backoffs[n], row))
+        result = self.stored_log_probs[0]
         if isinstance(result, ShardedTable):
             result = result.take(jnp.arange(len(result), dtype=jnp.int32))
         result = result + penalties[0]
-        for n, (index, row) in enumerate(zip(self._indexes, contexts, strict=True), 1):
+        for n, (index, row) in enumerate(zip(self.indexes, contexts, strict=True), 1):
             start, size = index.span(row)
             offsets = jnp.arange(index.width, dtype=jnp.int32)
             tokens = jnp.where(offsets < size, take(index.tokens, start + offsets), len(result))
-            stored = take(self._log_probs[n], start + offsets) + penalties[n]
+            stored = take(self.stored_log_probs[n], start + offsets) + penalties[n]
             result = result.at[tokens].set(stored, mode="drop")
         return result
 
-    def _without_start(self) -> "BackoffModel":
+    def without_start(self) -> "BackoffModel":
         """For scoring fragments: a sentence's first token has no context, not even `<s>`."""
         if self.order == 1:
             return self
-        (bigrams, *indexes), (backoffs, *others) = self._indexes, self._log_backoffs
+        (bigrams, *indexes), (backoffs, *others) = self.indexes, self.log_backoffs
         boundary = jnp.int32(self.alphabet.boundary)
         tokens = filled(bigrams.tokens, *bigrams.span(boundary), self.alphabet.size)
         return replace(
             self,
-            _indexes=(replace(bigrams, tokens=tokens), *indexes),
-            _log_backoffs=(filled(backoffs, boundary, 1, 0), *others),
+            indexes=(replace(bigrams, tokens=tokens), *indexes),
+            log_backoffs=(filled(backoffs, boundary, 1, 0), *others),
         )
 
-    def _sampler(self) -> BackoffSampler | None:
+    def fast_sampler(self) -> BackoffSampler | None:
         return sampler_of(self)
 
 
@@ -109,8 +109,8 @@ def _weight(table: Array | ShardedTable, row: Int[Array, "*n"]) -> Float[Array, 
 
 def log_backoff(model: BackoffModel, context: Ids) -> Float[Array, ""]:
     """The log back-off weight of the whole path from `context` down to the unigrams."""
-    rows = context_rows(model._indexes, context, model.alphabet.boundary)
-    weights = map(_weight, model._log_backoffs, rows)
+    rows = context_rows(model.indexes, context, model.alphabet.boundary)
+    weights = map(_weight, model.log_backoffs, rows)
     return sum(weights, jnp.zeros((), jnp.float32))
 
 
@@ -118,7 +118,7 @@ def log_backoff(model: BackoffModel, context: Ids) -> Float[Array, ""]:
 def rarest_unigram(model: BackoffModel, besides: int | Array) -> Float[Array, ""]:
     """The lowest finite log-probability of a unigram other than `besides`."""
     ids = jnp.arange(model.alphabet.size, dtype=jnp.int32)
-    log_probs = take(model._log_probs[0], ids)
+    log_probs = take(model.stored_log_probs[0], ids)
     known = (ids != besides) & (log_probs > -jnp.inf)
     return jnp.min(log_probs, where=known, initial=0)
 
@@ -127,5 +127,5 @@ def rarest_unigram(model: BackoffModel, besides: int | Array) -> Float[Array, ""
 def has_counted(model: BackoffModel, token: int | Array) -> Bool[Array, ""]:
     """Whether a token starts a bigram, or is likelier than the rarest of the other unigrams."""
     token = jnp.int32(token)
-    counted = take(model._log_probs[0], token) > rarest_unigram(model, token)
-    return counted | (model._indexes[0].span(token)[1] > 0) if model.order > 1 else counted
+    counted = take(model.stored_log_probs[0], token) > rarest_unigram(model, token)
+    return counted | (model.indexes[0].span(token)[1] > 0) if model.order > 1 else counted

@@ -39,7 +39,7 @@ def prune_by_count(
     limits, alphabet = per_order_thresholds(thresholds, counts.order), counts.alphabet
     dropped = [
         (level.counts <= limit) & (level.carries is None or level.carries == 0)
-        for level, limit in zip(counts._levels, limits, strict=True)
+        for level, limit in zip(counts.levels, limits, strict=True)
     ]
     special = [n for n in (alphabet.boundary, alphabet.unknown) if n is not None]
     dropped[0] = dropped[0].at[np.array(special)].set(False)

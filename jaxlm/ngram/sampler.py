@@ -90,21 +90,21 @@ def sampler_of(model: Any) -> BackoffSampler | None:
     """
     if model in _samplers:
         return _samplers[model]
-    sizes = [4 * rows_per_device(table) for table in model._log_probs]
+    sizes = [4 * rows_per_device(table) for table in model.stored_log_probs]
     remedy = "Free some memory, or use a smaller model."
     devices.require_memory(sum(sizes) + max(sizes), "sampling", remedy)
-    starts = [np.array([0, model.alphabet.size], np.int32), *(x.starts for x in model._indexes)]
+    starts = [np.array([0, model.alphabet.size], np.int32), *(x.starts for x in model.indexes)]
     sums: list[Any] = []
     in_range: Any = np.True_
-    for log_probs, offsets in zip(model._log_probs, starts, strict=True):
+    for log_probs, offsets in zip(model.stored_log_probs, starts, strict=True):
         table, in_range = running_sums(log_probs, offsets, in_range)
         sums.append(table)
-    tables = model._indexes, model._log_backoffs, tuple(sums)
+    tables = model.indexes, model.log_backoffs, tuple(sums)
     sampler: Any = BackoffSampler(*tables, in_range, model.alphabet.boundary)
     if is_traced(sampler):
         return sampler
     sampler = sampler if in_range else None
-    if all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(model._log_probs)):
+    if all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(model.stored_log_probs)):
         _samplers[model] = sampler
     return sampler
 

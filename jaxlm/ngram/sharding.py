@@ -83,7 +83,7 @@ def keeps_shards(rebuild: F) -> F:
 
     @functools.wraps(rebuild)
     def through_host(model: Any, *args: Any, **kwargs: Any) -> Model:
-        if not (_is_backoff(model) and _is_sharded(table := model._log_probs[0])):
+        if not (_is_backoff(model) and _is_sharded(table := model.stored_log_probs[0])):
             return rebuild(model, *args, **kwargs)
         with jax.default_device(devices.find("cpu")):
             result = rebuild(jax.device_put(gathered(model), may_alias=True), *args, **kwargs)

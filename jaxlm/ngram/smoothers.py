@@ -206,7 +206,7 @@ def modified_discounts(counts: Counts) -> Float[Array, "order 3"]:
     `(0, k]` takes 0.5, 1 and 1.5; outside `jit`, a warning names those orders.
     """
     forks.check()
-    return discounts_of(counts._levels).checked()
+    return discounts_of(counts.levels).checked()
 
 
 @jax.jit(inline=True)

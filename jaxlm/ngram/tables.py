@@ -33,20 +33,20 @@ class Table(NamedTuple):
 
 
 def tables_of(model: object) -> list[Table]:
-    if not isinstance(model, BackoffModel) or np.ndim(model._log_probs[0]) != 1:
+    if not isinstance(model, BackoffModel) or np.ndim(model.stored_log_probs[0]) != 1:
         raise InputError(f"This needs one n-gram model, and got a {type(model).__name__}.")
     model = tree_to_host(gathered(model))
     size = model.alphabet.size
     keys = [(np.zeros(size, np.int32), np.arange(size, dtype=np.int32))]
-    for index in model._indexes:
+    for index in model.indexes:
         starts = index.starts[: len(keys[-1][0]) + 1]
         contexts = np.repeat(np.arange(len(starts) - 1, dtype=np.int32), np.diff(starts))
         keys.append((contexts, index.tokens[: len(contexts)]))
-    backoffs = *model._log_backoffs, np.zeros(len(keys[-1][0]), np.float32)
+    backoffs = *model.log_backoffs, np.zeros(len(keys[-1][0]), np.float32)
     return [
         Table(contexts, tokens, log_probs[: len(tokens)], log_backoffs[: len(tokens)])
         for (contexts, tokens), log_probs, log_backoffs in zip(
-            keys, model._log_probs, backoffs, strict=True
+            keys, model.stored_log_probs, backoffs, strict=True
         )
     ]
 
@@ -335,7 +335,7 @@ def exact_orders(model: BackoffModel, tables: list[Table]) -> list[Order]:
     )
     probs = np.exp(tables[0].log_probs, dtype=np.float64) / totals
     orders = [Order(zeros, zeros, probs, np.zeros(1), np.zeros(1))]
-    for (below, table), index in zip(pairwise(tables), (None, *model._indexes), strict=False):
+    for (below, table), index in zip(pairwise(tables), (None, *model.indexes), strict=False):
         lower, size = orders[-1], len(below.tokens)
         suffixes = suffix_rows(index, lower.suffixes, table.contexts, table.tokens)
         probs = np.exp(table.log_probs, dtype=np.float64)
@@ -368,4 +368,4 @@ def normalized(model: Model) -> Model:
         ]
         for n, order in enumerate(orders[1:]):
             tables[n] = tables[n]._replace(log_backoffs=np.log(order.backoffs))
-    return model_of(tables, model.alphabet, model._indexes)
+    return model_of(tables, model.alphabet, model.indexes)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlm.errors import InputError, check_interval
+from jaxlm.io.container import Arrays, Header, check_known, take, under
 from jaxlm.mixtures.cache_model import Cache, check_size
 from jaxlm.mixtures.classes import ClassModel
 from jaxlm.mixtures.mixture import Mixture
@@ -20,7 +21,6 @@ from jaxlm.ngram.index import LAYOUT_VERSION, Index, capacity
 from jaxlm.ngram.model import BackoffModel
 from jaxlm.ngram.sharding import gathered
 from jaxlm.runtime.transfers import padded, tree_to_host
-from jaxlm.storage.container import Arrays, Header, check_known
 from jaxlm.streams import Alphabet
 
 # Any model as settings and named arrays. A model made of models stores its parts through here.
@@ -83,16 +83,6 @@ def kind_of(model: Model) -> str:
     raise InputError(f"A model file cannot hold a {name}; save its leaves with orbax instead.")
 
 
-def under(part: str, arrays: Arrays) -> Arrays:
-    return {f"{part}/{name}": array for name, array in arrays.items()}
-
-
-def take(part: str, arrays: Arrays) -> Arrays:
-    """Moving the arrays lets a decoder free each one as soon as it has been padded."""
-    names = [name for name in arrays if name.startswith(f"{part}/")]
-    return {name.removeprefix(f"{part}/"): arrays.pop(name) for name in names}
-
-
 def _codec(kind: str) -> Codec:
     if kind in _CODECS:
         return _CODECS[kind]
@@ -110,15 +100,15 @@ TABLES = ("/log_probs", "/log_backoffs", "/tokens", "/starts", "/buckets")
 
 def _encode_backoff(model: BackoffModel) -> tuple[Header, Arrays]:
     model = tree_to_host(gathered(model))
-    rows = [model.alphabet.size, *(int(index.starts[-1]) for index in model._indexes)]
-    arrays: dict[str, Any] = {"1/log_probs": model._log_probs[0]}
-    for n, index in enumerate(model._indexes, 1):
-        arrays[f"{n}/log_backoffs"] = model._log_backoffs[n - 1][: rows[n - 1]]
-        arrays[f"{n + 1}/log_probs"] = model._log_probs[n][: rows[n]]
+    rows = [model.alphabet.size, *(int(index.starts[-1]) for index in model.indexes)]
+    arrays: dict[str, Any] = {"1/log_probs": model.stored_log_probs[0]}
+    for n, index in enumerate(model.indexes, 1):
+        arrays[f"{n}/log_backoffs"] = model.log_backoffs[n - 1][: rows[n - 1]]
+        arrays[f"{n + 1}/log_probs"] = model.stored_log_probs[n][: rows[n]]
         arrays[f"{n + 1}/tokens"] = index.tokens[: rows[n]]
         arrays[f"{n + 1}/starts"] = index.starts[: rows[n - 1] + 1]
         arrays[f"{n + 1}/buckets"] = index.buckets[: rows[n] + 1]
-    bounds = [[index.window, index.width] for index in model._indexes]
+    bounds = [[index.window, index.width] for index in model.indexes]
     return {"layout": LAYOUT_VERSION, "bounds": bounds}, arrays
 
 
@@ -142,7 +132,7 @@ def _decode_backoff(settings: Header, arrays: Arrays, alphabet: Alphabet) -> Bac
 
 def _summarize_backoff(model: BackoffModel) -> Header:
     """Each n-gram has a probability, and below the top order a back-off weight."""
-    sizes = [model.alphabet.size, *(int(index.size) for index in model._indexes)]
+    sizes = [model.alphabet.size, *(int(index.size) for index in model.indexes)]
     return {"order": model.order, "ngrams": sizes, "parameters": 2 * sum(sizes) - sizes[-1]}
 
 
@@ -203,8 +193,8 @@ _CLASSES_SETTINGS = ("model",)
 
 
 def _encode_classes(model: ClassModel) -> tuple[Header, Arrays]:
-    header, arrays = encode(model._model)
-    own = {"classes": np.asarray(model.classes), "log_shares": np.asarray(model._log_shares)}
+    header, arrays = encode(model.base)
+    own = {"classes": np.asarray(model.classes), "log_shares": np.asarray(model.log_shares)}
     return {"model": header}, own | under("model", arrays)
 
 
@@ -219,9 +209,9 @@ def _decode_classes(settings: Header, arrays: Arrays, alphabet: Alphabet) -> Cla
 
 
 def _summarize_classes(model: ClassModel) -> Header:
-    inner = summarize(model._model)
+    inner = summarize(model.base)
     parameters = inner["parameters"] + model.alphabet.size
-    return {"classes": model._model.alphabet.size, "parameters": parameters, "model": inner}
+    return {"classes": model.base.alphabet.size, "parameters": parameters, "model": inner}
 
 
 # A mixture as its weights, and each of its models under its number.
@@ -260,7 +250,7 @@ _SKIPGRAM_SETTINGS = ("distances", "model")
 
 
 def _encode_skipgram(model: SkipGram) -> tuple[Header, Arrays]:
-    header, arrays = encode(model._grams)
+    header, arrays = encode(model.ngrams)
     return {"distances": model.distances, "model": header}, under("model", arrays)
 
 
@@ -274,7 +264,7 @@ def _decode_skipgram(settings: Header, arrays: Arrays, alphabet: Alphabet) -> Sk
 
 
 def _summarize_skipgram(model: SkipGram) -> Header:
-    parameters = summarize(model._grams)["parameters"]
+    parameters = summarize(model.ngrams)["parameters"]
     return {"distances": list(model.distances), "parameters": parameters}
 
 

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import numpy as np
 from jax.sharding import Mesh
 
 from jaxlm.errors import InputError
+from jaxlm.io import container
+from jaxlm.io.container import Arrays, Header, check_known, take, under
 from jaxlm.io.encodings import check_encoding, preview
 from jaxlm.io.formats import KENLM_SIGNATURE, holds_counts, is_model_file
 from jaxlm.io.outputs import PathLike, is_arpa_name, warn_if_kenlm_name
@@ -17,58 +18,17 @@ from jaxlm.io.sources import Source, open_source
 from jaxlm.model import Model
 from jaxlm.ngram import sharding
 from jaxlm.runtime import devices, meshes
-from jaxlm.storage import codecs, container
+from jaxlm.storage import codecs
 from jaxlm.storage.arpa import reader, writer
 from jaxlm.storage.arpa.tokens import Tokens
-from jaxlm.storage.codecs import take, under
-from jaxlm.storage.container import Arrays, Header, check_known
 from jaxlm.streams import Alphabet
-from jaxlm.text.normalization import FORMS, Normalizer
-from jaxlm.text.subwords import ENGINES, SubwordTokenizer
-from jaxlm.text.tokenizer import IdTokenizer, Tokenizer
-from jaxlm.text.words import UNITS, strings
-
-# A tokenizer as settings and named arrays.
-
-
-def summarize_tokenizer(tokenizer: Tokenizer) -> Header:
-    engine = {"engine": tokenizer._kind} if isinstance(tokenizer, SubwordTokenizer) else {}
-    return {"unit": tokenizer.unit, **engine, **tokenizer._normalizer.settings}
-
-
-def encode_tokenizer(tokenizer: Tokenizer) -> tuple[Header, Arrays]:
-    arrays: Arrays = {}
-    if not isinstance(tokenizer, IdTokenizer):
-        _, offsets, data = tokenizer._tokens.buffers()
-        arrays["offsets"] = np.frombuffer(offsets, np.int64, len(tokenizer._tokens) + 1)
-        arrays["text"] = np.frombuffer(data, np.uint8, arrays["offsets"][-1])
-    if isinstance(tokenizer, SubwordTokenizer):
-        arrays["file"] = np.frombuffer(tokenizer._file, np.uint8)
-    return summarize_tokenizer(tokenizer), arrays
-
-
-def check_settings(settings: Header) -> None:
-    check_known("tokenizer setting", settings, ("unit", "engine", *vars(Normalizer())))
-    check_known("unit", [settings["unit"]], (*UNITS, "subword", "id"))
-    check_known("normal form", [settings.get("normalize", FORMS[0])], FORMS)
-
-
-def decode_tokenizer(settings: Header, arrays: Arrays, alphabet: Alphabet) -> Tokenizer:
-    check_settings(settings)
-    if (unit := settings["unit"]) == "id":
-        return IdTokenizer(alphabet)
-    normalizer = Normalizer(
-        **{name: settings[name] for name in vars(Normalizer()) if name in settings}
-    )
-    tokens = strings(arrays["text"], arrays["offsets"])
-    tokens.validate(full=True)
-    if len(tokens) != alphabet.size:
-        raise ValueError("the vocabulary is not the model's")
-    if unit != "subword":
-        return Tokenizer._of(unit, tokens, normalizer)
-    check_known("subword engine", [kind := settings["engine"]], ENGINES)
-    return SubwordTokenizer(kind, arrays["file"].tobytes(), tokens, alphabet, normalizer)
-
+from jaxlm.text.serialization import (
+    decode_tokenizer,
+    encode_tokenizer,
+    is_same,
+    summarize_tokenizer,
+)
+from jaxlm.text.tokenizer import Tokenizer
 
 # One file for any model, with its tokenizer. `docs/model-file.md` describes the format.
 
@@ -185,11 +145,3 @@ def _check_arpa(name: str, head: bytes, encoding: str | None) -> None:
     marked = re.search(r"^[ \t]*\\data\\[ \t]*$", preview(head, encoding), re.MULTILINE)
     if not marked and ".arpa" not in name.lower():
         raise InputError(f"{name} is not a jaxlm model or an ARPA file, or is damaged. {_REMEDY}")
-
-
-def is_same(one: Tokenizer, other: Tokenizer) -> bool:
-    alike = (one.alphabet, summarize_tokenizer(one)) == (
-        other.alphabet,
-        summarize_tokenizer(other),
-    )
-    return one is other or (alike and one._tokens == other._tokens)

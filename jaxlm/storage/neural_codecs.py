@@ -6,10 +6,10 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from jaxlm.io.container import Arrays, Header, check_known
 from jaxlm.neural.feedforward import CHOICES, FeedForward, Network, parameter_shapes
 from jaxlm.neural.loglinear import LogLinear
 from jaxlm.storage.codecs import Codec
-from jaxlm.storage.container import Arrays, Header, check_known
 from jaxlm.streams import Alphabet
 
 # A feed-forward model as named arrays.
@@ -46,7 +46,7 @@ def _summarize_feedforward(model: FeedForward) -> Header:
 
 
 def _settings(model: FeedForward) -> Header:
-    return {name: getattr(model._network, name) for name in _FEEDFORWARD_SETTINGS}
+    return {name: getattr(model.network, name) for name in _FEEDFORWARD_SETTINGS}
 
 
 # A log-linear model as named arrays.

@@ -74,7 +74,7 @@ def tokenize(
     counts = encode.histogram(stream, len(types))
     tokens, ids = most_frequent(types, counts, min_count, max_size)
     encode.renumber(stream, ids)
-    tokenizer = Tokenizer._of(unit, tokens, normalizer)
+    tokenizer = Tokenizer.from_strings(unit, tokens, normalizer)
     warn_if_unknown(*tally_unknown(stream, tokenizer.alphabet), str(text))
     return tokenizer, stream
 
@@ -105,7 +105,7 @@ def given_tokenizer(
 def encode_corpus(tokenizer: Tokenizer, text: TextLike) -> tuple[Stream, int | None]:
     """The stream of a text to train or evaluate on, and unless it was ids, its size in bytes."""
     text = as_corpus(text)
-    stream, sizes, _ = tokenizer._encode(found := documents(text), keep_blank=False)
+    stream, sizes, _ = tokenizer.encode_documents(found := documents(text), keep_blank=False)
     _check_filled(found, sizes)
     warn_if_unknown(*tally_unknown(stream, tokenizer.alphabet), str(text))
     return stream, sum(sizes) if found[0].ids is None else None
@@ -114,7 +114,9 @@ def encode_corpus(tokenizer: Tokenizer, text: TextLike) -> tuple[Stream, int | N
 def without_rare_tokens(tokenizer: Tokenizer, counts: np.ndarray, threshold: int) -> Tokenizer:
     """Of a vocabulary by falling `counts`: the tokens that were seen more often than that."""
     size = len(RESERVED) + np.count_nonzero(counts[len(RESERVED) :] > threshold)
-    return Tokenizer._of(tokenizer.unit, tokenizer._tokens[:size], tokenizer._normalizer)
+    return Tokenizer.from_strings(
+        tokenizer.unit, tokenizer.token_strings[:size], tokenizer.normalizer
+    )
 
 
 def tally_unknown(stream: Stream, alphabet: Alphabet) -> tuple[int, int]:
@@ -162,7 +164,7 @@ class Discovery:
     """
 
     def __init__(self, unit: str, normalizer: Normalizer, spool: Spool, size: int) -> None:
-        self._unit, self._normalizer, self._spool, self._size = unit, normalizer, spool, size
+        self._unit, self.normalizer, self._spool, self._size = unit, normalizer, spool, size
         self._types = pa.array(RESERVED[:1], pa.large_string())
         self._counts = np.zeros(1, np.int64)
         self._lexicon: Lexicon | None = None
@@ -173,7 +175,7 @@ class Discovery:
     def encode(self, batch: Sequence[Document]) -> Coded:
         """The caller appends the stream to the spool."""
         if self._codes == 1:
-            self._types, pieces = encode.discover(batch, self._unit, self._normalizer)
+            self._types, pieces = encode.discover(batch, self._unit, self.normalizer)
             self._codes = len(self._types)
             return assemble(batch, pieces, Rules(keep_blank=False))
         if self._codes >= 2 * len(self._types):
@@ -181,7 +183,7 @@ class Discovery:
         self._lexicon = self._lexicon or Lexicon(self._types)
         words = partial(split_words, lexicon=self._lexicon)
         split = split_characters if self._unit == "char" else words
-        pieces = encode.cut(batch, self._unit, self._normalizer, split)
+        pieces = encode.cut(batch, self._unit, self.normalizer, split)
         encode.resolve([piece for some in pieces for piece in some], self._new_codes)
         return assemble(batch, pieces, Rules(keep_blank=False))
 
@@ -441,7 +443,7 @@ def tokenize_share(
     total = int(type_counts.sum())
     unknown, ends = (int(type_counts[ids == special].sum()) for special in (UNKNOWN, BOUNDARY))
     warn_if_unknown(unknown, total - ends, str(share))
-    return Spooled(Tokenizer._of(unit, tokens, normalizer), stream, total, breaks)
+    return Spooled(Tokenizer.from_strings(unit, tokens, normalizer), stream, total, breaks)
 
 
 def encode_share(share: Share, tokenizer: Tokenizer) -> Spooled:
@@ -451,7 +453,7 @@ def encode_share(share: Share, tokenizer: Tokenizer) -> Spooled:
         for n, batch in enumerate(share.batches(raw=tokenizer.unit == "byte")):
             name, ids = batch[0].name, batch[0].ids
             if ids is None:
-                _append(spool, share, batch, tokenizer._encode(batch, False), first=n == 0)
+                _append(spool, share, batch, tokenizer.encode_documents(batch, False), first=n == 0)
                 continue
             check_array(name, ids, alphabet)
             share.note_sizes(batch, [int(has_tokens(ids))])

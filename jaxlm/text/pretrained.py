@@ -148,15 +148,15 @@ def to_file(tokenizer: SubwordTokenizer) -> bytes:
     """Return the engine's own file, with the settings that `load_tokenizer` would not otherwise
     find in it. The engine's library still reads the file, but does not apply those.
     """
-    kind, settings = tokenizer._kind, tokenizer._normalizer.settings
-    file = _without_paths(kind, tokenizer._file)
+    kind, settings = tokenizer.engine_name, tokenizer.normalizer.settings
+    file = _without_paths(kind, tokenizer.engine_file)
     if settings:
         warnings.warn(
             f"The saved tokenizer records {json.dumps(settings)}, which jaxlm applies. Other "
             "programs ignore that, so prepare their text in the same way.",
             stacklevel=2,
         )
-    names, end, _ = tokenizer._engine.vocabulary()
+    names, end, _ = tokenizer.engine.vocabulary()
     if tokenizer.alphabet.boundary != (len(names) if end is None else end):
         settings["boundary"] = tokenizer.alphabet.boundary
     if not settings:

@@ -58,7 +58,7 @@ class HuggingFace:
     """From the content of a `tokenizer.json`."""
 
     def __init__(self, file: bytes) -> None:
-        self._file, settings = file, _settings(file)
+        self.engine_file, settings = file, _settings(file)
         self._tokenizer, model = _load(settings), settings["model"]
         self._unknown_name, self._unknown_id = model.get("unk_token"), model.get("unk_id")
         # Only a Unigram model, which is what SentencePiece's are converted to, has an `unk_id`.
@@ -93,7 +93,7 @@ class HuggingFace:
         """The library does not report what text was unknown, but this variant of the tokenizer
         spells that text in bytes. Also the id of the first byte.
         """
-        settings = _settings(self._file)
+        settings = _settings(self.engine_file)
         model, pieces = settings["model"], settings["model"]["vocab"]
         first, lowest = len(pieces), min(score for _, score in pieces)
         pieces += [[f"<0x{byte:02X}>", lowest] for byte in range(256)]
@@ -190,44 +190,46 @@ class SubwordTokenizer(Tokenizer):
         normalizer: Normalizer,
         engine: Engine | None = None,
     ) -> None:
-        self._unit, self._tokens, self._normalizer = "subword", tokens, normalizer
-        self._kind, self._file, self._alphabet = kind, file, alphabet
+        self._unit, self.token_strings, self.normalizer = "subword", tokens, normalizer
+        self.engine_name, self.engine_file, self._alphabet = kind, file, alphabet
         if engine:
-            self._engine = engine
+            self.engine = engine
 
     def __getstate__(self) -> dict[str, Any]:
         """An engine cannot be pickled, so a copy starts its own."""
-        return {name: value for name, value in vars(self).items() if name != "_engine"}
+        return {name: value for name, value in vars(self).items() if name != "engine"}
 
     @property
     def alphabet(self) -> Alphabet:
         return self._alphabet
 
     @cached_property
-    def _engine(self) -> Engine:
-        return ENGINES[self._kind](self._file)
+    def engine(self) -> Engine:
+        return ENGINES[self.engine_name](self.engine_file)
 
     @cached_property
     def _unknown_pieces(self) -> dict[str, int]:
-        first, boundary = len(self._engine.vocabulary()[0]), self.alphabet.boundary
-        names = enumerate(self._tokens[first:].to_pylist(), first)
+        first, boundary = len(self.engine.vocabulary()[0]), self.alphabet.boundary
+        names = enumerate(self.token_strings[first:].to_pylist(), first)
         return {name: n for n, name in names if n != boundary}
 
-    def _with_unknown_pieces(self, names: list[str]) -> "SubwordTokenizer":
+    def with_unknown_pieces(self, names: list[str]) -> "SubwordTokenizer":
         """Give new ids to those of `names` that the engine would report as unknown pieces."""
-        known = set(self._tokens.to_pylist())
+        known = set(self.token_strings.to_pylist())
         pieces = [name for name in names if known.isdisjoint(name)]
-        if not any(map(any, self._engine.unknown_pieces(pieces[:100]))):
+        if not any(map(any, self.engine.unknown_pieces(pieces[:100]))):
             return self  # for example because it spells unknown characters in bytes
-        tokens = pa.concat_arrays([self._tokens, pa.array(pieces, self._tokens.type)])
+        tokens = pa.concat_arrays([self.token_strings, pa.array(pieces, self.token_strings.type)])
         alphabet = replace(self.alphabet, size=len(tokens))
-        return type(self)(self._kind, self._file, tokens, alphabet, self._normalizer, self._engine)
+        return type(self)(
+            self.engine_name, self.engine_file, tokens, alphabet, self.normalizer, self.engine
+        )
 
     def _encode_text(self, found: Sequence[Document], keep_blank: bool) -> Coded:
         self._ids([])  # starts the engine, before the threads each would
         (name,) = self.tokens([self.alphabet.boundary])
         rules = Rules(keep_blank, stray=f"the token {name!r} is the boundary between sentences")
-        return assemble(found, encode.cut(found, self.unit, self._normalizer, self._cut), rules)
+        return assemble(found, encode.cut(found, self.unit, self.normalizer, self._cut), rules)
 
     def _cut(self, chunk: Chunk) -> Piece:
         lines, boundary = words.trimmed_lines(chunk), self.alphabet.boundary
@@ -240,18 +242,18 @@ class SubwordTokenizer(Tokenizer):
         return piece
 
     def _ids(self, lines: list[str]) -> list[list[int]]:
-        rows, unknown = self._engine.encode(lines), self.alphabet.unknown
+        rows, unknown = self.engine.encode(lines), self.alphabet.unknown
         if unknown is None or not self._unknown_pieces:
             return rows
         affected = [n for n, row in enumerate(rows) if unknown in row]
-        found = self._engine.unknown_pieces([lines[n] for n in affected])
+        found = self.engine.unknown_pieces([lines[n] for n in affected])
         for n, pieces in zip(affected, found, strict=True):
             ids = (self._unknown_pieces.get(piece, unknown) for piece in pieces)
             rows[n] = [next(ids, unknown) if token == unknown else token for token in rows[n]]
         return rows
 
     def _encode_prompt(self, text: str) -> Stream:
-        line = self._normalizer.apply(decode(*documents([text]))).decode()
+        line = self.normalizer.apply(decode(*documents([text]))).decode()
         return np.array(self._ids([line[:-1].lstrip(BLANKS)])[0], np.int32)
 
     def _spell(self, stream: Stream, spans: list[slice]) -> list[str]:
@@ -259,7 +261,7 @@ class SubwordTokenizer(Tokenizer):
 
     def _decode(self, ids: list[int]) -> str:
         """The engine decodes an unknown piece as the unknown token, which is then replaced."""
-        engine, unknown = self._engine, self.alphabet.unknown
+        engine, unknown = self.engine, self.alphabet.unknown
         if unknown is None or not self._unknown_pieces:
             return engine.decode(ids)
         first = min(self._unknown_pieces.values())
@@ -267,10 +269,10 @@ class SubwordTokenizer(Tokenizer):
         text, width = engine.decode(plain), len(engine.decode([unknown]))
         for place in np.flatnonzero(np.array(ids) >= first)[::-1]:
             stop = len(engine.decode(plain[: place + 1]))
-            text = text[: stop - width] + self._tokens[ids[place]].as_py() + text[stop:]
+            text = text[: stop - width] + self.token_strings[ids[place]].as_py() + text[stop:]
         return text
 
-    def _complete(self, prompt: str, rows: np.ndarray) -> list[str]:
+    def complete(self, prompt: str, rows: np.ndarray) -> list[str]:
         """Only the engine knows whether a blank goes between two subwords. What it would lose of
         the prompt, such as case or an unknown character, is put back.
         """

@@ -50,18 +50,18 @@ class Tokenizer:
         check_choice("The unit", unit, UNITS)
         if (unit == "byte") != (vocabulary is None):
             raise InputError("Give a vocabulary for words or characters, and none for bytes.")
-        self._unit, self._normalizer = unit, Normalizer(lowercase, normalize, split_punctuation)
-        self._normalizer.check_unit(unit)
+        self._unit, self.normalizer = unit, Normalizer(lowercase, normalize, split_punctuation)
+        self.normalizer.check_unit(unit)
         if vocabulary is not None:
-            self._tokens = vocabularies.from_list(vocabulary, unit, self._normalizer)
+            self.token_strings = vocabularies.from_list(vocabulary, unit, self.normalizer)
         else:
-            self._tokens = pa.array(_BYTE_NAMES, pa.large_string())
+            self.token_strings = pa.array(_BYTE_NAMES, pa.large_string())
 
     @classmethod
-    def _of(cls, unit: str, tokens: pa.Array, normalizer: Normalizer) -> "Tokenizer":
+    def from_strings(cls, unit: str, tokens: pa.Array, normalizer: Normalizer) -> "Tokenizer":
         """Adopt a vocabulary that is already numbered and checked."""
         tokenizer = cls.__new__(cls)
-        tokenizer._unit, tokenizer._tokens, tokenizer._normalizer = unit, tokens, normalizer
+        tokenizer._unit, tokenizer.token_strings, tokenizer.normalizer = unit, tokens, normalizer
         return tokenizer
 
     def __repr__(self) -> str:
@@ -75,11 +75,11 @@ class Tokenizer:
     def alphabet(self) -> Alphabet:
         if self.unit == "byte":
             return Alphabet(256, boundary=ord("\n"))
-        return Alphabet(len(self._tokens), BOUNDARY, UNKNOWN)
+        return Alphabet(len(self.token_strings), BOUNDARY, UNKNOWN)
 
     def encode(self, text: TextLike, *, keep_blank: bool = False) -> Stream:
         """The stream of a text. Blank lines are skipped unless kept, or the unit is the byte."""
-        stream = self._encode(found := documents(text), keep_blank).stream
+        stream = self.encode_documents(found := documents(text), keep_blank).stream
         report_skipped(found)
         return stream
 
@@ -106,9 +106,11 @@ class Tokenizer:
     def tokens(self, ids: Any) -> list[str]:
         """The name of each id, and an empty string for padding."""
         stream = as_stream(ids, self.alphabet)
-        return self._tokens.take(pa.array(stream, mask=stream == PAD)).fill_null("").to_pylist()
+        return (
+            self.token_strings.take(pa.array(stream, mask=stream == PAD)).fill_null("").to_pylist()
+        )
 
-    def _encode(self, found: Sequence[Document], keep_blank: bool) -> Coded:
+    def encode_documents(self, found: Sequence[Document], keep_blank: bool) -> Coded:
         """Files of ids are taken as they are."""
         arrays = [(document.name, document.ids) for document in found if document.ids is not None]
         if not found or len(arrays) < len(found):
@@ -117,15 +119,15 @@ class Tokenizer:
         stream = streams[0] if len(streams) == 1 else join([[ids] for ids in streams])
         return Coded(stream, [int(np.count_nonzero(ids != PAD)) for ids in streams])
 
-    def _encode_marking_unknown(
+    def encode_marking_unknown(
         self, found: Sequence[Document], keep_blank: bool
     ) -> tuple[Coded, Bool[np.ndarray, " _tokens"]]:
-        """`_encode`, and which tokens stand for text that the vocabulary lacks. A literal `<unk>`
+        """Encode, and mark the tokens that stand for text outside the vocabulary. A literal `<unk>`
         does not, and neither does the unknown id among ids.
         """
         numbered = self.unit == "id" or any(document.ids is not None for document in found)
         if numbered or self.unit != "word":
-            coded = self._encode(found, keep_blank)
+            coded = self.encode_documents(found, keep_blank)
             return coded, is_unknown(coded.stream, self.alphabet) & (not numbered)
         coded = self._look_up(found, keep_blank, missing=self.alphabet.size)
         unknown = coded.stream == self.alphabet.size
@@ -141,8 +143,8 @@ class Tokenizer:
         """Encode words or characters. Those that the vocabulary lacks get the id `missing`."""
         words = self.unit == "word"
         split = partial(split_words, lexicon=self._lexicon) if words else split_characters
-        pieces = encode.cut(found, self.unit, self._normalizer, split)
-        look_up = partial(vocabularies.look_up, vocabulary=self._tokens, missing=missing)
+        pieces = encode.cut(found, self.unit, self.normalizer, split)
+        look_up = partial(vocabularies.look_up, vocabulary=self.token_strings, missing=missing)
         encode.resolve([piece for some in pieces for piece in some], look_up)
         return assemble(found, pieces, Rules(keep_blank))
 
@@ -160,7 +162,7 @@ class Tokenizer:
         tokens, separator = self.tokens(stream), "" if self.unit == "char" else " "
         return [separator.join(tokens[span]) for span in spans]
 
-    def _complete(self, prompt: str, rows: np.ndarray) -> list[str]:
+    def complete(self, prompt: str, rows: np.ndarray) -> list[str]:
         """A prompt with each of the rows of ids after it."""
         if self.unit in ("char", "byte"):
             return [prompt + ending for ending in self.decode(rows)]
@@ -168,7 +170,7 @@ class Tokenizer:
 
     @cached_property
     def _lexicon(self) -> Lexicon:
-        return Lexicon(self._tokens)
+        return Lexicon(self.token_strings)
 
 
 # Tokens that are nothing but their numbers.
@@ -181,20 +183,20 @@ def id_tokenizer(alphabet: Alphabet) -> Tokenizer:
 
 class IdTokenizer(Tokenizer):
     def __init__(self, alphabet: Alphabet) -> None:
-        self._unit, self._normalizer, self._alphabet = "id", Normalizer(), alphabet
+        self._unit, self.normalizer, self._alphabet = "id", Normalizer(), alphabet
 
     @property
     def alphabet(self) -> Alphabet:
         return self._alphabet
 
     @cached_property
-    def _tokens(self) -> pa.Array:
+    def token_strings(self) -> pa.Array:
         size = self.alphabet.size
         memory.require(32 * size, f"naming {size:,} ids", "Number the tokens without gaps.")
         return pa.array(np.arange(size)).cast(pa.large_string())
 
     def _encode_text(self, found: Sequence[Document], keep_blank: bool) -> Coded:
-        types, pieces = encode.discover(found, "word", self._normalizer)
+        types, pieces = encode.discover(found, "word", self.normalizer)
         ids, (size, boundary, _) = parse_ids(types), astuple(self.alphabet)
         bad = (ids < 0) | (ids >= size) | (ids == boundary)
         ids[LINE_END], bad[LINE_END] = boundary, False

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import jaxlm
+from jaxlm.io import container
+from jaxlm.ngram.counting import count_file
 from jaxlm.runtime import devices, memory
-from jaxlm.storage import container, count_file
 from tests import needs_subwords
 from tests.cli.running import run
 from tests.models import TEXT

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 import jaxlm
 from jaxlm.io import formats, outputs
 from jaxlm.mixtures.classes import format_classes
-from jaxlm.storage import count_file
+from jaxlm.ngram.counting import count_file
 from tests import needs_subwords
 from tests.cli.running import run
 from tests.models import TEXT, TOKENIZER, build
@@ -282,7 +282,7 @@ def test_saved_plots_and_tokenizers_are_recognised():
     needs_subwords()
     Figure(figsize=(1, 1)).savefig("plot.png")
     succeed(f"convert {STORED / 'subword-v1.jaxlm'} new --save-tokenizer stored")
-    Path("learnt").write_bytes(jaxlm.train_bpe(TEXT, 30)._file)
+    Path("learnt").write_bytes(jaxlm.train_bpe(TEXT, 30).engine_file)
     kinds = [formats.kind_of(name) for name in ("plot.png", "stored", "learnt")]
     assert kinds == [formats.PLOT, formats.TOKENIZER, formats.TOKENIZER]
 

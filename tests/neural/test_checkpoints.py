@@ -142,9 +142,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(folder):
             r"the learning rate \(was 0.03, now 0.5\)",
         ),
         (
-            lambda: {
-                "model": replace(build("mlp"), _network=build("mlp")._network.copy(dropout=0))
-            },
+            lambda: {"model": replace(build("mlp"), _network=build("mlp").network.copy(dropout=0))},
             r"the dropout \(was 0.1, now 0\)",
         ),
         (lambda: {"model": jax.tree.map(np.negative, build("mlp"))}, "the starting parameters"),

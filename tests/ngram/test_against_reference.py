@@ -71,7 +71,7 @@ def test_tokens_that_share_a_bucket(count):
     alike = (np.argsort(scramble(jax.numpy.arange(1, size)))[:60] + 1).tolist()
     corpus = [[token] for token in alike]
     counts = count(np.array(stream(corpus[::2])), jaxlm.Alphabet(size), 2)
-    assert np.diff(counts._indexes[0].buckets).max() == 30
+    assert np.diff(counts.indexes[0].buckets).max() == 30
     model = ngram.estimate(counts, ngram.WittenBell())
     check(model, Reference(corpus[::2], size, 2, "witten-bell"), corpus)
 
@@ -92,4 +92,4 @@ def test_no_ngram_crosses_padding():
 
 def test_counts_stay_exact_past_float32():
     ids = np.ones(2**24 + 3, np.int32)
-    assert ngram.count(ids, ALPHABET, 1)._levels[0].counts[1] == len(ids)
+    assert ngram.count(ids, ALPHABET, 1).levels[0].counts[1] == len(ids)

@@ -231,7 +231,9 @@ def test_wide_counts_are_smoothed_pruned_and_fitted():
     once, counts = many_times(40)
     model = ngram.estimate(counts)
     # The unigrams of Kneser-Ney read only which bigrams occur.
-    np.testing.assert_allclose(model._log_probs[0], ngram.estimate(once)._log_probs[0], rtol=1e-6)
+    np.testing.assert_allclose(
+        model.stored_log_probs[0], ngram.estimate(once).stored_log_probs[0], rtol=1e-6
+    )
     assert np.exp(model.next_log_probs(STREAM[:2])).sum() == pytest.approx(1)
     assert ngram.prune_by_count(counts, [0, 2**31 - 1]).sizes.tolist() == once.sizes.tolist()
     assert 0 < ngram.fit(counts, ngram.Interpolated(), HELD_OUT).weight.min() < 1

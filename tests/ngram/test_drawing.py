@@ -39,7 +39,7 @@ def test_whole_sentences_are_as_frequent_as_they_are_likely(name):
 def test_any_back_off_weights_will_do(length):
     """Here a stored n-gram may be less likely than backing off, as in a pruned model."""
     model = build("kneser-ney")
-    model = replace(model, _log_backoffs=tuple(weights + 1.5 for weights in model._log_backoffs))
+    model = replace(model, log_backoffs=tuple(weights + 1.5 for weights in model.log_backoffs))
     weights = np.exp(jaxlm.next_log_probs(model, HELD_OUT[:length]))
     drawn = jaxlm.sample(model, KEY, DRAWS, prompt=HELD_OUT[:length], max_length=1)
     assert_frequencies(np.bincount(drawn[:, 0], minlength=ALPHABET.size), weights / weights.sum())
@@ -54,7 +54,7 @@ def test_a_rare_word_after_a_common_one_keeps_its_share():
 
 def test_no_step_touches_the_whole_vocabulary():
     model = ngram.estimate(ngram.count([5, 7, 0], jaxlm.Alphabet(7919), 3), ngram.KneserNey())
-    sampler = model._sampler()
+    sampler = model.fast_sampler()
     state = sampler.start(np.array([5], np.int32))
     program = jax.jit(type(sampler).attempt).lower(sampler, KEY, state).as_text()
     assert "tensor<7919x" in program
@@ -77,7 +77,7 @@ def test_a_context_whose_sum_wraps_is_noticed(total):
 @pytest.mark.parametrize("name", SMOOTHERS)
 def test_an_estimated_model_keeps_the_fast_sampler(name, monkeypatch):
     monkeypatch.setattr("jaxlm.inference.sampling._finish", None)
-    assert build(name)._sampler() is not None
+    assert build(name).fast_sampler() is not None
     assert jaxlm.sample(build(name), KEY, DRAWS, max_length=4).min() == PAD
 
 
@@ -102,11 +102,14 @@ def bigram():
 def faint_after_one_word():
     """Sentences stall after their first token, and only those that begin with "the"."""
     model = bigram()
-    start, stop = np.asarray(model._indexes[0].starts)[HELD_OUT[0] :][:2]
+    start, stop = np.asarray(model.indexes[0].starts)[HELD_OUT[0] :][:2]
     return replace(
         model,
-        _log_probs=(model._log_probs[0], model._log_probs[1].at[start:stop].add(-40)),
-        _log_backoffs=(model._log_backoffs[0].at[HELD_OUT[0]].add(-40),),
+        stored_log_probs=(
+            model.stored_log_probs[0],
+            model.stored_log_probs[1].at[start:stop].add(-40),
+        ),
+        log_backoffs=(model.log_backoffs[0].at[HELD_OUT[0]].add(-40),),
     )
 
 
@@ -114,15 +117,15 @@ def nearly_all_rejected():
     """The unigrams offer all the mass, and in tokens that the bigrams overrule."""
     stream = np.array([[a, b, 0] for a in range(1, ALPHABET.size) for b in range(1, ALPHABET.size)])
     model = ngram.estimate(ngram.count(stream.ravel(), ALPHABET, 2), ngram.KneserNey())
-    lowered = model._log_probs[0].at[0].set(-60), model._log_probs[1] - 30
-    return replace(model, _log_probs=lowered, _log_backoffs=(model._log_backoffs[0] * 0,))
+    lowered = model.stored_log_probs[0].at[0].set(-60), model.stored_log_probs[1] - 30
+    return replace(model, stored_log_probs=lowered, log_backoffs=(model.log_backoffs[0] * 0,))
 
 
 ODD = {
     "halved": lambda: altered(bigram(), lambda x: x / 2),
     "faint after one word": faint_after_one_word,
     "nearly all rejected": nearly_all_rejected,
-    "vast back-off": lambda: replace(bigram(), _log_backoffs=(bigram()._log_backoffs[0] + 200,)),
+    "vast back-off": lambda: replace(bigram(), log_backoffs=(bigram().log_backoffs[0] + 200,)),
 }
 
 
@@ -172,5 +175,5 @@ def test_a_halved_bigram():
 def test_numpy_weights_that_change_in_place():
     model = jax.tree.map(np.array, bigram())
     jaxlm.sample(model, KEY, DRAWS, max_length=2)
-    model._log_probs[1][::2] -= 2
+    model.stored_log_probs[1][::2] -= 2
     assert_pairs_follow(model, jaxlm.sample(model, KEY, DRAWS, max_length=2))

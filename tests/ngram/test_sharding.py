@@ -52,12 +52,12 @@ def sharded(mesh):
 @pytest.mark.slow
 def test_the_answers_are_those_of_one_device(sharded):
     assert is_split(sharded)
-    assert (whole().sizes[1:] > np.array([1, 2]) * len(whole()._log_probs[1]) // 4).all()
+    assert (whole().sizes[1:] > np.array([1, 2]) * len(whole().stored_log_probs[1]) // 4).all()
     keys = [jax.random.key(n) for n in range(20)]
     for ask in (
         lambda model: model.sizes,
         scores,
-        lambda model: scores(model._without_start()),
+        lambda model: scores(model.without_start()),
         lambda model: [jaxlm.next_log_probs(model, pair) for pair in TEST[:60].reshape(-1, 2)],
         lambda model: [jaxlm.sample(model, key, 10, max_length=9) for key in keys],
     ):
@@ -81,7 +81,7 @@ def test_no_device_holds_a_whole_table(sharded):
         return replace(table, padded=padded, rows=rows - 1) if len(table) > 200 else table
 
     def answers(model):
-        sampler = model._sampler()
+        sampler = model.fast_sampler()
         drawn = sampler.attempt(jax.random.key(0), jax.numpy.array([3, 5]))
         return model.next_log_probs(TEST[:2]), drawn
 

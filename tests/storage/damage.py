@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 
 import jaxlm
-from jaxlm.storage import container
+from jaxlm.io import container
 from tests.storage import arpa_reference
 
 TESTS = Path(__file__).parent.parent

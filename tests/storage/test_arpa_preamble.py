@@ -48,9 +48,11 @@ def test_the_settings_survive_with_or_without_the_options(path, options):
     "setting", [field.name for field in dataclasses.fields(Normalizer) if field.default is False]
 )
 def test_every_switch_of_the_normalizer_survives(path, setting):
-    tokenizer = jaxlm.Tokenizer._of("word", TOKENIZER._tokens, Normalizer(**{setting: True}))
+    tokenizer = jaxlm.Tokenizer.from_strings(
+        "word", TOKENIZER.token_strings, Normalizer(**{setting: True})
+    )
     jaxlm.TextModel(build("kneser-ney"), tokenizer).save(path)
-    assert jaxlm.TextModel.load(path).tokenizer._normalizer.settings == {setting: True}
+    assert jaxlm.TextModel.load(path).tokenizer.normalizer.settings == {setting: True}
 
 
 def test_ids_keep_their_alphabet(path):
@@ -93,7 +95,7 @@ def test_lower_casing_cannot_be_added(path):
 def test_a_given_tokenizer_gains_the_settings_and_is_not_changed(path, folded):
     loaded = jaxlm.TextModel.load(path, tokenizer=TOKENIZER)
     assert loaded.tokenizer.encode(LINES).tolist() == folded.tokenizer.encode(LINES).tolist()
-    assert not TOKENIZER._normalizer.settings
+    assert not TOKENIZER.normalizer.settings
 
 
 @pytest.mark.parametrize(
@@ -108,7 +110,7 @@ def test_a_given_tokenizer_gains_the_settings_and_is_not_changed(path, folded):
 def test_the_comment_as_people_save_it(path, folded, save, monkeypatch):
     monkeypatch.setattr(sections, "_BLOCK_BYTES", 13)
     path.write_bytes(save(path.read_text("utf-8")))
-    assert jaxlm.TextModel.load(path).tokenizer._normalizer.settings == FOLDED
+    assert jaxlm.TextModel.load(path).tokenizer.normalizer.settings == FOLDED
     assert sections.has_comment(str(path))
 
 

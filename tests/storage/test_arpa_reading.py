@@ -159,7 +159,7 @@ def test_sampling_renormalises(load, changes, tmp_path):
     drawn = jaxlm.sample(model, jax.random.key(0), 4000, max_length=1)[:, 0]
     expected = jax.nn.softmax(jaxlm.next_log_probs(model))
     np.testing.assert_allclose(np.bincount(drawn, minlength=4) / 4000, expected, atol=0.03)
-    assert (model._sampler() is None) == (("a",) in changes)  # only those sums overflow
+    assert (model.fast_sampler() is None) == (("a",) in changes)  # only those sums overflow
 
 
 def test_the_host_indexes_as_the_device_does():
@@ -167,7 +167,7 @@ def test_the_host_indexes_as_the_device_does():
     alphabet = jaxlm.Alphabet(3000)
     model = ngram.estimate(ngram.count(stream, alphabet, 3))
     for ours, theirs in zip(
-        tables.model_of(tables.tables_of(model), alphabet)._indexes, model._indexes, strict=True
+        tables.model_of(tables.tables_of(model), alphabet).indexes, model.indexes, strict=True
     ):
         assert jax.tree.all(jax.tree.map(np.array_equal, ours, theirs))
 

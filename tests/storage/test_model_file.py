@@ -10,7 +10,7 @@ import safetensors.numpy
 import jaxlm
 from jaxlm import ngram
 from jaxlm.applications.compression.file import fingerprint
-from jaxlm.storage import container
+from jaxlm.io import container
 from tests import needs_subwords
 from tests.models import ALPHABET, STREAM, TEXT, TOKENIZER, Table, build
 

@@ -11,10 +11,10 @@ import pytest
 
 import jaxlm
 from jaxlm import ngram
+from jaxlm.io import container
 from jaxlm.ngram import tables
 from jaxlm.ngram.index import MISSING
 from jaxlm.runtime import devices, tuning
-from jaxlm.storage import container
 from tests.models import HELD_OUT, TOKENIZER, build
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -112,7 +112,7 @@ def test_a_file_that_calls_its_model_lopsided_still_opens(tmp_path):
 def test_the_host_finds_the_rows_that_the_device_does():
     rng = np.random.default_rng(0)
     stream = rng.zipf(1.3, 150_000).clip(max=3000).astype(np.int32) - 1
-    (index,) = ngram.count(stream, jaxlm.Alphabet(3000), 2)._indexes
+    (index,) = ngram.count(stream, jaxlm.Alphabet(3000), 2).indexes
     contexts, tokens = rng.permutation(stream) - 1, rng.permutation(stream)
     expected = jax.jit(type(index).find)(index, contexts, tokens)
     assert 0.1 < np.mean(expected == MISSING) < 0.9

@@ -290,13 +290,13 @@ def test_an_arpa_file_needs_its_own_tokenizer(tmp_path):
 @pytest.mark.parametrize("kind", ["sentencepiece", "json"])
 def test_a_saved_tokenizer_keeps_its_settings(tmp_path, kind):
     plain = pieces_tokenizer(kind, tmp_path)
-    assert pretrained.to_file(plain) == plain._file
+    assert pretrained.to_file(plain) == plain.engine_file
     source = PIECES / "pieces.model" if kind == "sentencepiece" else tmp_path
     tokenizer = jaxlm.load_tokenizer(source, boundary=1, lowercase=True, normalize="NFKC")
     with pytest.warns(UserWarning, match="Other programs ignore"):
         (path := tmp_path / "saved").write_bytes(file := pretrained.to_file(tokenizer))
     for loaded in jaxlm.load_tokenizer(path), jaxlm.load_tokenizer(path, lowercase=True):
-        assert (loaded.alphabet.boundary, loaded._file) == (1, plain._file)
+        assert (loaded.alphabet.boundary, loaded.engine_file) == (1, plain.engine_file)
         assert (
             loaded.encode_prompt("THE \uff26ox").tolist() == plain.encode_prompt("the fox").tolist()
         )
@@ -316,7 +316,7 @@ def test_the_trainers_paths_are_not_kept(tmp_path):
         input=tmp_path / "text", model_prefix=tmp_path / "m", vocab_size=22, minloglevel=2
     )
     assert os.fsencode(tmp_path) in (tmp_path / "m.model").read_bytes()
-    assert os.fsencode(tmp_path) not in jaxlm.load_tokenizer(tmp_path / "m.model")._file
+    assert os.fsencode(tmp_path) not in jaxlm.load_tokenizer(tmp_path / "m.model").engine_file
 
 
 def write_files(folder, **files):
@@ -368,7 +368,7 @@ def test_pickling_a_tokenizer_that_is_in_use(tmp_path, kind):
     elif kind == "ctc":
         tokenizer = jaxlm.load_tokenizer(CASES / "reported/ctc")
     else:
-        tokenizer = pieces_tokenizer(kind, tmp_path)._with_unknown_pieces(["é"])
+        tokenizer = pieces_tokenizer(kind, tmp_path).with_unknown_pieces(["é"])
     ids = tokenizer.encode(lines := [*LINES, "AB The BA"])
     copy = pickle.loads(pickle.dumps(tokenizer))
     assert (copy.alphabet, copy.encode(lines).tolist()) == (tokenizer.alphabet, ids.tolist())

@@ -34,15 +34,15 @@ class _Prepared:
 
     def __init__(self, model: Model) -> None:
         model = gathered(model)  # the coder runs on one device
-        self._model, self.fingerprint, self.is_exact = model, fingerprint(model), is_exact(model)
+        self.base, self.fingerprint, self.is_exact = model, fingerprint(model), is_exact(model)
 
     def predictor(self, exact: bool) -> Predictor:
-        whole = Predictor((self._model,), np.zeros(1, np.float32))
+        whole = Predictor((self.base,), np.zeros(1, np.float32))
         return jax.device_put(self._exact if exact else whole, devices.current())
 
     @cached_property
     def _exact(self) -> Predictor:
-        return jax.device_put(exact_predictor(self._model))
+        return jax.device_put(exact_predictor(self.base))
 
 
 _PREPARED: WeakKeyDictionary[TextModel, _Prepared] = WeakKeyDictionary()

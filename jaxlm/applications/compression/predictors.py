@@ -148,7 +148,7 @@ def _parts(model: Model, log_weight: float) -> Iterator[tuple[Model, float]]:
 def _only_adds(model: Model) -> bool:
     """A subclass might do anything."""
     if type(model) is ClassModel:
-        return _only_adds(model._model)
+        return _only_adds(model.base)
     return type(model) in (BackoffModel, SkipGram)
 
 

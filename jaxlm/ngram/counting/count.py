@@ -50,7 +50,7 @@ def count(
         with devices.unless_exhausted():
             counts = jax.block_until_ready(_at_once(stream, alphabet, order))
             if report:
-                report(Progress((int(to_host(counts._levels[0].counts).sum()),), len(stream), 0))
+                report(Progress((int(to_host(counts.levels[0].counts).sum()),), len(stream), 0))
             return counts
         memory = max(planned_bytes(len(stream), alphabet.size, order) // 4, MIN_MEMORY)
     chunks = Chunks(to_host(stream), alphabet, order, memory, mesh)

@@ -37,19 +37,19 @@ class Level(NamedTuple):
 class Counts:
     """How often each n-gram of a corpus occurs, up to an order. An opaque pytree of integers."""
 
-    _levels: tuple[Level, ...] = field(repr=False)
-    _indexes: tuple[Index, ...] = field(repr=False)
+    levels: tuple[Level, ...] = field(repr=False)
+    indexes: tuple[Index, ...] = field(repr=False)
     alphabet: Alphabet = field(metadata={"static": True})
 
     @property
     def order(self) -> int:
-        return len(self._levels)
+        return len(self.levels)
 
     @property
     @forks.checked
     def sizes(self) -> Int[Array, " order"]:
         """The number of distinct n-grams of each order. Every id counts as a unigram."""
-        return jnp.array([self.alphabet.size, *(index.size for index in self._indexes)])
+        return jnp.array([self.alphabet.size, *(index.size for index in self.indexes)])
 
 
 @jax.tree_util.register_dataclass

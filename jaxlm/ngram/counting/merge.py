@@ -136,7 +136,7 @@ MODEL_BYTES = 48
 def merge(counts: Any, *others: Any) -> Counts:
     """The counts of all their corpora together. They must share an alphabet and an order."""
     for each in counts, *others:
-        if not isinstance(each, Counts) or is_traced(each) or np.ndim(each._levels[0].counts) != 1:
+        if not isinstance(each, Counts) or is_traced(each) or np.ndim(each.levels[0].counts) != 1:
             raise InputError("merge takes what count returns, one argument each, and not in jit.")
         if (each.alphabet, each.order) != (counts.alphabet, counts.order):
             raise InputError(
@@ -149,7 +149,7 @@ def merge(counts: Any, *others: Any) -> Counts:
 
 def tally_of(counts: Counts) -> Tally:
     runs: list[Run | DeviceRun] = []
-    for level, index in zip(counts._levels[1:], counts._indexes, strict=True):
+    for level, index in zip(counts.levels[1:], counts.indexes, strict=True):
         size = int(index.size)
         if level.carries is None and tuning.current().merges_on_device:
             rows = Rows(level.contexts, index.tokens, level.counts, None)
@@ -157,7 +157,7 @@ def tally_of(counts: Counts) -> Tally:
         else:
             keys = keys_of(to_host(level.contexts)[:size], to_host(index.tokens)[:size])
             runs.append(Run(keys, _whole(level)[:size]))
-    return Tally(_whole(counts._levels[0]).astype(np.int64), runs)
+    return Tally(_whole(counts.levels[0]).astype(np.int64), runs)
 
 
 def counts_of(tally: Tally, alphabet: Alphabet) -> Counts:
@@ -195,9 +195,9 @@ def _assembled(
     if carries is not None:
         levels = (
             level._replace(carries=to_device(own, len(level.counts), 0))
-            for level, own in zip(counts._levels, carries, strict=True)
+            for level, own in zip(counts.levels, carries, strict=True)
         )
-        counts = replace(counts, _levels=tuple(levels))
+        counts = replace(counts, levels=tuple(levels))
     jax.block_until_ready(counts)
     tally.runs.clear()
     memory.release()

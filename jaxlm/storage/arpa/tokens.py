@@ -41,11 +41,11 @@ def spell(tokenizer: Tokenizer) -> pa.Array:
     """The name of each id, with `</s>` for the boundary."""
     alphabet = tokenizer.alphabet
     if tokenizer.unit == "word":
-        return _with_raw_bytes(tokenizer._tokens)
+        return _with_raw_bytes(tokenizer.token_strings)
     if tokenizer.unit == "byte":
         names = [escape(chr(byte)) if byte < 128 else f"\\x{byte:02X}" for byte in range(256)]
     else:
-        names = [escape(name) for name in tokenizer._tokens.to_pylist()]
+        names = [escape(name) for name in tokenizer.token_strings.to_pylist()]
     names[alphabet.boundary] = END
     if alphabet.unknown is not None:
         names[alphabet.unknown] = UNKNOWN
@@ -156,11 +156,15 @@ def _match(words: pa.Array, tokens: Tokens) -> tuple[Tokenizer, np.ndarray]:
     tokenizer, unit = tokens.tokenizer, tokens.unit or "word"
     if tokenizer is None and unit == "word":
         names = pa.concat_arrays([pa.array(RESERVED, pa.large_string()), words])
-        return Tokenizer._of(unit, names, tokens.normalizer), np.arange(len(RESERVED), len(names))
+        return Tokenizer.from_strings(unit, names, tokens.normalizer), np.arange(
+            len(RESERVED), len(names)
+        )
     if tokenizer is None and unit == "char":
         characters = dict.fromkeys(map(unescape, words.to_pylist()))
         names = [*RESERVED, *(c for c in characters if len(c) == 1 and c not in "\r\n")]
-        tokenizer = Tokenizer._of(unit, pa.array(names, pa.large_string()), tokens.normalizer)
+        tokenizer = Tokenizer.from_strings(
+            unit, pa.array(names, pa.large_string()), tokens.normalizer
+        )
     elif tokenizer is None and unit == "id":
         listed = np.unique(np.append(parse_ids(words), -1))[1:]
         boundary = int(np.count_nonzero(listed == np.arange(len(listed))))  # the first gap
@@ -176,14 +180,14 @@ def _match(words: pa.Array, tokens: Tokens) -> tuple[Tokenizer, np.ndarray]:
     if isinstance(tokenizer, SubwordTokenizer) and (ids < 0).any() and (ids >= 0).any():
         # SentencePiece writes unknown characters as themselves, so `lmplz` has learnt them.
         others = map(unescape, words.filter(ids < 0).to_pylist())
-        tokenizer = tokenizer._with_unknown_pieces([*dict.fromkeys(others)])
+        tokenizer = tokenizer.with_unknown_pieces([*dict.fromkeys(others)])
         ids = _ids(words, tokenizer)
     return tokenizer, ids
 
 
 def _ids(words: pa.Array, tokenizer: Tokenizer) -> np.ndarray:
     # Other tools write a token as the tokenizer names it.
-    ids, bare = positions(words, spell(tokenizer)), positions(words, tokenizer._tokens)
+    ids, bare = positions(words, spell(tokenizer)), positions(words, tokenizer.token_strings)
     return np.where(ids < 0, bare, ids)
 
 
@@ -236,7 +240,7 @@ class Description(NamedTuple):
 
 def comment_for(tokenizer: Tokenizer) -> str:
     """Return the line that describes a tokenizer, or nothing for plain words."""
-    record = {"unit": tokenizer.unit, **tokenizer._normalizer.settings}
+    record = {"unit": tokenizer.unit, **tokenizer.normalizer.settings}
     if tokenizer.unit not in UNITS:
         record |= zip(_ALPHABET, astuple(tokenizer.alphabet), strict=True)
     if isinstance(tokenizer, SubwordTokenizer):
@@ -268,7 +272,7 @@ def reconcile(name: str, described: Description, given: Tokens) -> Tokens:
     remedy = "The file says what its tokens are, so leave out the options that say otherwise."
     if (asked := (tokenizer or given).unit or unit) != unit:
         raise InputError(f"{name} is a model of {unit}s, not of {asked}s. {remedy}")
-    settings = (tokenizer._normalizer if tokenizer else given.normalizer).settings
+    settings = (tokenizer.normalizer if tokenizer else given.normalizer).settings
     for setting, value in settings.items() - normalizer.settings.items():
         made = getattr(normalizer, setting)
         raise InputError(f"{name} was made with {setting}={made}, not {value}. {remedy}")
@@ -285,9 +289,9 @@ def reconcile(name: str, described: Description, given: Tokens) -> Tokens:
             f"{tokenizer.alphabet.boundary}. {_OWN_TOKENIZER}. If this is that tokenizer, add "
             f"--boundary {alphabet.boundary}."
         )
-    if tokenizer._normalizer != normalizer:
+    if tokenizer.normalizer != normalizer:
         tokenizer = copy.copy(tokenizer)
-        tokenizer._normalizer = normalizer
+        tokenizer.normalizer = normalizer
     return Tokens(tokenizer=tokenizer)
 
 
@@ -317,5 +321,5 @@ def _checked(settings: dict[str, Any], unit: str) -> dict[str, Any]:
 
 
 def _hashes(tokenizer: SubwordTokenizer) -> tuple[str, str]:
-    names = json.dumps(tokenizer._tokens.to_pylist()).encode()
-    return xxhash.xxh3_64_hexdigest(names), xxhash.xxh3_64_hexdigest(tokenizer._file)
+    names = json.dumps(tokenizer.token_strings.to_pylist()).encode()
+    return xxhash.xxh3_64_hexdigest(names), xxhash.xxh3_64_hexdigest(tokenizer.engine_file)

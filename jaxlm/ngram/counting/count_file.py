@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlm.errors import MAX_ORDER
+from jaxlm.io import container
+from jaxlm.io.container import COUNTS, Arrays, Header, check_known, take, under
 from jaxlm.io.outputs import PathLike
 from jaxlm.ngram.counting.merge import Tally
 from jaxlm.ngram.counting.runs import Run, keys_of
-from jaxlm.storage import container, model_file
-from jaxlm.storage.codecs import take, under
-from jaxlm.storage.container import COUNTS, Arrays, Header, check_known
 from jaxlm.streams import Alphabet
+from jaxlm.text import serialization
 from jaxlm.text.tokenizer import Tokenizer
 
 
@@ -28,7 +28,7 @@ class Counted(NamedTuple):
 def save(path: PathLike, counted: Counted) -> None:
     """The tally is used up."""
     tokenizer, (unigrams, runs) = counted
-    settings, arrays = model_file.encode_tokenizer(tokenizer)
+    settings, arrays = serialization.encode_tokenizer(tokenizer)
     alphabet = astuple(tokenizer.alphabet)
     header = {"order": len(runs) + 1, "alphabet": alphabet, "tokenizer": settings}
     arrays = under("tokenizer", arrays) | {"1/counts": unigrams}
@@ -43,7 +43,7 @@ def peek(path: PathLike) -> tuple[int, Alphabet, Header]:
     header = container.peek(path, COUNTS)
     with container.decoding(path):
         settings = header["tokenizer"]
-        model_file.check_settings(settings)
+        serialization.check_settings(settings)
         return int(header["order"]), Alphabet(*header["alphabet"]), settings
 
 
@@ -53,7 +53,7 @@ def load(path: PathLike, order: int = MAX_ORDER) -> Counted:
     with container.decoding(path):
         check_known("part", header, ("version", "order", "alphabet", "tokenizer"))
         alphabet = Alphabet(*header["alphabet"])
-        tokenizer = model_file.decode_tokenizer(
+        tokenizer = serialization.decode_tokenizer(
             header["tokenizer"], take("tokenizer", arrays), alphabet
         )
         tally = Tally(_column(arrays, "1/counts", alphabet.size, 0, 2**62).astype(np.int64), [])

@@ -62,6 +62,16 @@ def peek(path: PathLike, envelope: Envelope) -> Header:
         return header
 
 
+def under(part: str, arrays: Arrays) -> Arrays:
+    return {f"{part}/{name}": array for name, array in arrays.items()}
+
+
+def take(part: str, arrays: Arrays) -> Arrays:
+    """Moving the arrays lets a decoder free each one as soon as it has been padded."""
+    names = [name for name in arrays if name.startswith(f"{part}/")]
+    return {name.removeprefix(f"{part}/"): arrays.pop(name) for name in names}
+
+
 @contextlib.contextmanager
 def decoding(path: PathLike) -> Iterator[None]:
     """Around the code that makes sense of a header and its arrays."""
