@@ -1,29 +1,51 @@
-"""The exception that jaxlm raises for bad input, the checks that raise it, and the size limits."""
+"""The exception for bad input, the checks that raise it, and the limits that they enforce.
+
+A check's `name` is the subject of its message. The library passes a Python argument in backticks,
+such as "`min_count`", and the command line rewrites that as the flag which sets the argument.
+"""
 
 import math
 import numbers
 from collections.abc import Collection
 
-# The one exception that jaxlm raises for bad input, and the checks that share its wording.
+# Every order adds a lookup to each compiled query.
+MAX_ORDER = 32
+# Positions, rows and ids are int32, with a margin for padding. That limits the tokens that are held
+# at once, the n-grams of one order, and the vocabulary.
+MAX_TOKENS = 2_000_000_000
+MAX_ROWS = 2_000_000_000
+MAX_VOCABULARY = 2_000_000_000
+# A smaller memory budget is almost certainly a number whose unit was left out.
+MIN_MEMORY = 1 << 15
+MAX_SEED = 2**32 - 1
+# A line or a record is held in memory whole. The longest in common use is text8, at 100 MB.
+MAX_LINE_BYTES = 1 << 27
+# The keys of `ngram.smoothers.SMOOTHERS`, repeated here so that they can be checked without JAX.
+SMOOTHINGS = (
+    "mle", "add-k", "interpolated", "dirichlet", "witten-bell", "absolute", "kneser-ney",
+    "modified-kneser-ney",
+)  # fmt: skip
 
 
 class InputError(ValueError):
-    """A file or an argument that cannot be used. The message gives the cause and a remedy."""
+    """A file or an argument cannot be used. The message gives the cause and a remedy."""
 
 
 def is_exhaustion(error: BaseException) -> bool:
-    """Whether JAX raised this because a device ran out of memory."""
+    """Return whether JAX raised this error because a device ran out of memory."""
     signs = "RESOURCE_EXHAUSTED", "Out of memory"
     return not isinstance(error, InputError) and any(sign in str(error) for sign in signs)
 
 
 def check_integer(name: str, value: object, low: int, high: int = 2**31 - 1) -> None:
+    """Refuse anything but an integer from `low` to `high`, both included."""
     if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
-        raise InputError(f"{name} is {value}; give a whole number from {low:,} to {high:,}.")
+        shown = repr(value) if isinstance(value, str) else value
+        raise InputError(f"{name} is {shown}; give a whole number from {low:,} to {high:,}.")
 
 
 def check_interval(name: str, value: float, low: float, high: float, ends: str) -> None:
-    """Refuse a value, NaN included, outside an interval whose brackets are `ends`, as in "(]"."""
+    """Refuse NaN, and any number outside an interval whose brackets are `ends`, as in "(]"."""
     if low < value < high or (value == low and "[" in ends) or (value == high and "]" in ends):
         return
     wanted = f"{'at least' if '[' in ends else 'above'} {low:g}"
@@ -37,23 +59,8 @@ def check_choice(name: str, value: str, choices: Collection[str]) -> None:
         raise InputError(f"{name} is {value!r}; choose one of {', '.join(choices)}.")
 
 
-# The largest problems that jaxlm takes.
-
-# Every order adds a look-up to each compiled query.
-MAX_ORDER = 32
-# Positions, rows and ids are int32, with room for padding. So many tokens can be held at once,
-# and so many n-grams of one order.
-MAX_TOKENS = 2_000_000_000
-MAX_ROWS = 2_000_000_000
-MAX_VOCABULARY = 2_000_000_000
-# A smaller budget is surely a number without its unit.
-MIN_MEMORY = 1 << 15
-MAX_SEED = 2**32 - 1
-# A line or a record is held whole. The longest in common use is text8, one line of 100 MB.
-MAX_LINE_BYTES = 1 << 27
-
-
 def check_line(size: int, name: str, place: int, noun: str = "line") -> None:
+    """Refuse a line or record of `size` bytes, at `place` in the file `name`, if it is too long."""
     if size > MAX_LINE_BYTES:
         raise InputError(
             f"{name}, {noun} {place}: a line or record is longer than the limit of "

@@ -14,7 +14,7 @@ from typer import Option
 import jaxlm
 from jaxlm.cli import options
 from jaxlm.cli.models import fixed_tokenizer, refuse
-from jaxlm.cli.options import Reading, Tokens, Vocabulary, flags
+from jaxlm.cli.options import Reading, Tokens, Vocabulary, flags, input_paths
 from jaxlm.cli.output import note
 from jaxlm.errors import MAX_SEED, MAX_VOCABULARY, InputError, check_integer, check_interval
 from jaxlm.io.outputs import TEXT, guard, replacing
@@ -37,13 +37,6 @@ class TrainingData(NamedTuple):
     tokens: int
     # Whether the ids were chosen here, by falling count.
     ranked: bool
-
-
-def input_paths(corpus: list[str], *others: str | None) -> list[str]:
-    paths = [*corpus, *filter(None, others)]
-    if paths.count("-") > 1:
-        raise InputError("Standard input can be read only once; give files for the rest.")
-    return paths
 
 
 def read_training_data(

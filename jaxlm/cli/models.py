@@ -8,9 +8,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jaxlm
-from jaxlm.cli.options import Reading, Tokens, Vocabulary, flags
+from jaxlm.cli.options import Tokens, check_flags, flags, refuse  # noqa: F401
 from jaxlm.cli.output import note
-from jaxlm.errors import MAX_VOCABULARY, InputError, check_choice, check_integer
+from jaxlm.errors import InputError
 from jaxlm.io import formats
 from jaxlm.io.formats import files_of, holds_counts, is_folder_of_counts
 from jaxlm.io.outputs import guard, is_arpa_name
@@ -87,7 +87,7 @@ def check_numbering(
     """The words of an ARPA file get their ids as it is read, so no array can be in those."""
     arrays = [document.name for document in documents if document.ids is not None]
     numbered_here = tokens.tokenizer is None and tokenizer.unit in ("word", "char")
-    if arrays and numbered_here and not _is_model(path):
+    if arrays and numbered_here and not is_model_file(path):
         raise InputError(
             f"{arrays[0]} holds ids, and {path} does not say how its tokens are numbered. Give "
             "--tokenizer, or if they are numbers, --vocab-size and --boundary."
@@ -97,12 +97,12 @@ def check_numbering(
 def fixed_tokenizer(tokens: Tokens) -> "jaxlm.Tokenizer | None":
     """The tokenizer, if the options define it without a corpus or an ARPA file."""
     given = flags(tokens)
-    if (path := tokens.tokenizer) is not None and (_is_model(path) or is_count_file(path)):
+    if (path := tokens.tokenizer) is not None and (is_model_file(path) or is_count_file(path)):
         refuse(given, "another model's tokenizer", *sorted(given.keys() - {"--tokenizer"}))
         from jaxlm.ngram.counting import count_file
         from jaxlm.storage import model_file
 
-        return (model_file if _is_model(path) else count_file).load_tokenizer(path)
+        return (model_file if is_model_file(path) else count_file).load_tokenizer(path)
     if tokens.tokenizer is not None:
         refuse(given, "--tokenizer", "--unit", "--unknown", "--vocab-size")
         return jaxlm.load_tokenizer(
@@ -121,12 +121,6 @@ def fixed_tokenizer(tokens: Tokens) -> "jaxlm.Tokenizer | None":
     if given.keys() & _OF_IDS:
         raise InputError("--boundary and --unknown are for ids; add --vocab-size, or drop them.")
     return None
-
-
-def refuse(given: dict[str, Any], reason: str, *excluded: str) -> None:
-    for flag in excluded:
-        if flag in given:
-            raise InputError(f"{flag} does not go with {reason}; leave it out.")
 
 
 def check_output(out: str, inputs: list[str], tokens: Tokens, *, arpa: bool = True) -> str:
@@ -184,37 +178,21 @@ def describe(text_model: "jaxlm.TextModel", path: str) -> dict[str, Any]:
 def says_its_tokens(path: str) -> bool:
     from jaxlm.storage.arpa.sections import has_comment
 
-    return _is_model(path) or has_comment(path)
+    return is_model_file(path) or has_comment(path)
 
 
-def _is_model(path: str) -> bool:
+def is_model_file(path: str) -> bool:
     if not os.path.isfile(path):
         return False
     with open(path, "rb") as file:
         return formats.is_model_file(file.read(64))
 
 
-# Check the values of the shared flags before any input is opened. Nothing here imports JAX.
+_is_model = is_model_file
 
 
-def check_flags(
-    tokens: Tokens, reading: Reading | None = None, vocabulary: Vocabulary | None = None
-) -> None:
-    from jaxlm.text.corpus import given_tokenizer
-    from jaxlm.text.normalization import Normalizer
+def describe_counts(path: str) -> dict[str, Any]:
+    from jaxlm.cli.train_ngram import of_file, summarize
+    from jaxlm.ngram.counting import count_file
 
-    if tokens.unit is not None:
-        check_choice("--unit", tokens.unit, ("word", "char", "byte", "id"))
-    Normalizer(tokens.lowercase, tokens.normalize)
-    size = MAX_VOCABULARY if tokens.vocab_size is None else tokens.vocab_size
-    check_integer("--vocab-size", size, 1, MAX_VOCABULARY)
-    check_integer("--boundary", tokens.boundary or 0, 0, size - 1)
-    check_integer("--unknown", tokens.unknown or 0, 0, size - 1)
-    if reading is not None:
-        jaxlm.read_text(**vars(reading))  # without a path, it only checks its options
-    if vocabulary is not None:
-        given_tokenizer("word", vocabulary.min_count, vocabulary.max_vocab, None)
-        if vocabulary.bpe is not None:
-            check_integer("--bpe", vocabulary.bpe, 4, 10**7)
-        if tokens.tokenizer is not None:
-            refuse(flags(vocabulary), "a tokenizer", *flags(vocabulary))
+    return of_file(path) | summarize(count_file.load(path))

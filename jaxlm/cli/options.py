@@ -9,6 +9,9 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+import jaxlm
+from jaxlm.errors import MAX_VOCABULARY, SMOOTHINGS, InputError, check_choice, check_integer
+
 Corpus = Annotated[
     list[str],
     Argument(metavar="CORPUS...", help="Text, tables, .npy ids or folders; - is stdin."),
@@ -123,3 +126,69 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     vars(run)["__signature__"] = inspect.Signature(flat)
     run.__annotations__ = {each.name: each.annotation for each in flat}
     return run
+
+
+def refuse(given: dict[str, Any], reason: str, *excluded: str) -> None:
+    for flag in excluded:
+        if flag in given:
+            raise InputError(f"{flag} does not go with {reason}; leave it out.")
+
+
+# Check the values of the shared flags before any input is opened. Nothing here imports JAX.
+
+
+def check_flags(
+    tokens: Tokens, reading: Reading | None = None, vocabulary: Vocabulary | None = None
+) -> None:
+    from jaxlm.text.corpus import given_tokenizer
+    from jaxlm.text.normalization import Normalizer
+
+    if tokens.unit is not None:
+        check_choice("--unit", tokens.unit, ("word", "char", "byte", "id"))
+    Normalizer(tokens.lowercase, tokens.normalize)
+    size = MAX_VOCABULARY if tokens.vocab_size is None else tokens.vocab_size
+    check_integer("--vocab-size", size, 1, MAX_VOCABULARY)
+    check_integer("--boundary", tokens.boundary or 0, 0, size - 1)
+    check_integer("--unknown", tokens.unknown or 0, 0, size - 1)
+    if reading is not None:
+        jaxlm.read_text(**vars(reading))  # without a path, it only checks its options
+    if vocabulary is not None:
+        given_tokenizer("word", vocabulary.min_count, vocabulary.max_vocab, None)
+        if vocabulary.bpe is not None:
+            check_integer("--bpe", vocabulary.bpe, 4, 10**7)
+        if tokens.tokenizer is not None:
+            refuse(flags(vocabulary), "a tokenizer", *flags(vocabulary))
+
+
+def input_paths(corpus: list[str], *others: str | None) -> list[str]:
+    paths = [*corpus, *filter(None, others)]
+    if paths.count("-") > 1:
+        raise InputError("Standard input can be read only once; give files for the rest.")
+    return paths
+
+
+_SMOOTHING_HELP = f"{', '.join(SMOOTHINGS[:-1])} or {SMOOTHINGS[-1]}."
+_PARAMETER_HELP = "The smoother's k, weight, alpha or discount: one number, or one for each order."
+
+Smoothing = Annotated[str, Option(metavar="NAME", help=_SMOOTHING_HELP)]
+Parameter = Annotated[str | None, Option(metavar="X[,X...]", help=_PARAMETER_HELP)]
+
+
+def named_smoother(name: str, parameter: str | None, order: int) -> "jaxlm.ngram.Smoother":
+    from jaxlm.ngram.estimation import is_fittable, per_order
+    from jaxlm.ngram.smoothers import SMOOTHERS
+
+    check_choice("--smoothing", name, SMOOTHERS)
+    default = SMOOTHERS[name]()
+    if parameter is None:
+        return default
+    if not is_fittable(default):
+        raise InputError(f"{name} takes no --parameter; leave it out, or change --smoothing.")
+    try:
+        values = [float(value) for value in parameter.split(",")]
+    except ValueError:
+        values = []
+    if len(values) not in (1, order):
+        raise InputError(f"--parameter is {parameter!r}; give one number, or {order} with commas.")
+    setting = {dataclasses.fields(default)[0].name: values * (order // len(values))}
+    return per_order(SMOOTHERS[name](**setting), order)

@@ -1,5 +1,6 @@
-"""Results to standard output; notes and progress to standard error. Of many processes, only the
-first prints.
+"""Print results to standard output, and notes and progress to standard error.
+
+In a job of many processes, only the first one prints.
 """
 
 import contextlib
@@ -11,59 +12,87 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from jaxlm.io.rows import to_json
-
 if TYPE_CHECKING:
     from rich.progress import Task
 
 # The time between progress lines when standard error is not a terminal.
 LOG_SECONDS = 30.0
-# The arguments whose flags have another name.
-_FLAG_NAMES = {"max_size": "--max-vocab", "mesh": "--devices"}
-
-
-def note(message: str) -> None:
-    if _speaks():
-        print(message, file=sys.stderr)
+# The library's arguments whose flags have another name.
+_FLAG_NAMES = {
+    "max_size": "--max-vocab",
+    "mesh": "--devices",
+    "vocabulary": "--vocab",
+}
 
 
 def as_flags(message: str, flags: Collection[str]) -> str:
-    """Rewrite the Python arguments in a library message as those of `flags` that set them.
+    """Rewrite the Python arguments in a library message as the flags that set them.
 
-    The library writes `min_count`, `skip_bad=True` or `unit="char"` in backticks.
+    The library writes `min_count`, `skip_bad=True` or `unit="char"`, in backticks. These become
+    --min-count, --skip-bad and --unit char, if the running command has them among its `flags`.
     """
 
-    def rewrite(found: re.Match[str]) -> str:
-        name, value = found.groups()
-        flag = _FLAG_NAMES.get(name, f"--{name.replace('_', '-')}")
-        if flag not in flags:
-            return found[0]
-        return flag if value in (None, "True") else f"{flag} {value.strip(chr(34))}"
+    def rewrite(match: re.Match[str]) -> str:
+        name, value = match.groups()
+        dashed = name.replace("_", "-")
+        if value == "False":
+            names = [f"--no-{dashed}"]
+        else:
+            names = [_FLAG_NAMES.get(name, ""), f"--{dashed}"]
+        if (flag := next((each for each in names if each in flags), None)) is None:
+            return match[0]
+        if value in (None, "True", "False"):
+            return flag
+        # A string loses its quotation marks, and a list its brackets and spaces.
+        return flag + " " + re.sub(r"""["'()\[\] ]""", "", value)
 
     return re.sub(r"`(\w+)(?:=([^`]+))?`", rewrite, message)
 
 
+def note(message: str) -> None:
+    if _is_first():
+        print(message, file=sys.stderr)
+
+
 def print_lines(lines: Iterable[str]) -> None:
-    if _speaks():
+    if _is_first():
         print("\n".join([*lines, ""]), end="", flush=True)
 
 
 def print_record(record: Mapping[str, Any], as_json: bool) -> None:
-    if not _speaks():
+    """Print a JSON object, or else two columns of names and values."""
+    from jaxlm.io.rows import to_json
+
+    if not _is_first():
         return
     if as_json:
         print(to_json(record))
         return
     width = max(map(len, record))
     for name, value in record.items():
-        listed = isinstance(value, list) and any(isinstance(item, dict) for item in value)
-        lines = map(_format, value if listed else [value])
+        has_rows = isinstance(value, list) and any(isinstance(item, dict) for item in value)
+        lines = map(format_value, value if has_rows else [value])
         print(f"{name:<{width}}  " + f"\n{'':<{width}}  ".join(lines))
+
+
+def format_value(value: Any) -> str:
+    """Return a number, a list or a dictionary as one short line of text."""
+    if isinstance(value, dict):
+        return f"({', '.join(f'{name} {format_value(item)}' for name, item in value.items())})"
+    if isinstance(value, list | tuple):
+        nested = any(isinstance(item, list | tuple) for item in value)
+        return (", " if nested else " ").join(map(format_value, value))
+    if isinstance(value, float) and math.isfinite(value):
+        return f"{value:.2f}" if 1e4 <= abs(value) < 1e15 else f"{value:.6g}"
+    return str(value)
+
+
+_format = format_value
 
 
 @contextlib.contextmanager
 def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
-    """Give `show(task, done, total)`, which reports how far the work has come.
+    """Yield a function `show(stage, done, total)`, which reports how far the work has come.
 
     On a terminal it draws a bar, which is erased at the end. Anywhere else, such as in a log file,
     the latest report is printed as a line at regular intervals.
@@ -71,14 +100,14 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
     from rich.console import Console
     from rich.progress import Progress
 
-    console, speaks = Console(stderr=True), _speaks()
+    console = Console(stderr=True)
     bar = Progress(console=console, transient=True, redirect_stdout=False)
     task = bar.add_task("working", total=None)
     with contextlib.ExitStack() as stack:
-        if speaks:
+        if _is_first():
             stack.enter_context(bar if console.is_terminal else _logged(bar.tasks[0]))
-        yield lambda name, done, total: bar.update(
-            task, description=name, completed=done, total=total
+        yield lambda stage, done, total: bar.update(
+            task, description=stage, completed=done, total=total
         )
 
 
@@ -89,10 +118,10 @@ def _logged(task: "Task") -> Iterator[None]:
 
     def log() -> None:
         while not finished.wait(LOG_SECONDS):
-            share = f", {task.percentage:.0f}% done" if task.completed else ""
+            percentage = f", {task.percentage:.0f}% done" if task.completed else ""
             elapsed = timedelta(seconds=round(task.elapsed or 0))
-            with contextlib.suppress(OSError):  # a log that cannot be written stops no work
-                sys.stderr.write(f"progress: {task.description}{share} after {elapsed}\n")
+            with contextlib.suppress(OSError):  # An unwritable log must not stop the work.
+                sys.stderr.write(f"progress: {task.description}{percentage} after {elapsed}\n")
 
     thread = threading.Thread(target=log, daemon=True)
     thread.start()
@@ -103,18 +132,7 @@ def _logged(task: "Task") -> Iterator[None]:
         thread.join()
 
 
-def _speaks() -> bool:
+def _is_first() -> bool:
     from jaxlm.runtime import cluster
 
     return cluster.is_first()
-
-
-def _format(value: Any) -> str:
-    if isinstance(value, dict):
-        return f"({', '.join(f'{name} {_format(item)}' for name, item in value.items())})"
-    if isinstance(value, list | tuple):
-        nested = any(isinstance(item, list | tuple) for item in value)
-        return (", " if nested else " ").join(map(_format, value))
-    if isinstance(value, float) and math.isfinite(value):
-        return f"{value:.2f}" if 1e4 <= abs(value) < 1e15 else f"{value:.6g}"
-    return str(value)

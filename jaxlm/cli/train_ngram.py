@@ -5,7 +5,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from queue import LifoQueue
@@ -17,10 +17,17 @@ import jaxlm
 from jaxlm.cli import models, options
 from jaxlm.cli.corpus import TrainingData, given, input_paths, read_training_data
 from jaxlm.cli.models import check_flags, is_count_file
-from jaxlm.cli.options import Reading, Tokens, Vocabulary
+from jaxlm.cli.options import Parameter, Reading, Smoothing, Tokens, Vocabulary, named_smoother
 from jaxlm.cli.output import note, print_record, progress_bar
 from jaxlm.cli.startup import start_cluster, start_jax
-from jaxlm.errors import MAX_ORDER, MAX_SEED, MIN_MEMORY, InputError, check_choice, check_integer
+from jaxlm.errors import (
+    MAX_ORDER,
+    MAX_SEED,
+    MIN_MEMORY,
+    SMOOTHINGS,
+    InputError,
+    check_integer,
+)
 from jaxlm.io import formats
 from jaxlm.io.outputs import NO_ZEROS_IN_ARPA, guard, is_arpa_name, replacing
 
@@ -117,38 +124,6 @@ def memory_budget(memory: str | None) -> int | None:
 
 
 # The smoother that a command's flags name.
-
-# The keys of `ngram.smoothers.SMOOTHERS`, which cannot be imported without JAX.
-SMOOTHINGS = (
-    "mle", "add-k", "interpolated", "dirichlet", "witten-bell", "absolute", "kneser-ney",
-    "modified-kneser-ney",
-)  # fmt: skip
-_SMOOTHING_HELP = f"{', '.join(SMOOTHINGS[:-1])} or {SMOOTHINGS[-1]}."
-_PARAMETER_HELP = "The smoother's k, weight, alpha or discount: one number, or one for each order."
-
-Smoothing = Annotated[str, Option(metavar="NAME", help=_SMOOTHING_HELP)]
-Parameter = Annotated[str | None, Option(metavar="X[,X...]", help=_PARAMETER_HELP)]
-
-
-def named_smoother(name: str, parameter: str | None, order: int) -> "jaxlm.ngram.Smoother":
-    from jaxlm.ngram.estimation import is_fittable, per_order
-    from jaxlm.ngram.smoothers import SMOOTHERS
-
-    check_choice("--smoothing", name, SMOOTHERS)
-    default = SMOOTHERS[name]()
-    if parameter is None:
-        return default
-    if not is_fittable(default):
-        raise InputError(f"{name} takes no --parameter; leave it out, or change --smoothing.")
-    try:
-        values = [float(value) for value in parameter.split(",")]
-    except ValueError:
-        values = []
-    if len(values) not in (1, order):
-        raise InputError(f"--parameter is {parameter!r}; give one number, or {order} with commas.")
-    setting = {fields(default)[0].name: values * (order // len(values))}
-    return per_order(SMOOTHERS[name](**setting), order)
-
 
 # `jaxlm train ngram`.
 
