@@ -1,4 +1,7 @@
-"""The `jaxlm` command. Its modules import JAX inside the commands, so `--help` is quick."""
+"""The `jaxlm` command: its table of subcommands, and its handling of errors and warnings.
+
+The command modules import JAX, NumPy and PyArrow only inside their functions, so `--help` is fast.
+"""
 
 import io
 import os
@@ -6,6 +9,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -16,9 +20,9 @@ from jaxlm.cli import (
     corpus,
     demo,
     generation,
-    job,
     model_files,
     scoring,
+    startup,
     train_neural,
     train_ngram,
 )
@@ -70,7 +74,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
 for group, commands in (train, _TRAINERS), (app, _COMMANDS):
     for name, command in commands.items():
         group.command(name)(with_groups(command))
-# What a shell reports for a program that SIGPIPE ended.
+# The status that a shell reports for a program that SIGPIPE ended.
 _CLOSED_PIPE = 141
 
 
@@ -91,29 +95,27 @@ def _options(
 
 
 def main() -> None:
-    """The process: its signals and streams, then `run`."""
+    """Set up the signals and streams of the process, and run the command in `sys.argv`."""
     # Exiting by an exception lets a half-written file be removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     if sys.stdout is None:
         _fail(f"Standard output is closed; send it to {os.devnull} instead.")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    with job.together():
+    with startup.ending_together():
         run(sys.argv[1:])
 
 
 def run(arguments: Sequence[str]) -> None:
-    """Run one command. A warning is one line, and so is any failure that a user can mend."""
-
-    def translate(message: str) -> str:
-        return as_flags(message, _flags_of(arguments))
-
+    """Run one command, and print each warning, or an error that a user can fix, as one line."""
+    root = typer.main.get_command(app)
+    translate = partial(as_flags, flags=_flags_of(root, arguments))
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: note(translate(f"warning: {message}"))
             try:
-                app(arguments, prog_name="jaxlm")
-            except SystemExit as stop:  # Typer gives a closed pipe the status of an error
+                root(arguments, prog_name="jaxlm")
+            except SystemExit as stop:  # Typer turns a closed pipe into an error status.
                 raise stop.__context__ if isinstance(stop.__context__, OSError) else stop from None
             finally:
                 sys.stdout.flush()
@@ -131,14 +133,13 @@ def run(arguments: Sequence[str]) -> None:
         _fail("Out of memory. Use less text, a smaller model or batch, or a larger device.")
 
 
-def _flags_of(arguments: Sequence[str]) -> set[str]:
-    """Return the flags of the command that the arguments name."""
-    command: Any = typer.main.get_command(app)
+def _flags_of(command: Any, arguments: Sequence[str]) -> set[str]:
+    """Return the flags of the subcommand that the arguments name."""
     for word in arguments[:2]:
         command = getattr(command, "commands", {}).get(word, command)
-    return {flag for parameter in command.params for flag in parameter.opts}
+    return {flag for each in command.params for flag in (*each.opts, *each.secondary_opts)}
 
 
 def _fail(message: str) -> NoReturn:
-    print(f"error: {message}", file=sys.stderr)  # not a note: any process may be the one to fail
+    print(f"error: {message}", file=sys.stderr)  # Unlike a note, this prints in every process.
     raise SystemExit(1) from InputError(message)

@@ -12,6 +12,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from jaxlm.io.outputs import to_json
+
 if TYPE_CHECKING:
     from rich.progress import Task
 
@@ -61,8 +63,6 @@ def print_lines(lines: Iterable[str]) -> None:
 
 def print_record(record: Mapping[str, Any], as_json: bool) -> None:
     """Print a JSON object, or else two columns of names and values."""
-    from jaxlm.io.rows import to_json
-
     if not _is_first():
         return
     if as_json:

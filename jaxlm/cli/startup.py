@@ -1,71 +1,42 @@
-"""Start JAX for a command: the devices, their memory, and the compilation cache."""
+"""Set up the process for a command: JAX's device and compilation cache, and the job, if any.
+
+All of jaxlm's changes to JAX's process-wide settings are made here, and none by the library.
+"""
 
 import contextlib
 import os
 import re
+import signal
 import sys
+import threading
+import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from jaxlm.cli import job
 from jaxlm.cli.options import Cluster, flags
-from jaxlm.errors import InputError
+from jaxlm.errors import InputError, check_integer
+from jaxlm.io import outputs
+from jaxlm.runtime import compilation_cache
 
 _UNREADABLE = r"Error reading persistent compilation cache entry for '([^'/]+)'"
 
-
-def check_shared(*paths: str) -> None:
-    """Of input that every process reads whole."""
-    from jaxlm.runtime.cluster import process_count
-
-    if "-" in paths and process_count() > 1:
-        raise InputError("Many processes cannot share standard input; give each the same file.")
-
-
-def start_cluster(name: str, cluster: Cluster) -> tuple[str, Any]:
-    """`start_jax`, after joining the job if there is one. Also the mesh, unless of one device."""
-    if not flags(cluster):
-        return start_jax(name), None
-    wanted = cluster.devices if cluster.devices is not None else "all"
-    if wanted != "all" and not (wanted.isdecimal() and len(wanted) < 10 and int(wanted)):
-        raise InputError(f"--devices is {wanted!r}; give a whole number from 1, or all.")
-    if ":" in name and (wanted != "1" or len(flags(cluster)) > 1):
-        raise InputError(
-            f"--device {name} is one device, and {next(iter(flags(cluster)))} asks for several. "
-            f"Give --device {name.partition(':')[0]}; CUDA_VISIBLE_DEVICES chooses among GPUs."
-        )
-    job.join(name, cluster)
-    description = start_jax(name)
-    from jax.sharding import Mesh
-
-    from jaxlm.runtime import meshes
-    from jaxlm.runtime.cluster import process_count
-
-    if process_count() > 1 and description == "cpu":
-        _hide_native_output()
-    if len(chosen := _choose(wanted)) == 1:
-        return description, None
-    description = f"{len(chosen)} x {re.sub(':[0-9]+', '', description, count=1)}"
-    mesh = Mesh(chosen, (meshes.AXIS,))
-    if process_count() > 1:
-        description += f" in {process_count()} processes"
-        _connect(mesh)
-    return description, mesh
+# The `job.Watcher` of the job that this process has joined.
+_watcher: Any = None
+_aborting = threading.Lock()
 
 
 def start_jax(name: str) -> str:
-    """Make the named device the default, and describe it."""
+    """Make the named device JAX's default, and return its description."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
 
     from jaxlm.runtime import devices
 
     if name == "cpu":
-        jax.config.update("jax_platforms", "cpu")  # leave a GPU's memory to others
+        jax.config.update("jax_platforms", "cpu")  # This leaves a GPU's memory to others.
     _start_cache()
 
     device = devices.find(name)
@@ -79,16 +50,136 @@ def start_jax(name: str) -> str:
     return devices.describe(device)
 
 
-def _start_cache() -> None:
-    """Cache compiled programs in jaxlm's own folder, unless the user has chosen one."""
+def start_cluster(name: str, cluster: Cluster) -> tuple[str, Any]:
+    """Join the job if there is one, and start JAX.
+
+    Returns a description of the devices, and their mesh, which is `None` for one device.
+    """
+    if not (given := flags(cluster)):
+        return start_jax(name), None
+    wanted = "all" if cluster.devices is None else cluster.devices
+    if wanted != "all" and not (wanted.isdecimal() and len(wanted) < 10 and int(wanted)):
+        raise InputError(f"--devices is {wanted!r}; give a whole number from 1, or all.")
+    if ":" in name and (wanted != "1" or len(given) > 1):
+        raise InputError(
+            f"--device {name} is one device, and {next(iter(given))} asks for several. "
+            f"Give --device {name.partition(':')[0]}; CUDA_VISIBLE_DEVICES chooses among GPUs."
+        )
+    from jaxlm.runtime import job
+    from jaxlm.runtime.cluster import process_count
+
+    join_job(name, cluster)
+    description = start_jax(name)
+    if process_count() > 1 and description == "cpu":
+        _hide_native_output()
+    mesh = job.make_mesh(None if wanted == "all" else int(wanted))
+    if mesh is not None:
+        description = f"{mesh.size} x {re.sub(':[0-9]+', '', description, count=1)}"
+    if process_count() > 1:
+        description += f" in {process_count()} processes"
+    return description, mesh
+
+
+def check_shared(*paths: str) -> None:
+    """Refuse standard input among files that every process must read whole."""
+    from jaxlm.runtime.cluster import process_count
+
+    if "-" in paths and process_count() > 1:
+        raise InputError("Many processes cannot share standard input; give each the same file.")
+
+
+def join_job(device: str, cluster: Cluster) -> None:
+    """Join the job that the flags, Slurm or a TPU pod describe, and start to watch it."""
+    global _watcher
     import jax
 
-    from jaxlm.runtime import compilation_cache
+    from jaxlm.runtime import job
+
+    arguments = job.find(device, cluster.coordinator, cluster.processes, cluster.process_id)
+    if arguments is None or jax.distributed.is_initialized():
+        return
+    heartbeat, patience = _seconds("JAXLM_TIMEOUT", 20), _seconds("JAXLM_START_TIMEOUT", 300)
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    # JAX then reports a lost process and does not abort, so the watcher can end this one cleanly.
+    jax.config.update("jax_enable_recoverability", True)
+    if jax.config.values["jax_logging_level"] in (None, "NOTSET"):
+        jax.config.update("jax_logging_level", "ERROR")  # XLA would warn about that setting.
+    try:
+        job.join(arguments, heartbeat, patience)
+    except TimeoutError:
+        _abort(
+            1,
+            f"The processes did not all meet within {patience} seconds. Start each with the same "
+            "--coordinator and --processes and its own --process-id, or raise JAXLM_START_TIMEOUT.",
+        )
+    _watcher = job.Watcher(heartbeat, outputs.abandon, _abort)
+    _watcher.start()
+
+
+@contextlib.contextmanager
+def ending_together() -> Iterator[None]:
+    """Wrap a command so that, if it joins a job, all the processes end with the same status."""
+    try:
+        try:
+            yield
+        except SystemExit as stop:
+            if stop.code:
+                raise
+        if _watcher:  # A signal that arrives during this wait is a failure too.
+            _watcher.finish(0)
+    except BaseException as error:
+        if _watcher and _watcher.is_alive():
+            if isinstance(error, Exception):
+                _watcher.await_cause(error)
+            _watcher.finish(*_status_and_cause(error))
+        raise
+
+
+def _status_and_cause(error: BaseException) -> tuple[int, str]:
+    """Return this process's exit status, and the cause that the other processes should print."""
+    if isinstance(error, KeyboardInterrupt):
+        error = SystemExit(128 + signal.SIGINT)
+    if not isinstance(error, SystemExit):
+        traceback.print_exception(error)
+        return 1, f"it raised {type(error).__name__}. See its output."
+    status = error.code if isinstance(error.code, int) else 1
+    if status > 128:
+        return status, f"a signal stopped it ({signal.strsignal(status - 128)}). Start all again."
+    return status, str(error.__cause__ or f"it ended with the status {status}. See its output.")
+
+
+def _abort(status: int, message: str) -> NoReturn:
+    """End the process at once, whatever its other threads are waiting for."""
+    _aborting.acquire()  # The lock is never released, so only one thread prints its message.
+    if message:
+        with contextlib.suppress(OSError):
+            print(f"error: {message}", file=sys.stderr, flush=True)
+    outputs.abandon()
+    os._exit(status)
+
+
+def _seconds(variable: str, default: int) -> int:
+    text = os.environ.get(variable) or str(default)
+    check_integer(variable, int(text) if text.isdecimal() else text, 2, 10**6)
+    return int(text)
+
+
+def _hide_native_output() -> None:
+    """Keep Gloo, which connects CPUs, from announcing its connections among the results."""
+    sys.stdout.flush()
+    if sys.stdout is sys.__stdout__:
+        sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8", errors="backslashreplace")
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
+
+def _start_cache() -> None:
+    """Cache compiled programs in jaxlm's own folder, unless the user has chosen another."""
+    import jax
 
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    # A full disk or another process can spoil an entry. JAX then compiles the program again.
+    # A full disk or another process can damage an entry. JAX then compiles the program again.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
-    with contextlib.suppress(OSError, RuntimeError):  # a read-only home only costs time
+    with contextlib.suppress(OSError, RuntimeError):  # A read-only home folder only costs time.
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxlm"
         if jax.config.jax_compilation_cache_dir not in (None, str(folder)):
             return
@@ -103,58 +194,11 @@ def _start_cache() -> None:
 def _discard_or_show(
     folder: Path, show: Callable[..., None], message: Warning | str, *details: Any
 ) -> None:
-    """JAX warns of an unreadable entry before it compiles, and then writes the entry if absent."""
-    from jaxlm.runtime import compilation_cache
+    """Remove the cache entry that a warning calls unreadable, and show any other warning.
 
+    JAX warns before it compiles the program, and then writes the entry again if it is absent.
+    """
     if unreadable := re.match(_UNREADABLE, str(message)):
         compilation_cache.discard(folder, unreadable[1])
     else:
         show(message, *details)
-
-
-def _choose(wanted: str) -> list[Any]:
-    """Devices of the current kind, taken evenly from the processes, and listed by process."""
-    import jax
-
-    from jaxlm.runtime import devices
-    from jaxlm.runtime.cluster import process_count
-
-    platform = devices.current().platform
-    found = jax.devices(platform)
-    count = len(found) if wanted == "all" else int(wanted)
-    if count > len(found):
-        simulate = f" JAX_NUM_CPU_DEVICES={count} simulates that many." * (platform == "cpu")
-        raise InputError(
-            f"--devices is {count}, and JAX has {len(found)} of the kind {platform}; ask for "
-            f"fewer, or all.{simulate}"
-        )
-    owned = [[d for d in found if d.process_index == p] for p in range(process_count())]
-    if count < len(owned) or not all(owned):
-        raise InputError(
-            f"--devices {wanted} leaves one of the {len(owned)} processes without a {platform} "
-            "device; ask for more devices, or start fewer processes."
-        )
-    in_turns = [device for turn in zip_longest(*owned) for device in turn if device is not None]
-    return sorted(in_turns[:count], key=lambda device: device.process_index)
-
-
-def _connect(mesh: Any) -> None:
-    """Now, while the processes are in step: CPUs allow only 30 seconds for their first meeting."""
-    import jax
-    import numpy as np
-
-    from jaxlm.runtime import meshes
-    from jaxlm.runtime.cluster import check_same
-
-    zeros = np.zeros(mesh.size, np.int32)
-    parts = jax.make_array_from_callback(zeros.shape, meshes.split(mesh), zeros.__getitem__)
-    check_same("--devices", mesh.size)
-    parts.sum().block_until_ready()
-
-
-def _hide_native_output() -> None:
-    """Gloo, which links CPUs, announces its connections on standard output, among the results."""
-    sys.stdout.flush()
-    if sys.stdout is sys.__stdout__:
-        sys.stdout = os.fdopen(os.dup(1), "w", encoding="utf-8", errors="backslashreplace")
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

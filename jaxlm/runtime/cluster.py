@@ -1,50 +1,58 @@
-"""The processes of a `jax.distributed` job. All must make the same calls, in the same order."""
+"""Exchange host data between the processes of a `jax.distributed` job.
+
+All processes must make the same calls in the same order. A process that has joined no job is a job
+of one, and then nothing here imports JAX.
+
+`multihost_utils.process_allgather` cannot replace `gather`: it needs equal lengths, compiles a
+program for each length, and on CPUs fails if one process arrives 30 seconds late.
+"""
 
 import itertools
-import sys
 import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxlm.errors import InputError
+from jaxlm.runtime import internals
 
-# A command's process posts its status under this key and its number, when it is done.
-ENDED = "jaxlm/ended/"
-# A vector up to this size goes through the coordinator, which needs no compilation.
-_NOTE_BYTES = 1 << 16
-# What crosses the devices in one step: the first of these that holds the vector, or the last.
-_BLOCK_BYTES = 1 << 21, 1 << 25
-_REMEDY = "Give all the same command and the same files."
+# A vector of up to this size goes through the coordinator, which needs no compilation.
+_MESSAGE_BYTES = 1 << 16
+# A larger vector crosses the devices in blocks. Having two sizes limits the compilations.
+_SMALL_BLOCK_BYTES, _LARGE_BLOCK_BYTES = 1 << 21, 1 << 25
+_OUTCOMES = "jaxlm/outcomes/"
+_REMEDY = "Give all the processes the same command and the same files."
 _rounds = itertools.count()
 
 
+class Outcome(NamedTuple):
+    """How a process ended: its exit status, and the cause if that is not 0."""
+
+    status: int
+    cause: str = ""
+
+
 def process_count() -> int:
-    """Without importing JAX: a process that has not done so has joined no job."""
-    joined = getattr(sys.modules.get("jax.distributed"), "is_initialized", bool)()
-    return sys.modules["jax"].process_count() if joined else 1
+    jax = internals.imported_jax()
+    return jax.process_count() if jax and jax.distributed.is_initialized() else 1
 
 
 def index() -> int:
-    return sys.modules["jax"].process_index() if process_count() > 1 else 0
+    jax = internals.imported_jax()
+    return jax.process_index() if jax and jax.distributed.is_initialized() else 0
 
 
 def is_first() -> bool:
-    """Whether this is the process that writes files and prints results."""
+    """Return whether this is the process that writes files and prints results."""
     return index() == 0
 
 
-def coordinator() -> Any:
-    """JAX's client of the job's key-value store. It has no public name; orbax uses this one."""
-    from jax._src.distributed import global_state
-
-    return global_state.client
-
-
 def wait() -> None:
-    """Until every process has come here, however long that takes. Call it after uneven work:
-    CPUs give up on their first collective if one is 30 seconds late.
+    """Wait for every process to get here, however long that takes.
+
+    Call this after uneven work, because CPUs give up on their first collective operation if one
+    process is 30 seconds late.
     """
     gather(np.zeros(0, np.uint8))
 
@@ -53,9 +61,8 @@ def check_same(what: str, *values: Any) -> None:
     """Refuse arrays, or values with an exact `repr`, that differ between the processes."""
     digest = 0
     for value in values:
-        data = (
-            np.ascontiguousarray(value) if isinstance(value, np.ndarray) else repr(value).encode()
-        )
+        is_array = isinstance(value, np.ndarray)
+        data = np.ascontiguousarray(value) if is_array else repr(value).encode()
         digest = zlib.crc32(memoryview(data), digest)
     digests = np.concatenate(gather(np.array([digest], np.uint32)))
     if len(others := np.flatnonzero(digests != digests[0])):
@@ -63,7 +70,7 @@ def check_same(what: str, *values: Any) -> None:
 
 
 def gather(own: np.ndarray) -> list[np.ndarray]:
-    """Every process's vector, in order. Their lengths may differ, but not their type."""
+    """Return every process's vector, in order. Their lengths may differ, but not their dtypes."""
     if process_count() == 1:
         return [own]
     parts: list[list[np.ndarray]] = [[own[:0]] for _ in range(process_count())]
@@ -73,47 +80,69 @@ def gather(own: np.ndarray) -> list[np.ndarray]:
 
 
 def exchange(own: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-    """`gather` in constant memory: blocks of each process's vector, process after process."""
+    """Gather in constant memory: yield each process's index with each block of its vector."""
     if process_count() == 1:
-        yield from [(0, own)] * bool(len(own))
+        if len(own):
+            yield 0, own
         return
+    data = np.ascontiguousarray(own).view(np.uint8)  # JAX would narrow 64-bit numbers.
+    inline = data.tobytes() if len(data) <= _MESSAGE_BYTES else b""
+    for process, message in enumerate(_swap_messages(len(data).to_bytes(8) + inline)):
+        size = int.from_bytes(message[:8])
+        if size > _MESSAGE_BYTES:
+            for block in _broadcast(data, size, is_source=process == index()):
+                yield process, block.view(own.dtype)
+        elif size:
+            yield process, np.frombuffer(message[8:], own.dtype)
+
+
+def post_outcome(process: int, outcome: Outcome) -> None:
+    """Tell the other processes that this one has ended."""
+    value = f"{outcome.status} {outcome.cause}"
+    internals.coordinator().key_value_set(f"{_OUTCOMES}{process}", value, True)
+
+
+def outcomes() -> dict[int, Outcome]:
+    """Return the outcomes that have been posted so far, by process."""
+    posted = {}
+    for key, value in internals.coordinator().key_value_dir_get(_OUTCOMES):
+        status, _, cause = value.partition(" ")
+        posted[int(key.rpartition("/")[2])] = Outcome(int(status), cause)
+    return posted
+
+
+def _broadcast(data: np.ndarray, size: int, is_source: bool) -> Iterator[np.ndarray]:
+    """Yield the `size` bytes of the source's `data` in every process, a block at a time."""
     from jax.experimental.multihost_utils import broadcast_one_to_all
 
-    # As bytes, because JAX would narrow 64-bit numbers.
-    data = np.ascontiguousarray(own).view(np.uint8)
-    notes = _post(len(data).to_bytes(8) + (data.tobytes() if len(data) <= _NOTE_BYTES else b""))
-    for process, note in enumerate(notes):
-        size = int.from_bytes(note[:8])
-        if size <= _NOTE_BYTES:
-            yield from [(process, np.frombuffer(note[8:], own.dtype))] * bool(size)
-            continue
-        block = np.zeros(_BLOCK_BYTES[size > _BLOCK_BYTES[0]], np.uint8)
-        for start in range(0, size, len(block)):
-            real = min(len(block), size - start)
-            if process == index():
-                block[:real] = data[start : start + real]
-            words = broadcast_one_to_all(block.view(np.uint32), process == index())
-            yield process, np.asarray(words).view(np.uint8)[:real].view(own.dtype)
+    step = _SMALL_BLOCK_BYTES if size <= _SMALL_BLOCK_BYTES else _LARGE_BLOCK_BYTES
+    block = np.zeros(step, np.uint8)
+    for start in range(0, size, step):
+        filled = min(step, size - start)
+        if is_source:
+            block[:filled] = data[start : start + filled]
+        words = broadcast_one_to_all(block.view(np.uint32), is_source)
+        yield np.asarray(words).view(np.uint8)[:filled]
 
 
-def _post(note: bytes) -> list[bytes]:
-    """Leave a note with the coordinator, and wait for everyone's."""
-    number = next(_rounds)
-    coordinator().key_value_set_bytes(f"jaxlm/{number}/{index()}", note)
-    notes = [_read(number, process) for process in range(process_count())]
-    if number:  # whoever has written in this round has read the last
-        coordinator().key_value_delete(f"jaxlm/{number - 1}/{index()}")
-    return notes
+def _swap_messages(own: bytes) -> list[bytes]:
+    """Leave a message with the coordinator, and return the messages of all processes."""
+    number, coordinator = next(_rounds), internals.coordinator()
+    coordinator.key_value_set_bytes(f"jaxlm/{number}/{index()}", own)
+    messages = [_await_message(number, process) for process in range(process_count())]
+    if number:  # Every process that has written in this round has read the previous one.
+        coordinator.key_value_delete(f"jaxlm/{number - 1}/{index()}")
+    return messages
 
 
-def _read(number: int, process: int) -> bytes:
-    finished = False
-    while True:  # a second at a time, so that Python hears signals
+def _await_message(number: int, process: int) -> bytes:
+    coordinator, finished = internals.coordinator(), False
+    while True:  # Waiting a second at a time lets Python handle signals.
         try:
-            return coordinator().blocking_key_value_get_bytes(f"jaxlm/{number}/{process}", 1000)
+            return coordinator.blocking_key_value_get_bytes(f"jaxlm/{number}/{process}", 1000)
         except RuntimeError as error:
             if "DEADLINE_EXCEEDED" not in str(error):
                 raise
         if finished:
             raise InputError(f"Process {process} finished, and {index()} has work left. {_REMEDY}")
-        finished = (f"{ENDED}{process}", "0 ") in coordinator().key_value_dir_get(ENDED)
+        finished = outcomes().get(process) == Outcome(0)

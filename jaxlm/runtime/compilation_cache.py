@@ -1,4 +1,4 @@
-"""Upkeep of a folder in which JAX caches compiled programs.
+"""Maintain a folder in which JAX caches compiled programs.
 
 JAX never replaces an entry, even one that it cannot read. Its own size limit reads the whole
 folder on every write, under a lock that all readers wait for. These functions take no lock,
@@ -12,7 +12,7 @@ from pathlib import Path
 MAX_BYTES = 500_000_000
 # Every command lists the folder as it starts, which takes longer with each entry.
 MAX_ENTRIES = 4000
-# JAX's programs, and what XLA's autotuner has measured on a GPU.
+# The entries are JAX's programs, and the measurements of XLA's autotuner on a GPU.
 _ENTRIES = "*-cache", "xla_gpu_per_fusion_autotune_cache_dir/*.textproto"
 
 

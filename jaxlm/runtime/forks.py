@@ -1,23 +1,26 @@
 """Refuse to compute in a process that was forked after JAX had started.
 
-A fork copies JAX's runtime without its threads, so the first computation would wait for ever.
-This module does not import JAX, which lets `import jaxlm` watch every fork at no cost.
+A fork copies JAX's runtime without its threads, so the first computation would wait forever. This
+module does not import JAX, which lets `import jaxlm` watch every fork at no cost.
+
+Most host functions are covered by the check in `devices.current`. The pure functions each carry
+the `checked` decorator, because JAX has no hook that runs before a compiled program.
 """
 
 import functools
 import os
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from jaxlm.errors import InputError
+from jaxlm.runtime import internals
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 def check() -> None:
-    """Raise if this process has inherited a runtime that cannot work."""
+    """Raise an error if this process has inherited a JAX runtime that cannot work."""
     if _inherited:
         raise InputError(
             "This process was forked after its parent had started JAX, so JAX would hang here. "
@@ -28,7 +31,7 @@ def check() -> None:
 
 
 def checked(function: F) -> F:
-    """Call `check` first. A jitted function needs this, because it runs no Python once compiled."""
+    """Make a function call `check` first. Apply this outside `jit`, which skips Python code."""
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
@@ -38,11 +41,6 @@ def checked(function: F) -> F:
     return cast(F, call)
 
 
-def has_jax_started() -> bool:
-    """Whether a backend exists. Every public way to ask JAX would start one."""
-    return getattr(sys.modules.get("jax._src.xla_bridge"), "backends_are_initialized", bool)()
-
-
 def _has_native_threads() -> bool:
     import psutil
 
@@ -50,9 +48,9 @@ def _has_native_threads() -> bool:
 
 
 def _before_fork() -> None:
-    """JAX answers under a lock, which the child might inherit while it is held."""
+    """Ask JAX in the parent, because it takes a lock that the child might inherit while held."""
     global _started_before_fork
-    _started_before_fork = has_jax_started()
+    _started_before_fork = internals.has_backend()
 
 
 def _after_fork_in_child() -> None:
@@ -61,6 +59,6 @@ def _after_fork_in_child() -> None:
 
 
 # A worker may import jaxlm only after the fork. JAX then has a backend, but none of its threads.
-_inherited = _started_before_fork = has_jax_started() and not _has_native_threads()
+_inherited = _started_before_fork = internals.has_backend() and not _has_native_threads()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)

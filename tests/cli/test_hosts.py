@@ -13,8 +13,9 @@ import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm.cli import job
+from jaxlm.cli import startup
 from jaxlm.cli.options import Cluster
+from jaxlm.runtime import internals, job
 from tests.cli.running import run
 from tests.cli.test_process import PIPES
 from tests.models import TEXT
@@ -24,13 +25,13 @@ PROGRAM = """
 import sys
 import numpy as np
 from jaxlm import cli
-from jaxlm.cli import job, options, startup
+from jaxlm.cli import options, startup
 from jaxlm.io import outputs
 from jaxlm.runtime import cluster
 
 address, own, *commands = sys.argv[1:]
 flags = f"--device cpu --coordinator {address} --processes 2 --process-id {own}"
-with job.together():
+with startup.ending_together():
     for command in commands:
         try:
             cli.run(f"{command} {flags}".split())
@@ -135,13 +136,14 @@ def initialize(monkeypatch):
         monkeypatch.delenv(name)
     with (
         mock.patch("jax.distributed.initialize") as mocked,
-        mock.patch("jaxlm.cli.job.watch"),
+        mock.patch("jaxlm.runtime.job.Watcher"),
+        mock.patch("jaxlm.cli.startup._watcher"),
         mock.patch("jax.config.update"),
     ):
         yield mocked
 
 
-SLURM = dict.fromkeys(job._SLURM, "0") | {"SLURM_NTASKS": "4"}
+SLURM = dict.fromkeys(job.SLURM_VARIABLES, "0") | {"SLURM_NTASKS": "4"}
 SECOND_TASK = SLURM | {"SLURM_STEP_NUM_NODES": "1", "SLURM_LOCALID": "1"}
 ONE_GPU, TWO_GPUS = ({"CUDA_VISIBLE_DEVICES": ids} for ids in ("3", "2,3"))
 
@@ -166,7 +168,7 @@ ONE_GPU, TWO_GPUS = ({"CUDA_VISIBLE_DEVICES": ids} for ids in ("3", "2,3"))
 def test_finding_a_job(variables, on_tpu, expected, initialize, monkeypatch):
     monkeypatch.setattr("jax._src.cloud_tpu_init.running_in_cloud_tpu_vm", on_tpu)
     with mock.patch.dict(os.environ, variables):
-        job.join("auto", Cluster(devices="all"))
+        startup.join_job("auto", Cluster(devices="all"))
     names = "cluster_detection_method", "local_device_ids"
     calls = [tuple(map(call.kwargs.get, names)) for call in initialize.call_args_list]
     assert calls == [expected] * bool(expected)
@@ -175,8 +177,8 @@ def test_finding_a_job(variables, on_tpu, expected, initialize, monkeypatch):
 def test_more_tasks_than_gpus(initialize):
     with mock.patch.dict(os.environ, SECOND_TASK | TWO_GPUS | {"SLURM_LOCALID": "2"}):
         with pytest.raises(jaxlm.InputError, match=r"at least 3 Slurm tasks.* sees 2 GPUs"):
-            job.join("auto", Cluster(devices="all"))
-        job.join("cpu", Cluster(devices="all"))
+            startup.join_job("auto", Cluster(devices="all"))
+        startup.join_job("cpu", Cluster(devices="all"))
     initialize.assert_called_once()
 
 
@@ -188,7 +190,7 @@ def test_more_tasks_than_gpus(initialize):
 )
 def test_an_interactive_shell_has_no_peers(terminal, new_group, joins):
     """A session leader starts the command as Slurm or a shell would. Nothing is joined."""
-    probe = "from jaxlm.cli import job; print(job._detected('cpu') is not None)"
+    probe = "from jaxlm.runtime import job; print(job.find('cpu', None, None, None) is not None)"
     leader = f"""
 import os, subprocess, sys
 if {terminal}:
@@ -234,3 +236,10 @@ def test_standard_input_is_not_shared():
     with mock.patch("jaxlm.runtime.cluster.process_count", return_value=2):
         done = run("score", "model", stdin="the cat\n")
     assert (done.status, "cannot share standard input" in done.err) == (1, True)
+
+
+def test_a_private_name_that_jax_has_moved(monkeypatch):
+    assert internals.place_in_job() == (0, 1)
+    monkeypatch.delattr("jax._src.cloud_tpu_init.running_in_cloud_tpu_vm")
+    with pytest.raises(ImportError, match=r"running_in_cloud_tpu_vm, which JAX .* does not have"):
+        internals.is_cloud_tpu_vm()
