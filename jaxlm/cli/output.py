@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from jaxlm.io.outputs import to_json
+from jaxlm.io.rows import to_json
 
 if TYPE_CHECKING:
     from rich.progress import Task
