@@ -22,7 +22,7 @@ from jaxlm.runtime.transfers import to_host
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class ShardedTable:
+class ShardedTable(meshes.Sharded):
     """`rows` rows, then at least one of padding, which leaves room for their running sums."""
 
     padded: Array
