@@ -1,10 +1,11 @@
-"""Bytes to clean UTF-8 lines: a whole document, or a source block by block."""
+"""Convert bytes to UTF-8 lines that end with LF, a whole document or a block at a time."""
 
 import codecs
 import io
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -12,21 +13,13 @@ import numpy as np
 from jaxlm import errors
 from jaxlm.errors import InputError
 from jaxlm.io.documents import Document
-from jaxlm.io.sources import Source
+from jaxlm.io.sources import BOMS, Source, preview, split_bom
 
-# UTF-32 comes first because its little-endian mark starts with that of UTF-16.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
 _CONTROL = re.compile(rb"[\x01-\x08\x0e-\x1a\x1c-\x1f]")
 # Files that were joined with `cat` keep their byte order marks.
-_JOINED_MARKS = re.compile(b"\n(?:%b)+" % codecs.BOM_UTF8)
+_LINE_BOMS = re.compile(b"\n(?:%b)+" % codecs.BOM_UTF8)
 _UNDECODED_LINE = re.compile("^[^\n\udc80-\udcff]*+[\udc80-\udcff].*", re.MULTILINE)
-_UNDECODABLE = "not valid in its encoding (--encoding names another one)"
+_UNDECODABLE = "not valid in its encoding (`encoding` names another one)"
 _READ_BYTES = 1 << 24
 
 
@@ -38,11 +31,11 @@ class Block(NamedTuple):
 
 
 def decode(document: Document) -> bytes:
-    """Return UTF-8 without byte order marks, in which LF ends every line.
+    """Return a document as UTF-8 without byte order marks, in which LF ends every line.
 
-    If the document skips bad lines, those that cannot be decoded are left blank.
+    If the document skips bad lines, the lines that cannot be decoded are left blank.
     """
-    data = _transcoded(document)
+    data = _document_as_utf8(document)
     if document.skips_bad and not data.isascii():
         return _UNDECODED_LINE.sub("", data.decode(errors="surrogateescape")).encode()
     return data
@@ -52,7 +45,7 @@ def skip_undecodable(document: Document) -> list[int]:
     """Count the lines that `decode` leaves blank as skipped, and return their indices."""
     if not (document.rejects and document.skips_bad) or document.records:
         return []
-    data = _transcoded(document)
+    data = _document_as_utf8(document)
     text = "" if data.isascii() else data.decode(errors="surrogateescape")
     lines, line, start = [], 0, 0
     for match in _UNDECODED_LINE.finditer(text):
@@ -63,24 +56,67 @@ def skip_undecodable(document: Document) -> list[int]:
     return lines
 
 
+def blocks(
+    source: Source,
+    encoding: str | None,
+    size: int,
+    raw: bool = False,
+    line: int = 1,
+    lenient: bool = False,
+) -> Iterator[Block]:
+    """Yield blocks of about `size` bytes in the form that `decode` returns, or unchanged if `raw`.
+
+    UTF-8 input is not validated, so that the caller can reject single lines. If `lenient`, bytes
+    that another encoding cannot decode are passed on as invalid UTF-8 too. A source that starts
+    at a `line` after the first must be UTF-8.
+    """
+    parts = source.parts(min(size, errors.MAX_LINE_BYTES))
+    if line == 1 and not raw:
+        first, encoding = split_bom(next(parts, b""), encoding)
+        parts = chain([first], parts)
+        if encoding and encoding != "utf-8":
+            parts = _transcode(parts, encoding, lenient)
+    pending: list[bytes | memoryview] = []
+    pending_size = 0
+    try:
+        for part in parts if raw else _with_line_feeds(parts):
+            stop = part.rfind(b"\n") + 1
+            length = pending_size + (part.find(b"\n") if stop else len(part))
+            errors.check_line(length, source.name, line)
+            if stop:
+                data = b"".join([*pending, memoryview(part)[:stop]])
+                yield Block(data if raw else _without_boms(data), line)
+                line += _count_line_feeds(data)
+                pending, pending_size = [], 0
+            else:  # Processing a long line takes several times its size.
+                source.require(8 * pending_size)
+            pending.append(part[stop:])
+            pending_size += len(part) - stop
+    except UnicodeError:
+        raise _undecodable(source.name, line, encoding) from None
+    if rest := b"".join(pending):
+        yield Block(rest + b"\n" if raw else _without_boms(rest + b"\n"), line)
+
+
 def read_whole(source: Source) -> bytes:
     """Return all the bytes of a text, but stop reading at a line that is over the limit."""
     if source.path:
         if (size := os.path.getsize(source.path)) <= errors.MAX_LINE_BYTES:
             return source.whole()
         source.require(size)
-    data, unended = io.BytesIO(), 0
+    data, pending_size = io.BytesIO(), 0
     for part in source.parts(min(_READ_BYTES, errors.MAX_LINE_BYTES)):
         source.require(len(part))
         ends = [n for end in b"\n\r" for n in (part.find(end), part.rfind(end)) if n >= 0]
-        if (length := unended + min(ends, default=len(part))) > errors.MAX_LINE_BYTES:
-            errors.check_line(length, source.name, 1 + count_lines(iter([data.getvalue()])))
-        unended = len(part) - max(ends) - 1 if ends else length
+        if (length := pending_size + min(ends, default=len(part))) > errors.MAX_LINE_BYTES:
+            errors.check_line(length, source.name, 1 + count_lines([data.getvalue()]))
+        pending_size = len(part) - max(ends) - 1 if ends else length
         data.write(part)
     return data.getvalue()
 
 
 def raw_bytes(document: Document) -> bytes:
+    """Return a document's bytes as they were read, and refuse a document of ids."""
     if document.ids is not None:
         raise not_text(document.name)
     return document.data
@@ -90,58 +126,14 @@ def not_text(name: str) -> InputError:
     return InputError(f"{name} holds ids, where text is needed; give text alone.")
 
 
-def blocks(
-    source: Source,
-    encoding: str | None,
-    size: int,
-    raw: bool = False,
-    line: int = 1,
-    lenient: bool = False,
-) -> Iterator[Block]:
-    """About `size` bytes at a time, as `decode` gives them unless they are wanted `raw`.
-
-    What should be UTF-8 already is passed on unchecked, for the caller to judge line by line.
-    If `lenient`, what another encoding cannot decode is passed on as invalid UTF-8 too.
-    A source that starts at a later `line` is taken for UTF-8, and has no mark.
-    """
-    parts = source.parts(min(size, errors.MAX_LINE_BYTES))
-    if not raw:
-        parts = _unified(_as_utf8(source.name, parts, encoding, lenient) if line == 1 else parts)
-    waiting: list[bytes | memoryview] = []
-    unended = 0
-    for part in parts:
-        stop = part.rfind(b"\n") + 1
-        errors.check_line(unended + (part.find(b"\n") if stop else len(part)), source.name, line)
-        if stop:
-            data = b"".join([*waiting, memoryview(part)[:stop]])
-            yield Block(data if raw else _without_marks(data), line)
-            line += _line_feeds(data)
-            waiting, unended = [], 0
-        else:  # working on a long line takes several times its size
-            source.require(8 * unended)
-        waiting.append(part[stop:])
-        unended += len(part) - stop
-    if rest := b"".join(waiting):
-        yield Block(rest + b"\n" if raw else _without_marks(rest + b"\n"), line)
-
-
-def count_lines(parts: Iterator[bytes]) -> int:
-    """How many lines end in these parts of UTF-8."""
-    return sum(map(_line_feeds, _unified(parts)))
+def count_lines(parts: Iterable[bytes]) -> int:
+    """Count the line ends in consecutive parts of UTF-8 text."""
+    return sum(map(_count_line_feeds, _with_line_feeds(parts)))
 
 
 def is_utf8(head: bytes, encoding: str | None) -> bool:
-    """Whether a file that starts so is read as UTF-8."""
-    return _unmarked(head, encoding)[1] in (None, "utf-8")
-
-
-def preview(head: bytes, encoding: str | None) -> str:
-    """The start of a file as text, whatever is wrong with it."""
-    data, encoding = _unmarked(head, encoding)
-    try:
-        return re.sub("\r\n?", "\n", data.decode(encoding or "utf-8", "replace"))
-    except UnicodeError:  # some codecs cannot replace
-        return ""
+    """Return whether a file that starts with `head` is read as UTF-8."""
+    return split_bom(head, encoding)[1] in (None, "utf-8")
 
 
 def end_last_line(data: bytes) -> bytes:
@@ -158,89 +150,68 @@ def check_encoding(encoding: str | None) -> None:
 
 
 def check_looks_like_text(name: str, data: bytes) -> None:
-    """Refuse what may be valid UTF-8 and would still give a model of nonsense."""
+    """Refuse binary data and unmarked UTF-16, which can both be valid UTF-8 by accident."""
     head = data[:8192]
-    if head.startswith(tuple(_MARKS)):
+    if head.startswith(tuple(BOMS)):
         return
     even, odd = head[::2].count(0), head[1::2].count(0)
     if max(even, odd) >= max(8, 0.45 * len(head)) and min(even, odd) <= 0.05 * len(head):
         raise InputError(
             f"{name}, line 1: every other byte is NUL, as in UTF-16 without a byte order mark. "
-            f"Pass --encoding utf-16-{'le' if odd > even else 'be'}."
+            f'Pass `encoding="utf-16-{"le" if odd > even else "be"}"`.'
         )
     if len(_CONTROL.findall(head)) + head.count(b"\0\0") > 3 + 0.03 * len(head):
         raise InputError(
             f"{name} looks like a binary file, not text. Unpack it if it is an archive, name its "
-            "encoding with --encoding, or train on raw bytes with --unit byte."
+            'encoding with `encoding`, or train on raw bytes with `unit="byte"`.'
         )
 
 
-def _transcoded(document: Document) -> bytes:
-    """`decode`, except that the lines which it would leave blank are invalid UTF-8."""
+def _document_as_utf8(document: Document) -> bytes:
+    """Do what `decode` does, but leave a skipped line as invalid UTF-8 and not blank."""
     name, data, encoding = document.name, raw_bytes(document), document.encoding
-    is_whole = document.first_line == 1 and not document.records
-    if is_whole:
-        data, encoding = _unmarked(data, encoding)
+    is_whole_file = document.first_line == 1 and not document.records
+    if is_whole_file:
+        data, encoding = split_bom(data, encoding)
     if encoding is None:
         check_looks_like_text(name, data)
-    encoding = encoding or "utf-8"
     try:
-        if encoding != "utf-8":
+        if encoding and encoding != "utf-8":
             text = data.decode(encoding, "replace" if document.skips_bad else "strict")
-            data = _encoded(text, document.skips_bad)
+            data = _encode(text, document.skips_bad)
         elif not (document.skips_bad or data.isascii()):
             data.decode()
     except UnicodeError as error:
-        raise _undecodable(name, document.first_line, data, error, encoding) from None
+        before = data[: error.start] if isinstance(error, UnicodeDecodeError) else b""
+        line = document.first_line + preview(before, encoding).count("\n")
+        raise _undecodable(name, line, encoding) from None
     data = end_last_line(_unify_line_ends(data))
-    return _without_marks(data) if is_whole else data
+    return _without_boms(data) if is_whole_file else data
 
 
-def _encoded(text: str, lenient: bool) -> bytes:
-    """If `lenient`, the decoder's replacement characters become bytes that are not UTF-8."""
+def _transcode(parts: Iterable[bytes], encoding: str, lenient: bool) -> Iterator[bytes]:
+    try:
+        for text in codecs.iterdecode(parts, encoding, "replace" if lenient else "strict"):
+            yield _encode(text, lenient)
+    except UnicodeDecodeError as error:
+        # The valid text goes first, so that the caller's line count reaches the invalid byte.
+        yield error.object[: error.start].decode(encoding, "replace").encode()
+        raise
+
+
+def _encode(text: str, lenient: bool) -> bytes:
+    """Encode as UTF-8. If `lenient`, each replacement character becomes the invalid byte FF."""
     return text.encode().replace("\ufffd".encode(), b"\xff") if lenient else text.encode()
 
 
-def _without_marks(lines: bytes) -> bytes:
-    if b"\xef" not in lines or codecs.BOM_UTF8 not in lines:  # one byte is much faster to find
+def _without_boms(lines: bytes) -> bytes:
+    if b"\xef" not in lines or codecs.BOM_UTF8 not in lines:  # One byte is much faster to find.
         return lines
-    return _JOINED_MARKS.sub(b"\n", b"\n" + lines)[1:]
+    return _LINE_BOMS.sub(b"\n", b"\n" + lines)[1:]
 
 
-def _unmarked(data: bytes, encoding: str | None) -> tuple[bytes, str | None]:
-    mark = next(filter(data.startswith, _MARKS), None)
-    if mark:
-        return data[len(mark) :], _MARKS[mark]
-    name = encoding and codecs.lookup(encoding).name
-    if name in ("utf-16", "utf-32"):
-        return data, f"{name}-le"  # piece by piece, these two insist on a mark
-    return data, "utf-8" if name in ("utf-8", "utf-8-sig") else encoding
-
-
-def _as_utf8(
-    name: str, parts: Iterator[bytes], encoding: str | None, lenient: bool
-) -> Iterator[bytes]:
-    part, encoding = _unmarked(next(parts, b""), encoding)
-    if encoding is None or encoding == "utf-8":
-        yield part
-        yield from parts
-        return
-    decoder, line = codecs.getincrementaldecoder(encoding)("replace" if lenient else "strict"), 1
-    while True:
-        following, unread = next(parts, b""), decoder.getstate()[0]
-        try:
-            data = _encoded(decoder.decode(part, final=not following), lenient)
-        except UnicodeError as error:
-            raise _undecodable(name, line, unread + part, error, encoding) from None
-        yield data
-        line += _line_feeds(_unify_line_ends(data))
-        if data.endswith(b"\r"):  # the next part may have the other half of this line's end
-            line -= (decoder.getstate()[0] + following).startswith("\n".encode(encoding))
-        if not (part := following):
-            return
-
-
-def _unified(parts: Iterator[bytes]) -> Iterator[bytes]:
+def _with_line_feeds(parts: Iterable[bytes]) -> Iterator[bytes]:
+    """Turn CR and CRLF into LF, even where a CRLF is split between two parts."""
     after_return = False
     for part in filter(None, parts):
         yield _unify_line_ends(part.removeprefix(b"\n") if after_return else part)
@@ -251,16 +222,13 @@ def _unify_line_ends(data: bytes) -> bytes:
     return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
 
 
-def _line_feeds(data: bytes) -> int:
+def _count_line_feeds(data: bytes) -> int:
     return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
 
 
-def _undecodable(
-    name: str, first_line: int, data: bytes, error: UnicodeError, encoding: str
-) -> InputError:
-    line = first_line + preview(data[: getattr(error, "start", 0)], encoding).count("\n")
+def _undecodable(name: str, line: int, encoding: str | None) -> InputError:
     return InputError(
-        f"{name}, line {line}: not valid {encoding.upper()}. Name the file's encoding with "
-        "--encoding (cp1252, for example), skip such lines with --skip-bad, or train on raw bytes "
-        "with --unit byte."
+        f"{name}, line {line}: not valid {(encoding or 'utf-8').upper()}. Name the file's encoding "
+        "with `encoding` (cp1252, for example), skip such lines with `skip_bad=True`, or train on "
+        'raw bytes with `unit="byte"`.'
     )

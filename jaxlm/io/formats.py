@@ -1,4 +1,4 @@
-"""Tell a file's format from its name or content, and find the corpus files in a folder."""
+"""Identify files: the kinds that jaxlm writes, a corpus's format, and the corpus in a folder."""
 
 import codecs
 import contextlib
@@ -9,14 +9,28 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from jaxlm.errors import InputError
-from jaxlm.io.encodings import preview
-from jaxlm.io.sources import Source, inner_suffix, open_source, size_of, unreadable
+from jaxlm.io.sources import Source, inner_suffix, open_source, preview, size_of, unreadable
 
-# Recognise the kinds of file that jaxlm writes by their content, whatever their names.
+TABLES = {"jsonl": "JSON Lines", "csv": "CSV", "tsv": "TSV", "parquet": "Parquet"}
+FORMATS = ("text", *TABLES)
+# Two more formats cannot be asked for by name: CSV or TSV of unknown delimiter, and an id array.
+DELIMITED, IDS = "delimited", "npy"
+SPLIT_NAMES = "train.txt", "valid.txt", "test.txt"
+KENLM_SIGNATURE = b"mmap lm http://kheafield.com/code"
+# This matches an array of objects, or an object that is spread over several lines.
+JSON_VALUE = re.compile(r'\s*+(\[\s*+\{|\{ *+\n)\s*+"[^"\n]*+"\s*+:')
+
+_SUFFIXES = {".ndjson": "jsonl", ".json": "jsonl"} | {f".{name}": name for name in TABLES}
+_ARPA_HEADER = re.compile(r"^[ \t]*+\\data\\[ \t]*+\n\s*+ngram\s++1\s*+=", re.MULTILINE)
+_JSON_OBJECT = re.compile(r'\{\s*+"[^"]*+"\s*+:')
+_CLASS_LINE = re.compile(rb"(?:[^\t \n]++|[\t ]+)\t([1-9]\d{0,9})\n")
+# In the header of a count file, this finds the number of distinct n-grams of each order.
+_NGRAMS = re.compile(rb'"\d+/tokens":\{"dtype":"\w+","shape":\[(\d+)\]')
+_BLOCK_BYTES = 1 << 22
 
 
 class Kind(NamedTuple):
-    """A kind of file. `matches` gets a file's first bytes, once unpacked, and its path."""
+    """A kind of file. `matches` receives a file's first bytes, decompressed, and its path."""
 
     name: str
     matches: Callable[[bytes, str], bool]
@@ -26,17 +40,6 @@ def starting_with(name: str, pattern: bytes) -> Kind:
     """Return the kind of the files whose first bytes match a pattern."""
     signature = re.compile(pattern, re.DOTALL)
     return Kind(name, lambda head, _: bool(signature.match(head)))
-
-
-def is_model_file(head: bytes) -> bool:
-    return head[8:9] == b"{" and b"\0" in head[:8] and b'"jaxlm"' in head[:64]
-
-
-def holds_counts(head: bytes) -> bool:
-    return head[8:9] == b"{" and b"\0" in head[:8] and b'"jaxlm-counts"' in head[:64]
-
-
-_CLASS_LINE = re.compile(rb"(?:[^\t \n]++|[\t ]+)\t([1-9]\d{0,9})\n")
 
 
 def _is_class_list(head: bytes, path: str) -> bool:
@@ -56,8 +59,9 @@ def _is_class_list(head: bytes, path: str) -> bool:
     return True
 
 
-MODEL = Kind("a model", lambda head, _: is_model_file(head))
-COUNTS = Kind("a count file", lambda head, _: holds_counts(head))
+# A safetensors file starts with the length of its header in 8 bytes, and then with the metadata.
+MODEL = starting_with("a model", rb'(?=.{,7}\0).{8}\{.{,48}"jaxlm"')
+COUNTS = starting_with("a count file", rb'(?=.{,7}\0).{8}\{.{,41}"jaxlm-counts"')
 CLASSES = Kind("a class list that jaxlm saved", _is_class_list)
 # Only comments may come first, so that a text which quotes an ARPA file is not taken for one.
 ARPA = starting_with(
@@ -72,67 +76,8 @@ TOKENIZER = starting_with("a tokenizer", _SENTENCEPIECE + b"|" + _HUGGING_FACE)
 OUTPUTS = MODEL, COUNTS, ARPA, PLOT, COMPRESSED, TOKENIZER, CLASSES
 
 
-# Tell a file's format from its name, and refuse the files that are not text at all.
-
-# CSV or TSV in a file whose name does not say which.
-DELIMITED = "delimited"
-IDS = "npy"
-TABLES = {"jsonl": "JSON Lines", "csv": "CSV", "tsv": "TSV", "parquet": "Parquet"}
-FORMATS = ("text", *TABLES)
-KENLM_SIGNATURE = b"mmap lm http://kheafield.com/code"
-
-_SUFFIXES = {".ndjson": "jsonl", ".json": "jsonl"} | {f".{name}": name for name in TABLES}
-_ARPA = re.compile(r"^[ \t]*+\\data\\[ \t]*+\n\s*+ngram\s++1\s*+=", re.MULTILINE)
-_OBJECT = re.compile(r'\{\s*+"[^"]*+"\s*+:')
-# An array of objects, or an object that is spread over several lines.
-JSON_VALUE = re.compile(r'\s*+(\[\s*+\{|\{ *+\n)\s*+"[^"\n]*+"\s*+:')
-
-
-def detect(source: Source, encoding: str | None, field: str | None = None) -> str:
-    """Return one of `FORMATS`, or `IDS`. Tabs and commas never make a file a table."""
-    if source.head.startswith(b"\x93NUMPY"):
-        return IDS
-    if source.head.startswith(b"PAR1\x15"):
-        return "parquet"
-    head = preview(source.head, encoding)
-    if _ARPA.search(head) or source.head.startswith(KENLM_SIGNATURE) or is_model_file(source.head):
-        kind = "an ARPA model" if _ARPA.search(head) else "a model"
-        raise InputError(
-            f"{source.name} is {kind}, not a corpus. Give it where a command takes MODEL, or pass "
-            "--format text to read it as text all the same."
-        )
-    if holds_counts(source.head):
-        raise InputError(
-            f"{source.name} is a count file. Only `train ngram` and `count` take one, as a CORPUS "
-            "that is neither compressed nor piped."
-        )
-    if source.head[257:265].startswith((b"ustar\0", b"ustar  \0")):
-        raise InputError(f"{source.name} is a tar archive; unpack it, and give its folder.")
-    named = _SUFFIXES.get(inner_suffix(source.name))
-    return named or ("jsonl" if _is_json(head, field) else "text")
-
-
-def _is_json(head: str, field: str | None) -> bool:
-    """Whether most lines are JSON objects. With a field, the first line's brace is enough."""
-    *whole, last = (line.strip(" \t\ufeff") for line in head.split("\n"))
-    objects = [bool(_OBJECT.match(line)) and line.endswith("}") for line in whole if line]
-    if last:  # which the head may have cut short
-        objects.append(bool(_OBJECT.match(last)) and (last.endswith("}") or len(last) > 4096))
-    braced = field is not None and head.lstrip().startswith("{")
-    return braced or 2 * sum(objects) > len(objects) or bool(JSON_VALUE.match(head))
-
-
-# Which of the files under a folder are its corpus, and which are jaxlm's own outputs.
-
-SPLIT_NAMES = "train.txt", "valid.txt", "test.txt"
-
-# In the header of a count file: how many distinct n-grams one order has.
-_NGRAMS = re.compile(rb'"\d+/tokens":\{"dtype":"\w+","shape":\[(\d+)\]')
-_BLOCK_BYTES = 1 << 22
-
-
 def kind_of(path: str, kinds: Iterable[Kind] = OUTPUTS) -> Kind | None:
-    """Return the first of the kinds that a regular file has. A stream is never opened."""
+    """Return the first of `kinds` that a regular file's content matches. A pipe is not opened."""
     if path == "-" or not os.path.isfile(path):
         return None
     head = b""
@@ -142,11 +87,70 @@ def kind_of(path: str, kinds: Iterable[Kind] = OUTPUTS) -> Kind | None:
     return next((kind for kind in kinds if kind.matches(head, path)), None)
 
 
-def files_of(path: str) -> list[str]:
-    """Return a file, or the corpus under a folder in order of the files' names.
+def is_model_file(path: str | bytes) -> bool:
+    if isinstance(path, bytes):
+        return MODEL.matches(path, "")
+    return MODEL.matches(_stored_head(path), path)
 
-    A folder's corpus is its text, without anything that jaxlm wrote there. Only in a folder that
-    has no text is it the count files.
+
+def holds_counts(head: bytes) -> bool:
+    return COUNTS.matches(head, "")
+
+
+def is_count_file(path: str) -> bool:
+    return COUNTS.matches(_stored_head(path), path)
+
+
+def _stored_head(path: str) -> bytes:
+    """Return the first bytes of a readable regular file, without decompressing them."""
+    if path != "-" and os.path.isfile(path):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            return file.read(64)
+    return b""
+
+
+def detect(source: Source, encoding: str | None, field: str | None = None) -> str:
+    """Return a corpus's format: one of `FORMATS`, or `IDS`. Refuse a file that is not a corpus.
+
+    Tabs and commas alone never make a file a table.
+    """
+    if source.head.startswith(b"\x93NUMPY"):
+        return IDS
+    if source.head.startswith(b"PAR1\x15"):
+        return "parquet"
+    head = preview(source.head, encoding)
+    is_model = source.head.startswith(KENLM_SIGNATURE) or MODEL.matches(source.head, source.name)
+    if is_model or _ARPA_HEADER.search(head):
+        raise InputError(
+            f"{source.name} is {(MODEL if is_model else ARPA).name}, not a corpus. Give it where "
+            'a model is expected, or pass `format="text"` to read it as text anyway.'
+        )
+    if COUNTS.matches(source.head, source.name):
+        raise InputError(
+            f"{source.name} is a count file. Only counting and n-gram training accept one as a "
+            "corpus, and it must be neither compressed nor piped."
+        )
+    if source.head[257:265].startswith((b"ustar\0", b"ustar  \0")):
+        raise InputError(f"{source.name} is a tar archive; unpack it, and give its folder.")
+    named = _SUFFIXES.get(inner_suffix(source.name))
+    return named or ("jsonl" if _is_json(head, field) else "text")
+
+
+def _is_json(head: str, field: str | None) -> bool:
+    """Return whether most lines are JSON objects. With a field, an opening brace is enough."""
+    *whole, last = (line.strip(" \t\ufeff") for line in head.split("\n"))
+    objects = [bool(_JSON_OBJECT.match(line)) and line.endswith("}") for line in whole if line]
+    if last:  # The head may end in the middle of this line.
+        objects.append(bool(_JSON_OBJECT.match(last)) and (last.endswith("}") or len(last) > 4096))
+    braced = field is not None and head.lstrip().startswith("{")
+    return braced or 2 * sum(objects) > len(objects) or bool(JSON_VALUE.match(head))
+
+
+def files_of(path: str) -> list[str]:
+    """Return a file itself, or the corpus files under a folder in the order of their names.
+
+    A folder's corpus leaves out everything that jaxlm wrote there, except that count files are
+    the corpus of a folder that has no text.
     """
     if path == "-" or not os.path.isdir(path):
         return [path]
@@ -156,16 +160,16 @@ def files_of(path: str) -> list[str]:
     if not found:
         but = " but jaxlm's own outputs" if kinds else ""
         raise InputError(f"The folder {path} holds no files{but}; give one that holds a corpus.")
-    # The other outputs could not be read as a corpus anyway.
+    # Only these kinds need a warning, because the others could not be read as a corpus anyway.
     readable = {COUNTS, CLASSES} - {wanted}
-    passed = [file for file, kind in kinds.items() if kind in readable]
-    _check_counted_here(path, [file for file in passed if kinds[file] is COUNTS], found)
+    skipped = [file for file, kind in kinds.items() if kind in readable]
+    _check_counted_here(path, [file for file in skipped if kinds[file] is COUNTS], found)
     if splits := _splits_among(found):
-        found, passed = [file for file in found if file not in splits], passed + splits
-    if passed:
+        found, skipped = [file for file in found if file not in splits], skipped + splits
+    if skipped:
         warnings.warn(
-            f"Passed over what jaxlm wrote in {path}: {', '.join(passed):.200}. To add such a file "
-            "to the corpus, name it as well as the folder.",
+            f"Passed over what jaxlm wrote in {path}: {', '.join(skipped):.200}. To add such a "
+            "file to the corpus, name it as well as the folder.",
             stacklevel=2,
         )
     return found
@@ -186,7 +190,7 @@ def is_folder_of_counts(path: str) -> bool:
 def walk(folder: str, entered: set[str] | None = None) -> Iterator[str]:
     """Yield the files under a folder, and add the real path of each folder to `entered`."""
     entered = set() if entered is None else entered
-    if (real := os.path.realpath(folder)) in entered:  # links may run in a circle
+    if (real := os.path.realpath(folder)) in entered:  # Symbolic links may form a cycle.
         return
     entered.add(real)
     try:
@@ -201,21 +205,19 @@ def walk(folder: str, entered: set[str] | None = None) -> Iterator[str]:
 
 
 def is_hidden(name: str) -> bool:
-    """As in Spark's and Arrow's data sets, a folder's corpus leaves out the names that start with
-    `.` or `_`. It also leaves out checkpoints.
-    """
+    """Return whether a name is left out of a corpus: `.x` and `_x` as in Spark, and checkpoints."""
     return name.startswith((".", "_", "jaxlm-step-", "jaxlm-unfinished"))
 
 
 def _is_being_printed_to(path: str) -> bool:
-    """The shell makes the file of `> corpus/log.txt` before the command lists the folder."""
+    """Return whether a file is standard output or error, as after `> corpus/log.txt`."""
     with contextlib.suppress(OSError):
         return any(os.path.samestat(os.stat(path), os.fstat(stream)) for stream in (1, 2))
     return False
 
 
 def _check_counted_here(folder: str, counts: list[str], texts: list[str]) -> None:
-    """Counts that are too large to be those of the folder's text may be what was meant."""
+    """Refuse counts too large to come from the folder's text, since either may have been meant."""
     size = sum(map(size_of, texts))
     for file in counts:
         with open_source(file) as source:

@@ -1,39 +1,45 @@
-"""Guard every output, write it atomically, and check what its name asks for."""
+"""Write output files atomically without overwriting anything of value, and format output values.
 
+The command line imports this module to start up, so it does not load NumPy or PyArrow.
+"""
+
+import base64
 import contextlib
+import json
 import os
 import secrets
 import shutil
 import stat
-import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from jaxlm.errors import InputError
 from jaxlm.io import formats
 from jaxlm.io.formats import Kind
-from jaxlm.io.sources import by_name, inner_suffix
-
-# Guard every output, and write it whole or not at all.
+from jaxlm.io.sources import compression_for, inner_suffix
 
 PathLike = str | os.PathLike[str]
 
-_VALUABLE = (
-    formats.MODEL, formats.ARPA, formats.COUNTS, formats.TOKENIZER, formats.PLOT
-)  # fmt: skip
-# Restored or compressed bytes, and splits. `--force` lets these replace a file of no special kind.
+NO_ZEROS_IN_ARPA = (
+    "ARPA cannot hold an mle model, or any with back-off weights of zero; use another smoothing "
+    "method, or a .jaxlm file."
+)
+KENLM_SUFFIXES = ".bin", ".binary", ".klm", ".trie", ".mmap"
+_FOREIGN_SUFFIXES = *KENLM_SUFFIXES, ".zip", ".lz4", ".7z", ".txt"
+
+_VALUABLE = formats.MODEL, formats.ARPA, formats.COUNTS, formats.TOKENIZER, formats.PLOT
+# Compressed or restored data and splits may replace any file that is not of a valuable kind.
 BYTES = Kind("an ordinary file", lambda *file: not any(kind.matches(*file) for kind in _VALUABLE))
 TEXT = BYTES._replace(name="a text")
-# A folder, whose contents `neural.checkpoints` checks whenever a run opens it.
+# The trainer checks the contents of this folder whenever it opens it.
 CHECKPOINTS = Kind("a folder of checkpoints", lambda *_: False)
 
-_in_use: set[Path] = set()
+_staging_folders: set[Path] = set()
 
 
 class Output(str):
-    """A path that has passed `guard`. It keeps the rules that it passed under, so that `replacing`
-    applies them again, however many functions the path goes through on its way there.
-    """
+    """A path that has passed `guard`, with the arguments that `replacing` needs to repeat it."""
 
     others: tuple[str, ...] = ()
     replace_existing: bool = True
@@ -78,10 +84,10 @@ def guard(
 
 @contextlib.contextmanager
 def replacing(path: PathLike, kind: Kind, source: os.stat_result | None = None) -> Iterator[Path]:
-    """Give a scratch file that takes the place of `path` once the block ends without an error.
+    """Yield a scratch file that replaces `path` when the block ends without an error.
 
-    The file gets the permissions of the one that it replaces, or else those of any new file. With
-    a `source`, nobody may read it who may not read that file.
+    The file gets the permissions of the one that it replaces, or else those of any new file. Given
+    the status of a `source` file, only those who can read the source can read the result.
     """
     rules = path if isinstance(path, Output) else Output(os.fspath(path))
     guard(path, kind, rules.others, replace_existing=rules.replace_existing)
@@ -93,7 +99,7 @@ def replacing(path: PathLike, kind: Kind, source: os.stat_result | None = None) 
         scratch.chmod(mode & _allowed_by(source, scratch) if source else mode)
         guard(path, kind, rules.others, replace_existing=rules.replace_existing)
         if not rules.replace_existing:
-            try:  # of several writers that have all passed the guard, one creates the file
+            try:  # If several writers have passed the guard, only one can create the file.
                 target.touch(exist_ok=False)
             except FileExistsError:
                 raise _exists(rules, kind) from None
@@ -102,28 +108,29 @@ def replacing(path: PathLike, kind: Kind, source: os.stat_result | None = None) 
 
 def abandon() -> None:
     """Remove every unfinished file, from any thread of a process that is about to end abruptly."""
-    for folder in tuple(_in_use):
-        # Under another name first, so that a writer can put nothing more into it.
+    for folder in tuple(_staging_folders):
+        # Rename the folder first, so that a writer cannot add anything to it.
         with contextlib.suppress(OSError):
             shutil.rmtree(folder.rename(f"{folder}-gone"))
 
 
 def _check_apart(path: str, kind: Kind, other: str) -> None:
+    """Refuse an output that would overwrite `other`, or become part of its corpus."""
     target = Path(os.path.realpath(path))
     if kind is CHECKPOINTS:
         if target.is_relative_to(os.path.realpath(other)):
-            raise InputError(f"--checkpoint {path} lies at or in {other}; name another folder.")
+            raise InputError(f"`checkpoint` {path} lies at or in {other}; name another folder.")
         return
     files = [other]
     entered: set[str] = set()
     if other != "-" and os.path.isdir(other):
         files = list(formats.walk(other, entered))
-        if formats.kind_of(path):  # an earlier output is not part of the folder's corpus
+        if formats.kind_of(path):  # An earlier output is not part of the folder's corpus.
             files = []
     for file in files:
         if _same_file(file, target):
             raise InputError(f"Writing {path} would overwrite {file}; choose another name.")
-    # A folder's reader knows every other kind by its content, and passes over it.
+    # Every other kind of output is recognised and skipped when the folder is read.
     is_corpus = kind is TEXT or (kind is formats.COUNTS and formats.is_folder_of_counts(other))
     if is_corpus and _is_listed(target, entered):
         raise InputError(
@@ -133,7 +140,7 @@ def _check_apart(path: str, kind: Kind, other: str) -> None:
 
 
 def _is_listed(target: Path, entered: set[str]) -> bool:
-    """Return whether a walk through these folders would come to a new file."""
+    """Return whether a walk through these folders would find a new file at `target`."""
     routes = (target.relative_to(each) for each in target.parents if str(each) in entered)
     return any(not any(map(formats.is_hidden, route.parts)) for route in routes)
 
@@ -141,12 +148,12 @@ def _is_listed(target: Path, entered: set[str]) -> bool:
 def _same_file(source: str, target: Path) -> bool:
     try:
         return os.path.samestat(os.stat(0 if source == "-" else source), target.stat())
-    except OSError:  # one of them is yet to be written
+    except OSError:  # One of the files does not exist yet.
         return os.path.realpath(source) == str(target)
 
 
 def _exists(path: str, kind: Kind) -> InputError:
-    force = ", or pass --force to replace it" if kind in (BYTES, TEXT) else ""
+    force = ", or pass `force=True` to replace it" if kind in (BYTES, TEXT) else ""
     return InputError(f"{path} exists; remove it, or choose another name{force}.")
 
 
@@ -154,51 +161,41 @@ def _allowed_by(source: os.stat_result, file: Path) -> int:
     """Return the permissions that give a file's group and others no more than the source does."""
     if file.stat().st_gid == source.st_gid:
         return stat.S_IRWXU | source.st_mode
-    # The file's group and its others can both hold people from either class of the source.
+    # The groups differ, so any user could be in the source's group or among its others.
     common = source.st_mode & source.st_mode >> 3 & stat.S_IRWXO
     return stat.S_IRWXU | common << 3 | common
 
 
 @contextlib.contextmanager
 def _staging(path: PathLike) -> Iterator[tuple[Path, Path]]:
-    """An empty file on the target's disk, in a private folder that is always removed."""
-    target = Path(os.path.realpath(path))  # a link keeps pointing at the new file
+    """Yield an empty file in a temporary folder beside the target, and the resolved target."""
+    target = Path(os.path.realpath(path))  # A symbolic link will point at the new file.
     folder = target.parent / f".jaxlm-{secrets.token_hex(8)}"
     try:
         if os.path.basename(path) in ("", "-") or (os.path.exists(path) and not target.is_file()):
             raise InputError(f"Cannot write '{path}': it is a folder or a stream. Name a file.")
         if target.exists() and not os.access(target, os.W_OK):
             raise InputError(f"Cannot write {path}: it is read-only. Choose another name.")
-        _in_use.add(folder)
+        _staging_folders.add(folder)
         folder.mkdir(stat.S_IRWXU)
         (folder / target.name).touch()
         yield folder / target.name, target
     except OSError as error:
         raise InputError(
             f"Cannot write {path}: {error.strerror or error}. Choose a folder that exists, is "
-            "writable and has room."
+            "writable and has free space."
         ) from None
     finally:
         shutil.rmtree(folder, ignore_errors=True)
-        _in_use.discard(folder)
-
-
-# What a file's name asks for.
-
-NO_ZEROS_IN_ARPA = (
-    "ARPA cannot hold an mle model, or any with back-off weights of zero; use another "
-    "--smoothing, or a .jaxlm file."
-)
-_OF_KENLM = ".bin", ".binary", ".klm", ".trie", ".mmap"
-_FOREIGN = *_OF_KENLM, ".zip", ".lz4", ".7z", ".txt"
+        _staging_folders.discard(folder)
 
 
 def is_arpa_name(path: PathLike) -> bool:
-    """A name that promises what would not be written is refused."""
+    """Return whether a name asks for ARPA, and refuse one that asks for an unsupported format."""
     if inner_suffix(path) in (".arpa", ".lm"):
         return True
     name = Path(Path(path).name.lower())
-    if by_name(name) or (name.suffix in _FOREIGN and ".arpa" in name.suffixes):
+    if compression_for(name) or (name.suffix in _FOREIGN_SUFFIXES and ".arpa" in name.suffixes):
         raise InputError(
             f"Cannot write {path} as its name asks. Use .jaxlm, or .arpa with or without .gz, "
             ".bz2, .xz or .zst; KenLM's build_binary makes its binary file from that."
@@ -206,14 +203,20 @@ def is_arpa_name(path: PathLike) -> bool:
     return False
 
 
-def warn_if_kenlm_name(path: PathLike) -> None:
-    if Path(path).suffix.lower() in _OF_KENLM:
-        warnings.warn(
-            f"{path} is a jaxlm model file, which KenLM cannot read; for KenLM, name it .arpa.",
-            stacklevel=4,
-        )
-
-
 def visible(token: str) -> str:
-    """A token for a column of text: quoted if it is a space, or holds anything unprintable."""
+    """Return a token for display, quoted if it is a space or holds an unprintable character."""
     return token if token.isprintable() and token != " " else repr(token)
+
+
+def to_json(value: Any, escaped: bool = True) -> str:
+    """Return valid JSON, in which infinity and NaN are null. If `escaped`, the result is ASCII."""
+    try:
+        return json.dumps(value, ensure_ascii=escaped, allow_nan=False, default=_as_string)
+    except ValueError:
+        finite = json.loads(json.dumps(value, default=_as_string), parse_constant=lambda _: None)
+        return json.dumps(finite, ensure_ascii=escaped)
+
+
+def _as_string(value: Any) -> str:
+    """Convert a value that Parquet can hold and JSON cannot."""
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)

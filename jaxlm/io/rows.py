@@ -1,6 +1,5 @@
 """The rows of JSON Lines, CSV, TSV and Parquet files."""
 
-import base64
 import json
 import re
 import warnings
@@ -15,9 +14,10 @@ from jaxlm.errors import InputError
 from jaxlm.io import delimited
 from jaxlm.io.delimited import CERTAIN
 from jaxlm.io.documents import Rejects
-from jaxlm.io.encodings import blocks, check_looks_like_text, preview
+from jaxlm.io.encodings import blocks, check_looks_like_text
 from jaxlm.io.formats import DELIMITED, JSON_VALUE, TABLES
-from jaxlm.io.sources import Source
+from jaxlm.io.outputs import to_json
+from jaxlm.io.sources import Source, preview
 from jaxlm.runtime import memory
 
 # One record of a table: finding its fields by name, and writing it back as JSON.
@@ -77,15 +77,6 @@ def json_line(
     return f"{line[:-1]}, {to_json(added)[1:]}" if added else line
 
 
-def to_json(value: Any, escaped: bool = True) -> str:
-    """Return valid JSON, in which infinity and NaN are null. If it is `escaped`, it is ASCII."""
-    try:
-        return json.dumps(value, ensure_ascii=escaped, allow_nan=False, default=_plain)
-    except ValueError:
-        finite = json.loads(json.dumps(value, default=_plain), parse_constant=lambda _: None)
-        return json.dumps(finite, ensure_ascii=escaped)
-
-
 def listed(names: Iterable[str]) -> str:
     """Format the names of fields for a message."""
     return f"{', '.join(f'{name!r:.40}' for name in names):.300}" or "no fields"
@@ -108,11 +99,6 @@ def _replace(text: str, name: str, value: Any) -> str:
     span = spans[key]
     new = _replace(text[span], inner, value) if inner else to_json(value, escaped=False)
     return text[: span.start] + new + text[span.stop :]
-
-
-def _plain(value: Any) -> str:
-    """Convert a value that Parquet can hold and JSON cannot."""
-    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
 # The one reader of JSON Lines, CSV, TSV and Parquet, for corpora, labelled files and questions.

@@ -15,12 +15,14 @@ from typing import Any
 import pyarrow as pa
 
 from jaxlm.errors import InputError, check_integer
+from jaxlm.io import container, formats
 from jaxlm.io.encodings import decode
 from jaxlm.io.reader import TextLike, as_corpus, documents
 from jaxlm.io.sources import open_source
 from jaxlm.runtime import memory, threads
 from jaxlm.streams import Alphabet
 from jaxlm.text.normalization import Normalizer
+from jaxlm.text.serialization import decode_tokenizer
 from jaxlm.text.subwords import ENGINES, SubwordTokenizer, library
 from jaxlm.text.tokenizer import Tokenizer
 from jaxlm.text.vocabulary import BOUNDARY, UNKNOWN
@@ -118,6 +120,12 @@ def load_tokenizer(
     A file that jaxlm saved brings its own boundary, lower-casing and normal form.
     """
     name, asked = os.fspath(source), Normalizer(lowercase, normalize).settings
+    if formats.is_model_file(name) or formats.is_count_file(name):
+        for option in asked if boundary is None else ["boundary"]:
+            raise InputError(
+                f"`{option}` does not go with another model's tokenizer; leave it out."
+            )
+        return _stored_tokenizer(name)
     path, find = _locate(name)
     with open_source(str(path)) as opened:
         file = opened.whole().removeprefix(codecs.BOM_UTF8)
@@ -184,6 +192,16 @@ def from_file(kind: str, file: bytes, normalizer: Normalizer, end: int | str | N
     alphabet = Alphabet(len(names), boundary, None if unknown == boundary else unknown)
     tokens = pa.array(list(distinct), pa.large_string())
     return SubwordTokenizer(kind, file, tokens, alphabet, normalizer, engine)
+
+
+def _stored_tokenizer(path: str) -> Tokenizer:
+    """Return the tokenizer of a model file or a count file."""
+    is_model = formats.is_model_file(path)
+    header, arrays = container.read(path, container.MODEL if is_model else container.COUNTS)
+    with container.decoding(path):
+        alphabet = Alphabet(*(header["model"] if is_model else header)["alphabet"])
+        vocabulary = container.within("tokenizer", arrays)
+        return decode_tokenizer(header["tokenizer"], vocabulary, alphabet)
 
 
 def _extract_settings(kind: str, file: bytes) -> tuple[bytes, dict[str, Any]]:

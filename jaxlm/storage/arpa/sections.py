@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlm.errors import MAX_ORDER, InputError
-from jaxlm.io.encodings import Block, blocks, preview
-from jaxlm.io.sources import Source, open_source
+from jaxlm.io.encodings import Block, blocks
+from jaxlm.io.sources import Source, open_source, preview
 
 # What begins the line of the preamble that says what the tokens are.
 COMMENT = "# jaxlm:"

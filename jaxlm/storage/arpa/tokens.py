@@ -14,6 +14,7 @@ import xxhash
 from jaxtyping import Int
 
 from jaxlm.errors import InputError, check_choice
+from jaxlm.storage.arpa.sections import _COMMENT as COMMENT_LINE  # noqa: F401
 from jaxlm.storage.arpa.sections import COMMENT, Comment, bad_line
 from jaxlm.streams import Alphabet
 from jaxlm.text.normalization import Normalizer
@@ -104,6 +105,9 @@ class Tokens:
             check_choice("The unit", self.unit, (*UNITS, "id"))
         if self.tokenizer and (self.unit or self.normalizer.settings):
             raise InputError("A tokenizer has its own unit and normalisation; give it alone.")
+
+
+TokenOptions = Tokens
 
 
 class Numbering(NamedTuple):

@@ -52,8 +52,8 @@ def write(path: PathLike, model: Model, tokenizer: Tokenizer) -> None:
         warnings.warn(
             "The model has the word <UNK>, which KenLM will take for <unk>.", stacklevel=3
         )
-    comment, codec = tokens.comment_for(tokenizer), sources.by_name(path)
-    pack = codec.pack if codec else lambda data: data
+    comment, codec = tokens.comment_for(tokenizer), sources.compression_for(path)
+    pack = codec.compress if codec else lambda data: data
     with replacing(path, formats.ARPA) as scratch, scratch.open("wb") as file:
         for part in _parts(model, tables, comment, names, pack):
             file.write(part)
