@@ -134,8 +134,7 @@ def save(run: Run, path: Path) -> None:
 def load(path: Path) -> Run:
     try:
         record = json.loads(path.read_bytes())
-        if (version := record["version"]) <= FORMAT_VERSION:
-            record = _from_version_1(record) if version == 1 else record
+        if record["version"] <= FORMAT_VERSION:
             parts = (dict(record[name]) for name in ("machine", "corpus", "settings", "studies"))
             machine, corpus, settings, studies = parts
             found = [parse_measurement(result) for result in record["results"]]
@@ -145,19 +144,3 @@ def load(path: Path) -> Run:
             f"Cannot read {path} ({error}); give a file that `run` wrote."
         ) from None
     raise jaxlm.InputError(f"{path} comes from a newer jaxlm; upgrade to read it.")
-
-
-def _from_version_1(record: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 had one study, on one device, with samples in three units."""
-    units = {"s": ("run", 1), "ns/token": ("token", 1e-9), "us/step": ("step", 1e-6)}
-    kind = str(record["machine"]["device"]).lower()
-    device = "cpu" if kind == "cpu" else "tpu" if "tpu" in kind else "gpu"
-    found = []
-    for old in record["results"]:
-        unit, scale = units[old["unit"]]
-        new = Measurement("peers", old["work"], old["system"], device, baseline="jaxlm", unit=unit)
-        new.status = OK if old["samples"] else NOT_MEASURED
-        new.details = {"file_bytes": old["file_bytes"]} if old["file_bytes"] else {}
-        new.processes = [Process([x * scale for x in old["samples"]], peak_bytes=old["peak_bytes"])]
-        found.append(asdict(new))
-    return record | {"settings": {}, "studies": {"peers": ""}, "results": found}

@@ -68,8 +68,9 @@ def _blocks(runs: Mapping[str, Run], link: Callable[[str], str] | None) -> Itera
     if peers := series.against_peers(found):
         yield "## Headlines"
         yield (
-            "jaxlm's speed over the peer's in the same run, by the medians; above 1, jaxlm is "
-            "ahead. The range sets the slowest sample of each against the fastest of the other."
+            "Each figure is jaxlm's median speed divided by the peer's in the same run, so jaxlm "
+            "is faster where it is above 1. The range compares the slowest sample of each system "
+            "with the fastest sample of the other."
         )
         yield tables.headlines(peers)
         yield image("jaxlm against its peers", "headline.png") if _has_headline(found) else ""
@@ -89,7 +90,7 @@ def _blocks(runs: Mapping[str, Run], link: Callable[[str], str] | None) -> Itera
 
 
 def _warning(name: str, run: Run) -> str:
-    """Of a run whose tuning was not left to the device."""
+    """Return the warning for a run whose tuning was forced."""
     cause = f"The run {name} had `JAXLM_TUNING={run.machine['tuning']}`"
     if any(m.device == REHEARSAL for m in run.results):
         return (
@@ -101,7 +102,7 @@ def _warning(name: str, run: Run) -> str:
 
 def _conditions(name: str, run: Run) -> dict[str, str]:
     machine, corpus = run.machine, run.corpus
-    kinds = dict(machine.get("devices") or {"": machine.get("device")}).values()
+    kinds = dict(machine.get("devices", {})).values()
     hardware = [f"{machine.get('cores')} cores of {machine.get('processor')}"]
     hardware += [tables.scaled("B", machine.get("memory_bytes"))]
     hardware += [str(kind) for kind in kinds if kind != "cpu"]
@@ -117,7 +118,7 @@ def _conditions(name: str, run: Run) -> dict[str, str]:
 
 
 def _findings(rows: list[Row]) -> Iterator[str]:
-    """Of one work: its crossovers, and if it is counting, how its cost grows."""
+    """Yield the crossovers of one workload, and for counting how its cost grows."""
     work, axis = rows[0].result.work, rows[0].result.axis
     for system, accelerator, cpu, size in series.crossovers(rows):
         verdict = f"ahead of {cpu} from {size:,} {axis} on" if size else f"behind {cpu} at the end"

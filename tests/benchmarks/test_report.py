@@ -148,18 +148,6 @@ def test_the_docs_show_the_stored_results():
     assert all((ROOT / "docs" / name).exists() for name in re.findall(r"\]\((.*?)\)", text))
 
 
-def test_version_1_opens_whole(tmp_path):
-    path = ROOT / "tests/stored/results-v1.json"
-    old, run = json.loads(path.read_text()), results.load(path)
-    assert (run.machine, run.corpus) == (old["machine"], old["corpus"])
-    for before, after in zip(old["results"], run.results, strict=True):
-        scale = {"s": 1, "ns/token": 1e9, "us/step": 1e6}[before["unit"]]
-        assert [x * scale for x in after.samples] == pytest.approx(before["samples"])
-        assert after.typical("peak_bytes") == before["peak_bytes"]
-        assert after.details.get("file_bytes") == before["file_bytes"]
-    assert "5.19 s" in page.write({"old": run}, tmp_path).read_text()
-
-
 def test_version_2_opens_whole(tmp_path):
     path = ROOT / "tests/stored/results-v2.json"
     results.save(results.load(path), tmp_path / "copy")

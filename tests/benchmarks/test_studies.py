@@ -141,8 +141,8 @@ def test_a_missing_device_is_not_measured(tmp_path, monkeypatch):
         ("run peers:all --budget 60 --out {}/kept.json", "no part 'all'; choose from"),
         ("run --out {}/no/file", "Cannot write"),
         ("report {}/kept.json", "give a file that `run` wrote"),
-        ("report tests/stored/results-v1.json --out {}/kept.json", "Check the path"),
-        ("report tests/stored/results-v1.json --out {}", "index.html exists and is not a page"),
+        ("report tests/stored/results-v2.json --out {}/kept.json", "Check the path"),
+        ("report tests/stored/results-v2.json --out {}", "index.html exists and is not a page"),
     ],
 )
 def test_bad_input(arguments, cause, tmp_path):
