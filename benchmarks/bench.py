@@ -80,7 +80,7 @@ class Bench:
         return self.budget is not None and self.budget.outline
 
     def afresh(self) -> "Bench":
-        """This bench, but repeating the races of earlier runs, for races that depend on others."""
+        """Return a bench that repeats the races of earlier runs, which dependent races need."""
         return replace(self, budget=self.budget and replace(self.budget, earlier={}))
 
     def has_time(self, seconds: float) -> bool:
@@ -205,7 +205,7 @@ class Bench:
         return bool(self.budget) and failed and trial.variant.cold and not trial.process.samples
 
     def _sample(self, taken: int, needed: bool, start: float, trial: Trial) -> None:
-        """A variant sits out a round that it already has a sample for; a cold one, all it can."""
+        """Sample in rounds. A variant skips the rounds that its first runs have already covered."""
         samples = trial.process.samples
         if len(samples) > taken or (trial.variant.cold and not needed):
             return

@@ -34,7 +34,7 @@ class Corpus:
 
     @property
     def lengths(self) -> np.ndarray:
-        """Of the sentences, with their ends."""
+        """The length of each sentence, including its end."""
         return np.diff(np.flatnonzero(self.stream == BOUNDARY), prepend=-1)
 
     def sized(self, tokens: int) -> "Corpus":
@@ -68,7 +68,7 @@ class Corpus:
         return Corpus(self.stream[(places < length - 1) | (self.stream == BOUNDARY)], self.words)
 
     def write(self, path: Path) -> Path:
-        """As text that KenLM reads as jaxlm does."""
+        """Write the corpus as text that KenLM and jaxlm read alike."""
         words = pa.array(self.words, pa.large_string())
         empty, *ends = (pa.scalar(end, pa.large_string()) for end in ("", " ", "\n"))
         table = pa.concat_arrays([pc.binary_join_element_wise(words, end, empty) for end in ends])

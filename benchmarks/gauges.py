@@ -59,7 +59,7 @@ def host_memory(process: Process) -> Iterator[None]:
 
 @contextlib.contextmanager
 def device_memory(process: Process, platform: str) -> Iterator[None]:
-    """The same on an accelerator. Its peak cannot be reset, so only work that raises it has one."""
+    """Record the work's peak on an accelerator, which is known only if it exceeds earlier ones."""
     device = jax.devices(platform)[0]
     with contextlib.nullcontext() if platform == "cpu" else _settled(_DEVICE_SECONDS):
         before = device.memory_stats() or {}
@@ -88,7 +88,7 @@ def _settled(seconds: float) -> Iterator[None]:
 
 
 def _wait_for_other_threads(seconds: float) -> None:
-    """Until no other thread of this process has been running for a few milliseconds."""
+    """Wait until no other thread of this process has run for a few milliseconds."""
     own, deadline = str(threading.get_native_id()), time.monotonic() + seconds
     quiet = 0
     while quiet < 3 and time.monotonic() < deadline:

@@ -44,13 +44,13 @@ class Shape(NamedTuple):
         return corpus.sized(steps * self.batch).folded(self.vocabulary).stream[: steps * self.batch]
 
     def recipe(self, epochs: int = 1) -> neural.Recipe:
-        """The baselines' work: the whole softmax, on the whole stream, from the model as given."""
+        """Return the baselines' recipe: the full softmax, no held-out text and no bias change."""
         plain: dict[str, Any] = {"negatives": 0, "holdout": 0, "unigram_start": False}
         return neural.Recipe(epochs=epochs, batch_size=self.batch, optimizer=ADAM, **plain)
 
     @property
     def flops_per_token(self) -> int:
-        """Of the matrix products in training: one forward and two backward for each layer."""
+        """The matrix work of training: one forward and two backward products for each layer."""
         return 6 * self.hidden * (self.context * self.embedding + self.vocabulary)
 
 
@@ -60,7 +60,7 @@ LARGE = Shape(32_768, 8, 512, 2048, 16_384, "bfloat16")
 
 
 def order(bench: Bench) -> int:
-    """That of the count models. Orders cost compilation, which is most of a short run."""
+    """Return the count models' order. It is low in a short run, since each order must compile."""
     return bench.pick(2, 3, 5)
 
 
@@ -90,7 +90,7 @@ def count_model(stream: Any, alphabet: jaxlm.Alphabet, order: int) -> ngram.Back
 
 
 def counting(corpus: Corpus, order: int) -> Variant:
-    """Ids on the device to an indexed model. Its answer is the n-grams of orders 2 and up."""
+    """Time ids on the device to an indexed model, and report the n-grams of orders 2 and up."""
     details: dict[str, Any] = {"order": order, "dtype": "int32"}
 
     def answer(model: ngram.BackoffModel) -> list[int]:
@@ -107,7 +107,7 @@ def counting(corpus: Corpus, order: int) -> Variant:
 
 
 def scoring(model: jaxlm.Model, stream: np.ndarray, on_device: bool = False) -> Variant:
-    """From the host to the host, or with ids and scores on the device. It answers their total."""
+    """Time scoring from host to host, or on the device alone, and report the total."""
 
     def total(scores: Any) -> float:
         return float(np.asarray(scores).sum(dtype=np.float64))
@@ -118,7 +118,7 @@ def scoring(model: jaxlm.Model, stream: np.ndarray, on_device: bool = False) -> 
 
 
 def sampling(model: jaxlm.Model, sentences: int, max_length: int = 200) -> Variant:
-    """Sentences as ids on the host. Only their real tokens count."""
+    """Time drawing sentences as ids on the host. Padding does not count as work."""
     key = jax.random.key(SEED)
 
     def draw() -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The two families in plain Python and NumPy, a token at a time."""
+"""A count model and a network in plain Python and NumPy, which work on one token at a time."""
 
 from collections import Counter
 from collections.abc import Iterator

@@ -36,7 +36,7 @@ class KenLM:
         return self.text.with_suffix(".arpa")
 
     def building(self, probe: Path) -> Variant | Absent:
-        """Text to the default probing table. The answer is the log-likelihood of `probe`."""
+        """Time text to the default probing table, and report the log-likelihood of `probe`."""
         details: dict[str, int] = {}
 
         def answer(_: None) -> float:
@@ -48,7 +48,7 @@ class KenLM:
         )
 
     def estimating(self) -> Variant | Absent:
-        """Text to `lmplz`'s intermediate files. The answer is the n-grams of orders 2 and up."""
+        """Time text to `lmplz`'s intermediate files, and report the n-grams of orders 2 and up."""
 
         def run() -> Timed:
             base = self.text.with_name("intermediate")
@@ -80,7 +80,7 @@ class KenLM:
         return absence() or Variant(run, ngrams, answer=answer, cold=True)
 
     def reading(self, ngrams: int, probe: Path) -> Variant | Absent:
-        """`arpa`, which is made here if need be, to the default probing table."""
+        """Time `build_binary` on the ARPA file, which is made first if it is missing."""
         if not (absence() or self.arpa.exists()):
             processes.run(*self._lmplz("--arpa", partial := self.text.with_suffix(".partial")))
             partial.replace(self.arpa)
@@ -94,7 +94,7 @@ class KenLM:
         )
 
     def querying(self, threads: int, cold: bool = False) -> Variant | Absent:
-        """The text as ids, by KenLM's own clock, which leaves out loading the model.
+        """Time queries of the text's ids by KenLM's own clock, which leaves out loading.
 
         Each pass is a new process that reads the whole model, so a first pass warms nothing.
         """

@@ -1,4 +1,4 @@
-"""What the slow loops have in common."""
+"""Helpers that the slow loops share."""
 
 import inspect
 from typing import Any

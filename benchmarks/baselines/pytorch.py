@@ -39,7 +39,7 @@ class Trainer:
         return self._steps(order.split(self.shape.batch))
 
     def loss_at_step(self, steps: int) -> float:
-        """From the first weights, on the first batch again and again."""
+        """Return the loss after repeated steps on the first batch, from the initial weights."""
         self.network.load_state_dict(self.initial)
         for state in self.optimizer.state.values():
             for value in state.values():

@@ -20,7 +20,7 @@ from benchmarks.variants import Variant
 def ways(
     model: jaxlm.Model, host: CountModel | Network, rows: int, length: int
 ) -> dict[str, Variant]:
-    """`rows` sequences of `length` tokens, or for the slower ways fewer."""
+    """Return variants that draw `rows` sequences of `length` tokens. Slower ones draw fewer."""
     shape = rows, length, model.alphabet.size
     noise = np.random.default_rng(SEED).gumbel(size=shape).astype(np.float32)
     start = jnp.full(model.context_size, jaxlm.PAD, jnp.int32)

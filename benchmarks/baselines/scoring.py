@@ -18,13 +18,13 @@ from benchmarks.variants import Variant
 def ways(
     model: jaxlm.Model, host: CountModel | Network, corpus: Corpus, rows: int
 ) -> dict[str, Variant]:
-    """The slower a way, the less of the corpus it is given. `vmap` takes `rows` sentences."""
+    """Return the variants. Slower ones get less text, and `vmap` takes `rows` sentences."""
     stream, size = corpus.stream, model.context_size
     windows = sliding_window_view(np.pad(stream, (size, 0), constant_values=jaxlm.PAD), size + 1)
     few, some, many = shares(corpus)
 
     def score_one(model: jaxlm.Model, window: Any) -> jax.Array:
-        """By whichever query is cheaper for the family."""
+        """Score one token with whichever query is cheaper for this kind of model."""
         if isinstance(host, CountModel):
             return model.log_probs(window)[-1]
         return model.next_log_probs(window[:-1])[window[-1]]

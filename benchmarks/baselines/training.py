@@ -39,7 +39,7 @@ def counts(size: int) -> Statistic:
 
 
 def gradient(model: neural.FeedForward) -> Statistic:
-    """That of the log-likelihood."""
+    """Return the statistic that sums the gradient of the log-likelihood."""
 
     def add(model: neural.FeedForward, total: Any, batch: Examples) -> Any:
         tokens = jnp.count_nonzero(batch.targets != jaxlm.PAD)
@@ -52,7 +52,7 @@ def gradient(model: neural.FeedForward) -> Statistic:
 def ways(
     model: neural.FeedForward, statistic: Statistic, corpus: Corpus, rows: int
 ) -> dict[str, Variant]:
-    """The slower a way, the less of the corpus it is given. The model sets the windows' size."""
+    """Return the variants. Slower ones get less text. The model sets the window size."""
     stream, (zero, add, add_one) = corpus.stream, statistic
     data = jax.device_get(jax.jit(neural.examples)(model, stream))
     few, some, many = shares(corpus)

@@ -34,7 +34,7 @@ print(score, time.perf_counter() - start)
 
 
 def build(bench: Bench) -> None:
-    """This race leaves both models for the later ones."""
+    """Race from text to a saved model, and keep both models for the later races."""
     if _has_time(bench, _BUILD):
         _building(bench, "text to a saved model", _main(bench), workloads.main_corpus(bench))
 
@@ -147,7 +147,7 @@ def probe_of(kenlm: KenLM, corpus: Corpus) -> Path:
 
 
 def command(bench: Bench, *arguments: object) -> processes.Finished:
-    """From an empty compilation cache, unless the run only checks that it works."""
+    """Run jaxlm with an empty compilation cache, except in a run that only checks the suite."""
     with tempfile.TemporaryDirectory() as empty:
         shared = os.environ.get("JAX_COMPILATION_CACHE_DIR") or str(bench.folder / "compiled")
         cache = shared if bench.scale == "tiny" else empty
@@ -156,7 +156,7 @@ def command(bench: Bench, *arguments: object) -> processes.Finished:
 
 
 def _building(bench: Bench, work: str, kenlm: KenLM, corpus: Corpus) -> None:
-    """Whole commands, ours from an empty compilation cache. Both models then score a probe."""
+    """Race the whole commands, and check that both models give a test text the same score."""
     path, probe = kenlm.text.with_suffix(".jaxlm"), probe_of(kenlm, corpus)
     details: dict[str, Any] = {}
 
@@ -175,7 +175,7 @@ def _building(bench: Bench, work: str, kenlm: KenLM, corpus: Corpus) -> None:
 
 
 def _loading(bench: Bench, path: Path) -> Variant:
-    """With JAX started and the compilation cached: import jaxlm, load, and score."""
+    """Time importing jaxlm, loading and scoring, with JAX started and its programs cached."""
 
     cache = path.with_name("cache")
 

@@ -92,6 +92,6 @@ def against_peers(found: list[Row]) -> list[Row]:
 
 
 def lead(ours: Measurement, theirs: Measurement) -> tuple[float, float, float]:
-    """How many times as fast: by the medians, and by the least and most favourable samples."""
+    """Return the speed ratio by the medians, and by the least and most favourable samples."""
     (our_low, our_high), (their_low, their_high) = ours.rates, theirs.rates
     return ours.rate / theirs.rate, our_low / their_high, our_high / their_low

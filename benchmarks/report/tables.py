@@ -29,7 +29,7 @@ def scaled(unit: str, *values: float | None) -> str:
 
 
 def table(rows: Sequence[dict[str, str]]) -> str:
-    """Columns that are empty throughout are left out."""
+    """Return a Markdown table, without the columns that are entirely empty."""
     names = [name for name in {n: None for r in rows for n in r} if any(r.get(name) for r in rows)]
     lines = [names, ["---"] * len(names), *([row.get(name, "") for name in names] for row in rows)]
     return "\n".join(

@@ -1,8 +1,9 @@
-"""The corpus's model written and read as ARPA, beside KenLM. This is the host's work on any device.
+"""This study writes and reads the corpus's model as an ARPA file, and compares that with KenLM.
 
-It is written from a finished model, against `lmplz`'s last step alone, and only jaxlm waits for
-the disk to hold it. It is read from `lmplz`'s file by whole processes, jaxlm's from an empty
-compilation cache. All the files must then give a probe the same score.
+The host does this work whatever the device is. Writing starts from a finished model and is compared
+with the last step of `lmplz`; only jaxlm waits for the data to reach the disk. Reading is timed as
+whole processes on the file that `lmplz` wrote, and jaxlm starts with an empty compilation cache.
+All the files must give a test text the same score.
 """
 
 import json

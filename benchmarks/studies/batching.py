@@ -1,12 +1,12 @@
-"""What batching buys. The same work is done a token a call, a sentence a call, and many at once.
+"""This study does the same work with one token per call, one sentence per call, and in batches.
 
-The count model has a vocabulary of 1,000 and the network is the small one. The loops find their
-inputs on the device. In them, training is the sum over tokens of a gradient, or of a count in a
-dense table of trigrams over 27 ids, and sampling builds each distribution.
+The count model has a vocabulary of 1,000, and the network is the small one. The inputs of the loops
+are already on the device. In the loops, training means summing a gradient over tokens, or counting
+into a dense table of trigrams over 27 ids, and sampling builds every next-token distribution.
 
-The curves use jaxlm's own functions, and wait for each call. A network's training is the exception:
-there a call is one step of a compiled epoch. Matrix products are float32 on every device, because
-with TF32 the variants would draw different tokens.
+The curves by batch size use jaxlm's own functions and wait for each call, except that a call in a
+network's training is one step of a compiled epoch. Matrix products are float32 on every device,
+because with TF32 the variants would draw different tokens.
 """
 
 from collections.abc import Callable, Mapping
@@ -102,7 +102,7 @@ def _sample(bench: Bench, family: _Family) -> None:
 
 
 def _batches(bench: Bench, family: _Family) -> tuple[list[int], np.ndarray]:
-    """The sizes of a curve's calls, and a stream that fills several of the largest."""
+    """Return the batch sizes of a curve, and a stream that fills several of the largest."""
     sizes = bench.pick([8], [16, 4096], [1, 16, 256, 4096, 65_536], [16**n for n in range(6)])
     return sizes, family.corpus.sized(max(4 * sizes[-1], len(family.corpus))).stream
 

@@ -1,7 +1,8 @@
-"""Counting by sorting and segment sums: against the host's usual tools, and as the corpus grows.
+"""This study compares counting by sorts and segment sums with the usual tools on the host.
 
-By size, the work includes smoothing, and past its own size the corpus is grown. By order, every
-system counts all the orders up to the one shown, and jaxlm also links and indexes them.
+In the curve by corpus size, the work includes smoothing, and the corpus is extended where it is too
+short. In the curve by order, every system counts all orders up to the one shown, and jaxlm also
+links and indexes them.
 """
 
 from functools import partial
@@ -29,7 +30,7 @@ def run(bench: Bench) -> None:
 
 
 def _counters(corpus: Corpus, order: int) -> dict[str, Variant]:
-    """Each answers with the number of distinct n-grams of orders 2 and up."""
+    """Return the variants. Each reports the number of distinct n-grams of orders 2 and up."""
     details: dict[str, Any] = {"dtype": "int32"}
 
     def sizes(counts: ngram.Counts) -> list[int]:

@@ -1,8 +1,8 @@
-"""When an accelerator beats the CPU: the same work, at growing sizes, on each device.
+"""This study runs the same work at growing sizes on each device, to find where an accelerator wins.
 
-Scoring and sampling end on the host, so their transfers count. The network is the small one with a
-wider hidden layer and batches of 256. The bare matrix product is float32 on every device, while the
-network multiplies as the device does by default.
+Scoring and sampling end on the host, so their times include the transfers. The network is the small
+one with a wider hidden layer and batches of 256. The bare matrix product is float32 on every
+device, while the network uses the device's default precision.
 """
 
 from typing import Any
@@ -49,7 +49,7 @@ def run(bench: Bench) -> None:
 
 
 def _some(bench: Bench, *scales: list[int]) -> list[int]:
-    """Sizes that each cost a compilation. An outline takes every other one, and the largest."""
+    """Return sizes that each cost a compilation, or for an outline every other one and the last."""
     sizes = bench.pick(*scales)
     return sorted({*sizes[::2], sizes[-1]}) if bench.outline else sizes
 

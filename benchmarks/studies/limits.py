@@ -1,8 +1,8 @@
-"""The rates that JAX reaches on this machine, and each workload as a share of what they allow.
+"""This study measures the machine's basic rates, and the share of them that each workload reaches.
 
-Counting needs a sort of every token for each order. Scoring and sampling need a random read for
-each token and order, though a model that stays in the cache can beat that rate. Training needs its
-matrix products, and is set against a product in the same arithmetic.
+Counting must sort every token once for each order. Scoring and sampling need one random read for
+each token and order, although a model that fits in the cache can beat that rate. Training is
+compared with a bare matrix product in the same precision.
 """
 
 from dataclasses import replace
@@ -29,20 +29,20 @@ class _Limits:
         self.bench, self.rates = bench.afresh(), dict[str, float]()
 
     def measure(self, work: str, unit: str, variant: Variant, **details: Any) -> None:
-        """Only the result's first row comes to the host, as there is nothing to compare it with."""
+        """Measure a rate. Only the first row of the result is copied to the host."""
         shapes = [np.shape(array) for array in variant.inputs]
         variants = {"JAX": replace(variant, answer=lambda result: result[:1])}
         for result in self.bench.race(work, variants, unit=unit, shapes=shapes, **details).values():
             self.rates[work] = result.rate
 
     def race(self, work: str, variant: Variant, limit: str, each: float) -> None:
-        """`each` is how much of the limit's unit one token needs."""
+        """Measure a workload, one token of which needs `each` units of the `limit`."""
         floor = each / self.rates[limit] if limit in self.rates else None
         self.bench.race(work, {"jaxlm": replace(variant, floor=floor)}, limit=limit)
 
 
 def _table(bench: Bench) -> jax.Array:
-    """Far larger than any cache. It is made on the device, since its values do not matter."""
+    """Return a table far larger than any cache. Its values do not matter."""
     return jnp.arange(bench.pick(1000, 2**24, 10**8, 10**9), dtype=jnp.int32)
 
 

@@ -1,10 +1,11 @@
-"""jaxlm against KenLM, NLTK and PyTorch, on the same data and in turns.
+"""This study compares jaxlm with KenLM, NLTK and PyTorch, which take turns on the same data.
 
-Text to a saved model is timed as whole processes, jaxlm's from an empty compilation cache. The rest
-is warm. `lmplz` to its intermediate files also reads and writes, while jaxlm starts from ids on the
-device and ends there. Scoring ids goes from the host to the host on a CPU, but stays on an
-accelerator, where a second row adds the transfers. KenLM cannot sample, so real tokens drawn stand
-against its queries.
+Building a saved model from text is timed as whole processes, and jaxlm starts with an empty
+compilation cache. The other rows are timed after a warm-up. The row for `lmplz` to its intermediate
+files includes reading and writing, while jaxlm starts from ids on the device and leaves the model
+there. On a CPU, scoring ids starts and ends on the host. On an accelerator the ids and scores stay
+on the device, and a second row includes the transfers. KenLM cannot sample, so we compare sampled
+tokens per second with its queries per second.
 """
 
 from benchmarks.bench import Bench

@@ -1,8 +1,8 @@
-"""How well the models predict test text, beside published results and baselines.
+"""This study measures how well the models predict test text, beside published results.
 
-The Penn Treebank's published figures are those of Mikolov's thesis (2012, table 4.1). Every
-setting that has been run was chosen on validation text, where the mixtures' weights are fitted too.
-A time is that of the one command that makes the model, from an empty compilation cache.
+The published figures for the Penn Treebank are from Mikolov's thesis (2012, table 4.1). Every
+setting that has been run was chosen on validation text, on which the mixtures' weights are also
+fitted. Each time is that of the one command that makes the model, with an empty compilation cache.
 """
 
 import bz2

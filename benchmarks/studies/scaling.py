@@ -1,8 +1,8 @@
-"""Counting past one pass: within a budget, on ten times the text, and on many devices.
+"""This study counts within a memory budget, on ten times the text, and on several devices.
 
-`train ngram` runs as a whole process from an empty compilation cache, and a budget must not change
-a byte of its file. The devices of a CPU are simulated on its cores. They show what is exchanged
-and how evenly the work falls, and their times say nothing of real devices.
+`train ngram` runs as a whole process with an empty compilation cache, and must write the same bytes
+with and without a budget. On a CPU the devices are simulated. They show how much data is exchanged
+and how evenly the work is divided, but their times say nothing about real devices.
 """
 
 import hashlib
@@ -66,7 +66,7 @@ def _budgets(bench: Bench) -> None:
 
 
 def _a_billion(bench: Bench) -> None:
-    """Of order 4, so that the model has over 500 M n-grams and fits a card of 80 GB."""
+    """Count a billion ids to order 4, which gives over 500 M n-grams and fits a card of 80 GB."""
     variant: Variant | Absent = Absent("it is for a full run on an accelerator")
     ids = bench.folder / "billion.npy"
     if tokens := bench.pick(0, 0, 0, accelerator=10**9):
@@ -77,7 +77,7 @@ def _a_billion(bench: Bench) -> None:
 
 
 def _training(bench: Bench, text: Path, tokens: int, *flags: object, whole: bool) -> Variant:
-    """Its answer is the `whole` file's digest, or else the number of n-grams of each order."""
+    """Return a variant that reports the file's digest if `whole`, and else its n-gram counts."""
     path = bench.folder / "scaling.jaxlm"
     details: dict[str, Any] = {}
 
@@ -95,7 +95,7 @@ def _training(bench: Bench, text: Path, tokens: int, *flags: object, whole: bool
 
 
 def _devices(bench: Bench) -> None:
-    """Words follow Zipf's law already. The second text is as skewed as boilerplate makes one."""
+    """Count the corpus, and a text as skewed as boilerplate makes one, on several devices."""
     corpus = bench.corpus.sized(min(len(bench.corpus), 2_000_000))
     half = corpus.stream[: len(corpus) // 2]
     line = np.append(half[half != BOUNDARY][:10], np.int32(BOUNDARY))

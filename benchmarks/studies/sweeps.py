@@ -1,7 +1,7 @@
-"""Many models under `vmap`, against the same compiled program run for one after another.
+"""This study compares many models under `vmap` with one compiled program run for each in turn.
 
-The count models are Kneser-Ney trigrams that differ in their discount, and each is estimated and
-scores a text. The networks are the small one from different seeds, and each trains for an epoch.
+The count models are Kneser-Ney trigrams with different discounts; each is estimated and then scores
+a text. The networks are the small one with different seeds, and each trains for one epoch.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Three habits of fast array code, each beside its slow form."""
+"""This study compares three common optimisations of array code with their slow forms."""
 
 from collections.abc import Callable
 from typing import Any
