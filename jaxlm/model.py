@@ -1,60 +1,128 @@
-"""The interface that every model has, and that all of `jaxlm.inference` is written against."""
+"""The interface that every model implements, and the optional interfaces that extend it."""
 
+from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from jaxlm.errors import InputError
 from jaxlm.streams import PAD, Alphabet
 
-# Ids on the host, on a device, or traced.
+# Token ids on the host, on a device, or traced.
 Ids = Int[jax.typing.ArrayLike, " tokens"]
+# Whether a model saw `<unk>` in training. A mixture in which some models did has one entry each.
+Learnt = bool | tuple["Learnt", ...]
 
 
 @runtime_checkable
 class Model(Protocol):
-    """An immutable pytree that answers two questions, in natural logs.
+    """A language model: an immutable pytree with two pure queries, which return natural logs.
 
-    Both queries are pure, so they cannot check their ids; the functions that drive them do.
-    A model may also have a `scoring_width`: about how many numbers `log_probs` holds for each
-    token. It sizes the blocks in which a corpus is scored, and defaults to the alphabet's size.
+    The queries work under `jit`, `vmap` and `grad`, so they cannot check their ids. Host functions
+    such as `score_tokens` do. A model may also have an integer attribute `scoring_width`, which
+    estimates how many numbers `log_probs` holds in memory for each token. It sets the size of the
+    blocks in which a corpus is scored, and defaults to the size of the alphabet.
     """
 
     @property
-    def alphabet(self) -> Alphabet: ...
+    def alphabet(self) -> Alphabet:
+        """The ids that the model predicts."""
 
     @property
     def context_size(self) -> int:
-        """How many tokens before a position can change its probability."""
+        """The number of preceding tokens that can affect a token's probability."""
 
     def log_probs(self, stream: Ids) -> Float[Array, " tokens"]:
-        """The log-probability of each token, and 0 for padding. The stream starts a sentence."""
+        """Score every token of a stream. This method is pure.
+
+        Args:
+            stream: Ids of shape `[tokens]`. The first one starts a sentence.
+
+        Returns:
+            The log-probability of each token, and 0 for padding, of shape `[tokens]`.
+        """
 
     def next_log_probs(self, context: Ids) -> Float[Array, " vocabulary"]:
-        """The distribution of the token that follows `context`, a stream of any length."""
+        """Predict the token that follows a context. This method is pure.
+
+        Args:
+            context: A stream of any length.
+
+        Returns:
+            The log-probability of every id, of shape `[alphabet.size]`.
+        """
+
+
+# The built-in models implement the protocols below where they can do better than the generic
+# algorithms in `jaxlm.inference`, which need only `Model`.
 
 
 @runtime_checkable
 class Sampler(Protocol):
-    """A pytree that draws tokens one after another. A model that can do so without building the
-    distribution returns one from a method `fast_sampler`.
-    """
+    """A pytree that draws the tokens of a sentence one at a time."""
 
     def start(self, context: Ids) -> Any:
-        """The state after `context`."""
+        """Return the state after `context`."""
 
     def attempt(self, key: Array, state: Any) -> tuple[Int[Array, ""], Any]:
-        """The next token and the state after it; or `PAD` and the same state, to try again.
+        """Return the next token and state, or `PAD` and the same state if the draw is rejected."""
 
-        After too many failures, the sentence is finished from the model's distribution.
-        """
+
+@runtime_checkable
+class HasSampler(Protocol):
+    """A model that can draw a token without computing the whole distribution."""
+
+    def fast_sampler(self) -> Sampler | None:
+        """Return the model's sampler, or `None` if the weights do not suit it."""
+
+
+@runtime_checkable
+class SentenceModel(Protocol):
+    """A model whose context never reaches past the start of a sentence."""
+
+    def without_start(self) -> Model:
+        """Return a model in which the first token of a sentence has no context."""
+
+
+@runtime_checkable
+class Composite(Protocol):
+    """A model whose scores combine those of other models, each best scored in its own blocks."""
+
+    @property
+    def models(self) -> tuple[Model, ...]: ...
+
+    def score_by_parts(self, score: Callable[[Model], np.ndarray]) -> np.ndarray:
+        """Combine the results of `score` on each of `models`, on the host."""
+
+
+@runtime_checkable
+class LearnsUnknown(Protocol):
+    """A model that can tell from its parameters whether it saw `<unk>` in training."""
+
+    def learnt_unknown(self) -> Learnt:
+        """This is called only if the alphabet has an unknown id."""
+
+
+@runtime_checkable
+class BoundsUnknown(Protocol):
+    """A model that can bound the probability of one unknown word without a whole distribution."""
+
+    def least_log_probs(
+        self, stream: np.ndarray, unknown: np.ndarray, learnt: Any, mesh: Mesh | None
+    ) -> np.ndarray:
+        """Return the log-probability of the least likely token wherever `unknown` is true."""
 
 
 def check_model(model: object) -> None:
     if not isinstance(model, Model):
-        raise InputError(f"A {type(model).__name__} is not a model; of a TextModel, pass `.model`.")
+        raise InputError(
+            f"A {type(model).__name__} is not a model of ids. If you have a TextModel, pass its "
+            "`.model` and encode the text with its `.tokenizer`."
+        )
 
 
 def check_host_call(name: str, instead: str, *arguments: Any) -> None:
@@ -65,25 +133,31 @@ def check_host_call(name: str, instead: str, *arguments: Any) -> None:
         )
 
 
+def is_traced(tree: Any) -> bool:
+    """Return whether any leaf is a tracer, whose value the host cannot read."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
 def scoring_width(model: Model) -> int:
+    """Estimate how many numbers `log_probs` holds in memory for each token."""
     return getattr(model, "scoring_width", model.alphabet.size)
 
 
-def signature(model: Any) -> int:
-    """A static argument that keeps `jit` from taking one class of model for another.
+def distribution_width(model: Model) -> int:
+    """Estimate how many numbers one call of `next_log_probs` holds in memory."""
+    return max(model.alphabet.size, scoring_width(model)) + model.context_size
 
-    Registered dataclasses of one shape have tree structures that hash apart but compare equal,
-    so a collision in the cache of compilations would run the wrong class's code.
+
+def signature(tree: Any) -> int:
+    """Return a static argument that keeps `jit` from confusing two classes of model.
+
+    The tree structures of registered dataclasses with the same fields have different hashes but
+    compare equal, so a collision in the compilation cache would run the wrong class's code.
     """
-    return hash(jax.tree.structure(model))
+    return hash(jax.tree.structure(tree))
 
 
 def last_tokens(context: Ids, size: int) -> Int[Array, " size"]:
-    """The end of a context, with padding before it if it is short."""
+    """Return the last `size` ids of a context, padded on the left if it is shorter."""
     padded = jnp.pad(jnp.asarray(context, jnp.int32), (size, 0), constant_values=PAD)
     return padded[len(padded) - size :]
-
-
-def is_traced(tree: Any) -> bool:
-    """Whether some leaf has no value yet, so that the host cannot check it."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))

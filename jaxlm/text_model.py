@@ -17,7 +17,7 @@ from jaxlm.inference.scoring import Evaluation, SentenceScores, evaluate, next_l
 from jaxlm.io.documents import report_skipped
 from jaxlm.io.outputs import PathLike
 from jaxlm.io.reader import TextLike, as_text, documents
-from jaxlm.model import Model
+from jaxlm.model import Model, check_host_call
 from jaxlm.ngram import sharding
 from jaxlm.ngram.model import BackoffModel
 from jaxlm.runtime import forks
@@ -191,6 +191,20 @@ class TextModel:
         warn_if_truncated(truncated, ids.shape[1], "Each is marked `truncated`")
         return [*map(Sample, self.tokenizer.complete(prompt, ids), truncated.tolist())]
 
+    def peek_model(self) -> Model:
+        return self._held
+
+    def scoring_model(self, bos: bool) -> Model:
+        return self.model if bos else self._without_start
+
+    @property
+    def learnt_unknown(self) -> Learnt:
+        return self._learnt_unknown
+
+    @classmethod
+    def from_host(cls, model: Model, tokenizer: Tokenizer, notes: Any = None) -> "TextModel":
+        return cls(Placement(model), tokenizer, notes or {})
+
     @property
     def _held(self) -> Model:
         """The model wherever it is now, for what needs no device."""
@@ -210,3 +224,13 @@ class TextModel:
         ids = self.tokenizer.encode_prompt(prompt)
         warn_if_unknown(*tally_unknown(ids, self.model.alphabet), "the prompt")
         return ids
+
+
+def check_text_model(name: str, model: object) -> None:
+    """Check that the host function `name` was given a `TextModel`, outside any transformation."""
+    if not isinstance(model, TextModel):
+        raise InputError(
+            f"`{name}` needs a TextModel, not a {type(model).__name__}; pair the model with its "
+            "tokenizer: TextModel(model, tokenizer)."
+        )
+    check_host_call(name, "call `model.log_probs` on ids", model.peek_model())

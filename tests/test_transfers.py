@@ -7,7 +7,7 @@ import pytest
 
 import jaxlm
 from jaxlm import ngram
-from jaxlm.inference import scoring
+from jaxlm.inference import blocks
 from jaxlm.runtime import transfers
 from tests.models import ALPHABET, STREAM, TOKENIZER, build
 
@@ -30,9 +30,9 @@ def test_a_model_saved_through_pinned_memory_is_the_same_file(tmp_path, monkeypa
     model = jaxlm.TextModel(build("kneser-ney"), TOKENIZER)
     model.save(tmp_path / "direct")
     tune(stage_bytes=4 * 7, direct_bytes=0)
-    monkeypatch.setattr(transfers, "_block", blocks := mock.Mock(wraps=transfers._block))
+    monkeypatch.setattr(transfers, "_block", cut := mock.Mock(wraps=transfers._block))
     model.save(tmp_path / "staged")
-    assert len({id(call.args[0]) for call in blocks.mock_calls}) == 11
+    assert len({id(call.args[0]) for call in cut.mock_calls}) == 11
     assert (tmp_path / "staged").read_bytes() == (tmp_path / "direct").read_bytes()
 
 
@@ -41,7 +41,7 @@ def test_scoring_cuts_ids_on_the_device_and_stages_the_scores(name, monkeypatch,
     model, stream = build(name), np.tile(np.append(STREAM, np.int32(jaxlm.PAD)), 9)
     expected = jaxlm.score_tokens(model, stream), jaxlm.evaluate(model, stream).log_likelihood
     tune(direct_bytes=0, stage_bytes=1 << 10, scoring_tile=None, working_set=1 << 12)
-    monkeypatch.setattr(scoring, "with_context", None)
+    monkeypatch.setattr(blocks, "with_context", None)
     monkeypatch.setattr(jax, "device_put", put := mock.Mock(wraps=jax.device_put))
     ids = jnp.asarray(stream)
     np.testing.assert_allclose(jaxlm.score_tokens(model, ids), expected[0], atol=1e-5)

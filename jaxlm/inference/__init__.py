@@ -1,1 +1,1 @@
-"""What is done with any model. Nothing here imports a concrete one."""
+"""Scoring, sampling and calibration for any `Model`. Nothing here imports a concrete model."""

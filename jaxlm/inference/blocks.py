@@ -1,88 +1,220 @@
-"""Run a pure function on many inputs over a mesh, one input to a device.
+"""Map a pure function over blocks of one shape, which bounds memory and compiles only once.
 
-A model is copied to every device, and the devices exchange nothing but results. One that is
-sharded stays as it is, and all its devices work on each input together.
+On one device, several host threads prepare blocks and fetch results. On a mesh, the model is
+replicated and each device takes its own block, so the devices exchange nothing but results. A
+sharded model stays as it is, and all its devices work on each block together.
 """
 
+import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
-from jaxlm.runtime import cluster, meshes
-from jaxlm.runtime.meshes import AXIS
+from jaxlm.model import Ids, Model, distribution_width, signature
+from jaxlm.runtime import cluster, meshes, tuning
+from jaxlm.streams import PAD
 
-# Some inputs are made and copied while another is worked on.
-IN_FLIGHT = 3
+Pure = Callable[..., Array]
+
+
+def map_blocks(
+    function: Pure,
+    operands: tuple[Any, ...],
+    block: Callable[[int], Any],
+    starts: range,
+    *,
+    static: tuple[Any, ...] = (),
+    mesh: Mesh | None = None,
+    fetch: Callable[[int, Any], Any] = lambda _, result: np.asarray(result),
+) -> Iterator[Any]:
+    """Compute `function(*static, *operands, block(start))` for each start, and yield in order.
+
+    `fetch(start, result)` brings a result to the host, and its value is what is yielded. Both
+    `block` and `fetch` may run in other threads. To fill the last step on a mesh, `block` is also
+    called with starts past the end. Every process of a job receives all the results.
+    """
+    if not starts:
+        return iter(())
+    key = signature(operands), function, static
+    if (mesh := mesh_for(operands, mesh)) is not None:
+        return map(fetch, starts, _map_on_mesh(key, operands, block, starts, mesh))
+    with jax.core.eval_context():  # The operands are concrete even if the caller is being traced.
+        if not all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(operands)):
+            operands = jax.device_put(operands)
+        if len(starts) == 1:
+            return iter([fetch(starts[0], _apply(*key, operands, block(starts[0])))])
+        # Compile in this thread, because JAX's settings, such as matmul precision, are per thread.
+        program = partial(_apply.lower(*key, operands, block(starts[0])).compile(), operands)
+    return map_in_threads(program, lambda call, start: fetch(start, call(block(start))), starts)
+
+
+def map_in_threads(
+    program: Callable[..., Any], work: Callable[[Any, int], Any], starts: range
+) -> Iterator[Any]:
+    """Run `work(call, start)` for each start in the device's host threads, and yield in order.
+
+    `call` runs `program`. After an error or Ctrl-C it raises instead, so all threads stop promptly.
+    """
+    workers, stopped, work = tuning.current().threads, threading.Event(), tuning.carried(work)
+
+    def call(*arguments: Any) -> Any:
+        if stopped.is_set():
+            raise CancelledError
+        return program(*arguments)
+
+    with ThreadPoolExecutor(workers) as pool:
+        try:
+            for future in _prefetch((pool.submit(work, call, n) for n in starts), 2 * workers):
+                yield future.result()
+        finally:
+            stopped.set()
 
 
 def mesh_for(model: Any, mesh: Any) -> Mesh | None:
-    """A sharded model works on its own mesh, whichever is given."""
+    """Return the mesh to work on. A sharded model uses its own, whichever mesh is given."""
     given = meshes.flat(mesh)
     return meshes.holding(model) or given
 
 
-def mesh_width(model: Any, mesh: Mesh | None) -> int:
-    """How many inputs are worked on at once."""
+def blocks_per_step(model: Any, mesh: Mesh | None) -> int:
+    """Return how many blocks the devices process at the same time."""
     return 1 if mesh is None or meshes.holding(model) else mesh.size
 
 
 def check_same(mesh: Mesh, what: str, model: Any, *values: Any) -> None:
-    """Processes that differ in their work would wait for each other, or mix their results."""
+    """Check that all processes have the same work. Otherwise they would hang or mix results."""
     if mesh.is_multi_process:
         cluster.check_same("models", [np.shape(leaf) for leaf in jax.tree.leaves(model)])
         cluster.check_same(what, *values)
 
 
-def each_result(
-    mesh: Mesh,
-    function: Callable[..., Array],
-    static: tuple[Any, ...],
-    shared: tuple[Any, ...],
-    make: Callable[[int], Any],
-    starts: range,
-) -> Iterator[np.ndarray]:
-    """`function(*static, *shared, make(start))` for each start, in every process. To fill the
-    last step, `make` is also asked for starts past the end.
+def with_context(stream: np.ndarray, start: int, size: int, context: int) -> np.ndarray:
+    """Return `size` ids from `start`, preceded by `context` ids, and padded outside the stream."""
+    ids = np.full(context + size, PAD, np.int32)
+    real = stream[max(start - context, 0) : start + size]
+    ids[max(context - start, 0) :][: len(real)] = real
+    return ids
+
+
+def query_positions(
+    query: Pure,
+    width: int,
+    model: Model,
+    stream: Int[np.ndarray, " tokens"],
+    *arguments: Any,
+    places: Int[np.ndarray, " places"] | None = None,
+    mesh: Mesh | None = None,
+) -> Iterator[tuple[Int[np.ndarray, " _block"], np.ndarray]]:
+    """Evaluate a query at every position of a checked stream, or only at `places`.
+
+    `query(model, contexts, tokens, *arguments)` returns one row for each position, and holds about
+    `width` numbers in memory for it. Yield the tokens and the rows of each block.
     """
-    size, example = mesh_width(shared, mesh), np.asarray(make(starts.start))
-    layout = meshes.split(mesh) if size > 1 else meshes.replicated(mesh)
-    shared, shape = meshes.replicate(shared, mesh), (size, *example.shape)
-    with jax.set_mesh(mesh):  # in place of any that the caller has set
-        like = jax.ShapeDtypeStruct(shape, example.dtype, sharding=layout)
-        step = _step.lower(function, static, mesh, shared, like).compile()
+    tokens = stream if places is None else stream[places]
+    context, size, mesh = model.context_size, _max_positions(width), mesh_for(model, mesh)
+    while size // 16 >= max(len(tokens) // blocks_per_step(model, mesh), 32):
+        size //= 16
+
+    def block(start: int) -> np.ndarray:
+        if places is None:
+            return with_context(stream, start, size, context)
+        windows = with_context(places, start, size, 0)[:, None] + np.arange(-context, 1)
+        return np.where(windows < 0, PAD, stream.take(windows, mode="clip"))
+
+    def fetch(start: int, rows: Any) -> tuple[np.ndarray, np.ndarray]:
+        return tokens[start : start + size], np.asarray(rows)[: len(tokens) - start]
+
+    operands, starts = (model, arguments), range(0, len(tokens), size)
+    return map_blocks(_query, operands, block, starts, static=(query,), mesh=mesh, fetch=fetch)
+
+
+def map_positions(query: Pure, model: Model, stream: Ids) -> Array:
+    """The pure counterpart of `query_positions`. It loops over the blocks on the device."""
+    context, length = model.context_size, np.size(stream)
+    steps = max(-(-length // _max_positions(distribution_width(model))), 1)
+    size = -(-length // steps)
+    ids = jnp.asarray(stream, jnp.int32)
+    ids = jnp.pad(ids, (context, steps * size - length), constant_values=PAD)
+    if steps == 1:
+        return _query(query, model, (), ids)
+
+    def step(start: Array) -> Array:
+        return _query(query, model, (), jax.lax.dynamic_slice_in_dim(ids, start, context + size))
+
+    return jnp.concatenate(jax.lax.map(step, size * jnp.arange(steps)))[:length]
+
+
+def _max_positions(width: int) -> int:
+    return max(tuning.current().working_set // width, 1)
+
+
+def _query(query: Pure, model: Model, arguments: Any, ids: Int[Array, "*ids"]) -> Array:
+    """`ids` either start with the first position's context, or have one row for each position."""
+    if ids.ndim == 2:
+        return query(model, ids[:, :-1], ids[:, -1], *arguments)
+    size = model.context_size
+    contexts = ids[jnp.arange(len(ids) - size)[:, None] + jnp.arange(size)]
+    return query(model, contexts, ids[size:], *arguments)
+
+
+def _map_on_mesh(
+    key: tuple[Any, ...], operands: Any, block: Callable[[int], Any], starts: range, mesh: Mesh
+) -> Iterator[np.ndarray]:
+    count, example = blocks_per_step(operands, mesh), np.asarray(block(starts[0]))
+    sharding = meshes.split(mesh) if count > 1 else meshes.replicated(mesh)
+    operands, shape = meshes.replicate(operands, mesh), (count, *example.shape)
+    with jax.set_mesh(mesh):  # This overrides any mesh that the caller has set.
+        like = jax.ShapeDtypeStruct(shape, example.dtype, sharding=sharding)
+        program = _step.lower(key, mesh, operands, like).compile()
     if mesh.is_multi_process:
         cluster.wait()
 
-    def own(first: int, index: tuple[slice, ...]) -> np.ndarray:
-        return np.asarray(make(first + (index[0].start or 0) * starts.step))[None]
+    def dispatch(first: int) -> tuple[int, Array]:
+        def shard(index: tuple[slice, ...]) -> np.ndarray:
+            return np.asarray(block(starts[first] + (index[0].start or 0) * starts.step))[None]
 
-    pending: deque[tuple[Array, int]] = deque()
-    for done in range(0, len(starts), size):
-        inputs = jax.make_array_from_callback(shape, layout, partial(own, starts[done]))
-        pending.append((step(shared, inputs), len(starts) - done))
-        while pending and (len(pending) == IN_FLIGHT or done + size >= len(starts)):
-            results, real = pending.popleft()
-            yield from np.asarray(results)[:real]
+        return first, program(operands, jax.make_array_from_callback(shape, sharding, shard))
+
+    for first, results in _prefetch(map(dispatch, range(0, len(starts), count)), 2):
+        yield from np.asarray(results)[: len(starts) - first]
+
+
+def _prefetch(items: Iterable[Any], ahead: int) -> Iterator[Any]:
+    """Yield each item only after `ahead` later ones have been produced, so that work overlaps."""
+    pending: deque[Any] = deque()
+    for item in items:
+        pending.append(item)
+        if len(pending) > ahead:
+            yield pending.popleft()
+    yield from pending
 
 
 @jax.jit(static_argnums=(0, 1, 2))
-def _step(
-    function: Callable[..., Array], static: tuple[Any, ...], mesh: Mesh, shared: Any, inputs: Array
-) -> Array:
-    def one(shared: Any, inputs: Array) -> Array:
-        return function(*static, *shared, inputs[0])[None]
+def _apply(_signature: int, function: Pure, static: Any, operands: Any, block: Array) -> Array:
+    return function(*static, *operands, block)
 
-    if len(inputs) > 1:  # unchecked, because a model's loops need not know that they are mapped
-        specs: Any = {"in_specs": (jax.P(), jax.P(AXIS)), "out_specs": jax.P(AXIS)}
-        results = jax.shard_map(one, mesh=mesh, check_vma=False, **specs)(shared, inputs)
+
+@jax.jit(static_argnums=(0, 1))
+def _step(key: tuple[Any, ...], mesh: Mesh, operands: Any, blocks: Array) -> Array:
+    """Apply the function to one block on each device, or to one block on all of them."""
+
+    def on_device(operands: Any, blocks: Array) -> Array:
+        return _apply(*key, operands, blocks[0])[None]
+
+    if len(blocks) > 1:
+        # `check_vma` is off so that a model's loops need not know that they run under `shard_map`.
+        specs: Any = {"in_specs": (jax.P(), jax.P(meshes.AXIS)), "out_specs": jax.P(meshes.AXIS)}
+        results = jax.shard_map(on_device, mesh=mesh, check_vma=False, **specs)(operands, blocks)
     else:
-        results = one(shared, inputs)
+        results = on_device(operands, blocks)
     if mesh.is_multi_process:
         return jax.lax.with_sharding_constraint(results, meshes.replicated(mesh))
     return results

@@ -1,4 +1,4 @@
-"""Whether a model is as sure as it is right, and the temperature that helps (Guo et al. 2017)."""
+"""Measure how well a model's confidence matches its accuracy, and fit a temperature."""
 
 import math
 import warnings
@@ -11,12 +11,12 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxlm.errors import InputError, check_integer
-from jaxlm.inference.windows import distribution_width, each_block
-from jaxlm.model import Model, check_model
+from jaxlm.inference.blocks import query_positions
+from jaxlm.model import Model, check_host_call, check_model, distribution_width
 from jaxlm.streams import PAD, as_corpus
 
 MAX_BINS = 1000
-# Both the temperature and its inverse are sought between these.
+# The bounds of both the temperature and its inverse.
 _LEAST, _MOST = 0.01, 100.0
 # Newton's method squares its error, so the step after one this small would be lost in float32.
 _LAST_STEP = 1e-3
@@ -25,8 +25,15 @@ _MAX_PASSES = 40
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
-    """Predictions, binned by the probability of their likeliest token. Bin `m` holds those above
-    `edges[m]`, up to `edges[m + 1]`. The means of an empty bin are NaN.
+    """A model's predictions, binned by confidence: the probability of the likeliest token.
+
+    Bin `m` holds the confidences above `edges[m]` and up to `edges[m + 1]`.
+
+    Attributes:
+        counts: The number of predictions in each bin, of shape `[bins]`.
+        confidences: The mean confidence in each bin, or NaN if the bin is empty.
+        accuracies: How often the likeliest token was correct in each bin, or NaN if it is empty.
+        log_likelihood: The natural log-probability of the stream.
     """
 
     counts: Int[np.ndarray, " bins"]
@@ -36,18 +43,22 @@ class Calibration:
 
     @property
     def edges(self) -> Float[np.ndarray, " edges"]:
+        """The edges of the bins, of shape `[bins + 1]`."""
         return np.arange(len(self.counts) + 1) / len(self.counts)
 
     @property
     def tokens(self) -> int:
+        """The total number of predictions."""
         return int(self.counts.sum())
 
     @property
     def confidence(self) -> float:
+        """The mean confidence over all predictions."""
         return self._mean(self.confidences)
 
     @property
     def accuracy(self) -> float:
+        """The fraction of predictions whose likeliest token was correct."""
         return self._mean(self.accuracies)
 
     @property
@@ -57,6 +68,7 @@ class Calibration:
 
     @property
     def perplexity(self) -> float:
+        """The perplexity of the stream."""
         with np.errstate(over="ignore"):
             return float(np.exp(-self.log_likelihood / self.tokens))
 
@@ -65,10 +77,21 @@ class Calibration:
 
 
 def calibration(model: Model, stream: Any, *, bins: int = 15) -> Calibration:
-    """Hold the probability of each position's likeliest token against how often it comes."""
-    check_integer("The number of bins", bins, 1, MAX_BINS)
-    stream, sums, log_likelihood = _checked(model, stream), np.zeros((3, bins)), 0.0
-    for tokens, rows in each_block(_top, distribution_width(model), model, stream):
+    """Compare a model's confidence with its accuracy (Guo et al. 2017).
+
+    This function runs on the host, and computes a whole distribution for every token.
+
+    Args:
+        model: Any model.
+        stream: Held-out ids of shape `[tokens]`.
+        bins: The number of equal ranges of confidence.
+
+    Returns:
+        The confidence and accuracy in each bin, and the expected calibration error.
+    """
+    check_integer("`bins`", bins, 1, MAX_BINS)
+    stream, sums, log_likelihood = _checked("calibration", model, stream), np.zeros((3, bins)), 0.0
+    for tokens, rows in query_positions(_top, distribution_width(model), model, stream):
         confidence, right, log_probs = rows[tokens != PAD].T.astype(np.float64)
         # Rounding must not lift an exact ratio of counts, such as 1/2, over the edge of its bin.
         places = np.clip(np.ceil(confidence * (1 - 1e-6) * bins).astype(int) - 1, 0, bins - 1)
@@ -80,16 +103,24 @@ def calibration(model: Model, stream: Any, *, bins: int = 15) -> Calibration:
 
 
 def fit_temperature(model: Model, stream: Any) -> float:
-    """The `T` under which `P^(1/T)`, renormalised, gives held-out text the greatest likelihood.
+    """Find the temperature that maximizes the likelihood of held-out text.
 
-    The loss is convex in `β = 1/T`. Its slope is `Σ E[log P] - log P(token)` and its curvature
-    `Σ Var[log P]`, so each pass over the stream makes one step of Newton's method, or if that
-    would leave the bracket, bisects it. A token of probability zero has no say.
+    This function runs on the host. It ignores tokens whose probability is zero.
+
+    Args:
+        model: Any model.
+        stream: Held-out ids of shape `[tokens]`.
+
+    Returns:
+        The temperature for `mixtures.Tempered`, between 0.01 and 100.
     """
-    stream = _checked(model, stream)
+    # The loss is convex in `β = 1/T`. Its slope is `Σ E[log P] - log P(token)` and its curvature
+    # is `Σ Var[log P]`. Each pass over the stream takes one step of Newton's method, or bisects
+    # the bracket if that step would leave it.
+    stream, width = _checked("fit_temperature", model, stream), distribution_width(model)
     beta, low, high = 1.0, 0.0, math.inf
     for _ in range(_MAX_PASSES):
-        blocks = each_block(_moments, distribution_width(model), model, stream, np.float32(beta))
+        blocks = query_positions(_moments, width, model, stream, np.float32(beta))
         sums = (rows.sum(0, np.float64) for _, rows in blocks)
         possible, target, mean, variance = sum(sums, np.zeros(4))
         if not possible:
@@ -98,7 +129,7 @@ def fit_temperature(model: Model, stream: Any) -> float:
         if slope == 0:
             break
         low, high = (beta, high) if slope < 0 else (low, beta)
-        # If the likeliest token always comes, the loss falls for ever.
+        # If the likeliest token is always correct, the loss has no minimum.
         step = slope / variance if target and variance else math.copysign(math.inf, slope)
         proposal = min(max(beta - step, _LEAST), _MOST)
         if abs(proposal - beta) <= _LAST_STEP * beta:
@@ -114,13 +145,14 @@ def fit_temperature(model: Model, stream: Any) -> float:
     return float(1 / beta)
 
 
-def _checked(model: Any, stream: Any) -> Int[np.ndarray, " tokens"]:
+def _checked(name: str, model: Any, stream: Any) -> Int[np.ndarray, " tokens"]:
     check_model(model)
+    check_host_call(name, "use `mixtures.Tempered` or `model.next_log_probs`", model, stream)
     return as_corpus(stream, model.alphabet)
 
 
 def _top(model: Model, contexts: Array, tokens: Array) -> Float[Array, "tokens 3"]:
-    """The confidence, whether the likeliest token came, and the log-probability of what did."""
+    """Return the confidence, whether the prediction is correct, and the token's log-probability."""
     log_probs = jax.vmap(model.next_log_probs)(contexts)
     confidence = 1 / jnp.exp(log_probs - log_probs.max(1, keepdims=True)).sum(1)
     right = log_probs.argmax(1) == tokens
@@ -128,7 +160,10 @@ def _top(model: Model, contexts: Array, tokens: Array) -> Float[Array, "tokens 3
 
 
 def _moments(model: Model, contexts: Array, tokens: Array, beta: Array) -> Float[Array, "tokens 4"]:
-    """1, the token's logit, and the mean and variance of the logits under `β`; or else zeros."""
+    """Return 1, the token's logit, and the mean and variance of the logits under `beta`.
+
+    The row is all zeros for padding and for a token whose probability is zero.
+    """
     log_probs = jax.vmap(model.next_log_probs)(contexts)
     logits = log_probs - log_probs.max(1, keepdims=True)
     target, weights = logits[jnp.arange(len(tokens)), tokens], jnp.exp(beta * logits)

@@ -1,4 +1,4 @@
-"""What a decoder asks of a model at each step, as a pure function."""
+"""Score the next token of many hypotheses at once, as beam search and shallow fusion need."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -23,17 +23,31 @@ def score_next(
     *,
     candidates: Integers | None = None,
 ) -> Float[Array, "..."]:
-    """The natural log-probability of every id after each hypothesis: `[*n, length] -> [*n, ids]`.
+    """Score the tokens that could follow each hypothesis in a batch. This function is pure.
 
-    A hypothesis is its first `lengths` ids, by default up to its last that is not `PAD`. With
-    `candidates`, `[*n, k]` or `[k]`, only those are scored, and a count model does not pay for
-    its vocabulary. An id that the model lacks scores minus infinity, and in a hypothesis starts
-    the sentence anew.
+    An id outside the model's alphabet scores minus infinity as a candidate, and starts a new
+    sentence inside a hypothesis.
+
+    Args:
+        model: Any model.
+        hypotheses: Ids of shape `[*batch, length]`.
+        lengths: The number of ids in each hypothesis, broadcastable to `[*batch]`. By default a
+            hypothesis ends at its last id that is not `PAD`.
+        candidates: The only ids to score, of shape `[*batch, k]` or `[k]`. The cost for an n-gram
+            model then does not depend on the size of its vocabulary.
+
+    Returns:
+        Natural log-probabilities of shape `[*batch, alphabet.size]`, or `[*batch, k]`.
+
+    Examples:
+        >>> model = mixtures.cache(jaxlm.Alphabet(4), 2)
+        >>> jax.jit(jaxlm.score_next)(model, jnp.zeros((8, 5), int), candidates=[1, 2]).shape
+        (8, 2)
     """
     check_model(model)
     ids, size = _integers("hypotheses", hypotheses), model.alphabet.size
     if ids.ndim == 0:
-        raise InputError("The hypotheses are one number; give an array with the ids last.")
+        raise InputError("`hypotheses` is a scalar; give an array with the ids on its last axis.")
     *batch, width = ids.shape
     if lengths is None:
         lengths = jnp.max(jnp.where(ids != PAD, jnp.arange(width) + 1, 0), axis=-1, initial=0)
@@ -51,11 +65,13 @@ def score_next(
     tokens = jnp.atleast_1d(_integers("candidates", candidates))
     tokens = _broadcast("candidates", tokens, [*batch, tokens.shape[-1]])
     known = (tokens >= 0) & (tokens < size)
-    return jnp.where(known, _score_some(model, windows, jnp.where(known, tokens, 0)), -jnp.inf)
+    return jnp.where(
+        known, _score_candidates(model, windows, jnp.where(known, tokens, 0)), -jnp.inf
+    )
 
 
-def _score_some(model: Model, windows: Array, tokens: Array) -> Array:
-    """As one stream of whole windows, or from the distribution if that is less work."""
+def _score_candidates(model: Model, windows: Array, tokens: Array) -> Array:
+    """Score the candidates as one stream of n-grams, or from the distribution if that is faster."""
     size = model.context_size
     if tokens.shape[-1] * (size + 1) * scoring_width(model) > 64 * model.alphabet.size:
         return jnp.take_along_axis(score_next(model, windows, size), tokens, axis=-1)
@@ -70,7 +86,7 @@ def _integers(name: str, values: Integers) -> Array:
     except (ValueError, TypeError):
         array = None
     if array is None or (array.size and array.dtype.kind not in "iu"):
-        raise InputError(f"The {name} are not an array of integers; give one, padded with PAD.")
+        raise InputError(f"`{name}` is not an array of integers; give one, padded with PAD.")
     return array.astype(jnp.int32)
 
 
@@ -80,6 +96,6 @@ def _broadcast(name: str, values: Integers, shape: list[int]) -> Array:
         return jnp.broadcast_to(array, shape)
     except (ValueError, TypeError):
         raise InputError(
-            f"The {name} have the shape {array.shape}; give {tuple(shape)}, or a shape that "
+            f"`{name}` has the shape {array.shape}; give {tuple(shape)}, or a shape that "
             "broadcasts to it."
         ) from None

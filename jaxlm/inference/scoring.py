@@ -1,9 +1,7 @@
 """Score a stream of any length, and pool the scores into measures such as perplexity."""
 
 import math
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax
@@ -15,17 +13,31 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxlm.errors import MAX_TOKENS, check_integer
 from jaxlm.inference import blocks
-from jaxlm.model import Ids, Model, scoring_width, signature
+from jaxlm.inference.decoding import score_next
+from jaxlm.model import (
+    Composite,
+    Ids,
+    Model,
+    check_host_call,
+    check_model,
+    distribution_width,
+    scoring_width,
+    signature,
+)
 from jaxlm.runtime import meshes, tuning
 from jaxlm.runtime.transfers import checked_stream, copy_to_host, to_host
 from jaxlm.streams import PAD, Alphabet, as_stream, check_has_tokens, is_unknown, sentence_spans
 
-# Score a stream of any length, in blocks of one shape.
-
 
 @dataclass(frozen=True, eq=False)
 class SentenceScores:
-    """For each sentence: its natural log-probability, its predictions, and the unknown ones."""
+    """The scores of sentences, lines or records, as arrays of shape `[sentences]`.
+
+    Attributes:
+        log_prob: The natural log-probability of each sentence.
+        tokens: The number of tokens that were predicted, including the sentence's end.
+        oov: How many of those tokens are unknown.
+    """
 
     log_prob: Float[np.ndarray, " sentences"]
     tokens: Int[np.ndarray, " sentences"]
@@ -33,81 +45,157 @@ class SentenceScores:
 
     @property
     def perplexity(self) -> Float[np.ndarray, " sentences"]:
-        with np.errstate(over="ignore", invalid="ignore"):
-            return np.exp(-self.log_prob / self.tokens)
+        """The perplexity of each sentence, `exp(-log_prob / tokens)`."""
+        return _perplexity(self.log_prob, self.tokens)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Measures of how well a model predicts a corpus.
+
+    Attributes:
+        log_likelihood: The natural log-probability of the whole corpus.
+        tokens: The number of tokens that were predicted, including the ends of sentences.
+        oov: How many of those tokens are unknown.
+        log_likelihood_excluding_oov: The sum over the known tokens only.
+        num_bytes: The size of the text, or `None` if it is not known.
+    """
+
+    log_likelihood: float
+    tokens: int
+    oov: int
+    log_likelihood_excluding_oov: float
+    num_bytes: int | None
+
+    @property
+    def log_likelihood_per_token(self) -> float:
+        """The mean natural log-probability of a token."""
+        return self.log_likelihood / self.tokens
+
+    @property
+    def perplexity(self) -> float:
+        """The perplexity over all tokens."""
+        return float(_perplexity(self.log_likelihood, self.tokens))
+
+    @property
+    def perplexity_excluding_oov(self) -> float:
+        """The perplexity over the known tokens."""
+        return float(_perplexity(self.log_likelihood_excluding_oov, self.tokens - self.oov))
+
+    @property
+    def bits_per_token(self) -> float:
+        """The cross-entropy in bits."""
+        return -self.log_likelihood_per_token / math.log(2)
+
+    @property
+    def bits_per_byte(self) -> float | None:
+        """The bits per byte of text, which is comparable across units if no token is unknown."""
+        return self.bits_per_token * self.tokens / self.num_bytes if self.num_bytes else None
 
 
 def score_tokens(
     model: Model, stream: Any, *, block_size: int | None = None, mesh: Mesh | None = None
 ) -> Float[np.ndarray, " _tokens"]:
-    """The natural log-probability of each token, and 0 for padding.
+    """Score every token of a stream of any length.
 
-    The device sees `block_size` new tokens at a time, after the context that they need, so its
-    memory is bounded and a few compilations serve every stream. The devices of a `mesh` take the
-    blocks in turn.
+    This function runs on the host; its pure counterpart is `model.log_probs`. It checks the ids
+    and scores them in blocks, so that device memory is bounded and few shapes are compiled.
+
+    Args:
+        model: Any model.
+        stream: Ids of shape `[tokens]`, on the host or on a device.
+        block_size: The number of new tokens in a block. The default suits the device.
+        mesh: Devices over which to distribute the blocks.
+
+    Returns:
+        The natural log-probability of each token, and 0 for padding, of shape `[tokens]`.
+
+    Examples:
+        >>> uniform = mixtures.cache(jaxlm.Alphabet(4), 2)  # An empty cache is uniform.
+        >>> np.exp(jaxlm.score_tokens(uniform, [3, jaxlm.PAD, 1]))
+        array([0.25, 1.  , 0.25], dtype=float32)
     """
-    return score_checked(model, checked_stream(stream, model.alphabet), block_size, mesh)
-
-
-def score_checked(
-    model: Model, stream: Any, block_size: int | None = None, mesh: Mesh | None = None
-) -> Float[np.ndarray, " _tokens"]:
-    """`score_tokens` of what `checked_stream` returns. Ids on the device are cut up there."""
-    mesh = blocks.mesh_for(model, mesh)
-    if hasattr(model, "score_by_parts"):  # a model made of models that need different blocks
-        mixed = model.score_by_parts(
-            partial(score_checked, stream=stream, block_size=block_size, mesh=mesh)
-        )
-        return np.where(to_host(stream) == PAD, np.float32(0), mixed)
-    overlap = model.context_size
-    if block_size is None:
-        block_size = _block_size(model, -(-len(stream) // blocks.mesh_width(model, mesh)))
-    check_integer("The block size", block_size, 1)
-    tuned, tiles = tuning.current(), 1
-    if tuned.scoring_tile and not meshes.holding(model):  # whose devices would meet for every tile
-        tiles = max(block_size // max(tuned.scoring_tile, 16 * overlap), 1)
-    tile = block_size // tiles
-    block_size = tiles * tile
-    scores = np.empty(-(-len(stream) // block_size) * block_size, np.float32)
-    if mesh is not None or tiles > 1 or not _is_beside(model, stream):
-        stream = to_host(stream)
-
-    def block(start: int) -> Any:
-        if isinstance(stream, jax.Array):
-            return _block_on_device(stream, start, block_size, overlap)
-        ids = with_context(stream, start, block_size, overlap)
-        return sliding_window_view(ids, overlap + tile)[::tile]
-
-    starts = range(0, len(stream), block_size)
-    if mesh is not None:
-        blocks.check_same(mesh, "text", model, stream, block_size)
-        static = (signature(model),)
-        results = blocks.each_result(mesh, _log_probs, static, (model,), block, starts)
-        for start, result in zip(starts, results, strict=True):
-            scores[start : start + block_size] = result
-        return scores[: len(stream)]
-    if not all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(model)):
-        model = jax.device_put(model)
-    if not len(stream):
-        return scores
-    if len(scores) == block_size:
-        copy_to_host([_log_probs(signature(model), model, block(0))], [scores])
-        return scores[: len(stream)]
-    # Compiled here, because JAX's settings, such as the matmul precision, belong to one thread.
-    score = _log_probs.lower(signature(model), model, block(0)).compile()
-
-    def fill(start: int) -> None:
-        copy_to_host([score(model, block(start))], [scores[start : start + block_size]])
-
-    with ThreadPoolExecutor(tuned.threads) as pool:
-        list(pool.map(tuning.carried(fill), starts))
-    return scores[: len(stream)]
+    return _score(model, _checked("score_tokens", model, stream), block_size, mesh)
 
 
 def score_sentences(model: Model, stream: Any, *, mesh: Mesh | None = None) -> SentenceScores:
-    """The score of each sentence of a stream, its end included, summed in float64."""
-    stream = checked_stream(stream, model.alphabet)
-    return sum_sentences(score_checked(model, stream, mesh=mesh), to_host(stream), model.alphabet)
+    """Score each sentence of a stream, including its end. This function runs on the host.
+
+    Args:
+        model: Any model.
+        stream: Ids of shape `[tokens]`.
+        mesh: Devices over which to distribute the work.
+
+    Returns:
+        The sums of `score_tokens` over each sentence, in float64.
+    """
+    stream = _checked("score_sentences", model, stream)
+    return sum_sentences(_score(model, stream, None, mesh), to_host(stream), model.alphabet)
+
+
+def evaluate(
+    model: Model, stream: Any, *, num_bytes: int | None = None, mesh: Mesh | None = None
+) -> Evaluation:
+    """Measure a model's perplexity on a stream. This function runs on the host.
+
+    Args:
+        model: Any model.
+        stream: Ids of shape `[tokens]`, with at least one token.
+        num_bytes: The size of the text that the stream encodes, for `bits_per_byte`.
+        mesh: Devices over which to distribute the work.
+
+    Returns:
+        The totals over the stream, summed in float64, and the measures derived from them.
+
+    Examples:
+        >>> tokenizer, stream = jaxlm.tokenize(["a b", "a c"])
+        >>> model = ngram.estimate(ngram.count(stream, tokenizer.alphabet, 2), ngram.AddK(1))
+        >>> result = jaxlm.evaluate(model, stream)
+        >>> result.tokens, round(result.perplexity, 2)
+        (6, 2.9)
+    """
+    if num_bytes is not None:
+        check_integer("`num_bytes`", num_bytes, 1, 2**63 - 1)
+    ids = _checked("evaluate", model, stream)
+    stream = check_has_tokens(to_host(ids))
+    return sum_corpus(_score(model, ids, None, mesh), stream, model.alphabet, num_bytes)
+
+
+def next_log_probs(model: Model, context: Any = ()) -> Float[np.ndarray, " vocabulary"]:
+    """Predict the token that follows a context.
+
+    This function runs on the host, and checks the ids. Its pure counterpart is
+    `model.next_log_probs`.
+
+    Args:
+        model: Any model.
+        context: A stream of any length. An empty one is the start of a sentence.
+
+    Returns:
+        The natural log-probability of every id, of shape `[alphabet.size]`.
+    """
+    check_model(model)
+    check_host_call("next_log_probs", "call `model.next_log_probs(context)`", model, context)
+    return np.asarray(_next_log_probs(signature(model), model, context_window(model, context)))
+
+
+def token_log_probs(
+    model: Model,
+    stream: Int[np.ndarray, " tokens"],
+    token: int,
+    places: Int[np.ndarray, " places"],
+    mesh: Mesh | None = None,
+) -> Float[np.ndarray, " places"]:
+    """Return the log-probability that `token` would have at some places of a checked stream."""
+    mesh = blocks.mesh_for(model, mesh)
+    if isinstance(model, Composite):
+        return model.score_by_parts(lambda part: token_log_probs(part, stream, token, places, mesh))
+    alone, among_all = (model.context_size + 1) * scoring_width(model), distribution_width(model)
+    query, width = (_alone, alone) if alone < among_all else (_among_all, among_all)
+    found = blocks.query_positions(
+        query, width, model, stream, np.int32(token), places=places, mesh=mesh
+    )
+    return np.concatenate([np.zeros(0), *(rows for _, rows in found)])
 
 
 def sum_sentences(scores: np.ndarray, stream: np.ndarray, alphabet: Alphabet) -> SentenceScores:
@@ -120,108 +208,10 @@ def sum_sentences(scores: np.ndarray, stream: np.ndarray, alphabet: Alphabet) ->
     )
 
 
-def next_log_probs(model: Model, context: Any = ()) -> Float[np.ndarray, " vocabulary"]:
-    """The natural log-probability of every token after `context`, whose ids are checked."""
-    return np.asarray(_next_log_probs(signature(model), model, context_window(model, context)))
-
-
-def context_window(model: Model, context: Any) -> Int[np.ndarray, " size"]:
-    """Check a context, and cut or pad it to the one length that the model reads."""
-    size = model.context_size
-    padded = np.pad(as_stream(context, model.alphabet), (size, 0), constant_values=PAD)
-    return padded[len(padded) - size :]
-
-
-def with_context(stream: np.ndarray, start: int, size: int, context: int) -> np.ndarray:
-    """`size` ids from `start`, after the `context` ids before. Outside the stream is padding."""
-    ids = np.full(context + size, PAD, np.int32)
-    real = stream[max(start - context, 0) : start + size]
-    ids[max(context - start, 0) :][: len(real)] = real
-    return ids
-
-
-def _is_beside(model: Model, stream: Array | np.ndarray) -> bool:
-    """Whether the ids are on the one device that has the model, and have 32-bit positions."""
-    if not isinstance(stream, jax.Array) or len(stream) > MAX_TOKENS:
-        return False
-    leaves = (leaf for leaf in jax.tree.leaves(model) if isinstance(leaf, jax.Array))
-    return all(leaf.devices() == stream.devices() for leaf in leaves)
-
-
-def _block_size(model: Model, tokens: int) -> int:
-    """What suits the device, or less if that holds the stream."""
-    step = tuning.current().block_ratio
-    least = max(model.context_size, 32)
-    size = max(tuning.current().working_set // scoring_width(model), least)
-    while size // step >= max(tokens, least):
-        size //= step
-    return size
-
-
-@jax.jit(static_argnums=(2, 3))
-def _block_on_device(stream: Array, start: int | Array, size: int, context: int) -> Array:
-    """`with_context`, as one tile."""
-    places = start + jnp.arange(-context, size, dtype=jnp.int32)
-    return stream.at[places[None]].get(mode="fill", fill_value=PAD, wrap_negative_indices=False)
-
-
-@jax.jit(static_argnums=0)
-def _log_probs(_signature: int, model: Model, tiles: Int[Array, "tiles size"]) -> Array:
-    """Each tile starts with the context that it needs."""
-    scores = jax.lax.map(model.log_probs, tiles) if len(tiles) > 1 else model.log_probs(tiles[0])
-    return scores[..., model.context_size :].ravel()
-
-
-@jax.jit(static_argnums=0)
-def _next_log_probs(_signature: int, model: Model, context: Ids) -> Array:
-    return model.next_log_probs(context)
-
-
-# Pooled measures of how well a model predicts a corpus.
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """Totals over `tokens` predictions, `oov` of them unknown. Likelihoods are natural logs."""
-
-    log_likelihood: float
-    tokens: int
-    oov: int
-    log_likelihood_excluding_oov: float
-    num_bytes: int | None
-
-    @property
-    def log_likelihood_per_token(self) -> float:
-        return self.log_likelihood / self.tokens
-
-    @property
-    def perplexity(self) -> float:
-        return _perplexity(self.log_likelihood, self.tokens)
-
-    @property
-    def perplexity_excluding_oov(self) -> float:
-        return _perplexity(self.log_likelihood_excluding_oov, self.tokens - self.oov)
-
-    @property
-    def bits_per_token(self) -> float:
-        """The cross-entropy."""
-        return -self.log_likelihood_per_token / math.log(2)
-
-    @property
-    def bits_per_byte(self) -> float | None:
-        """Comparable across units when no token is unknown. `None` without the text's size."""
-        return self.bits_per_token * self.tokens / self.num_bytes if self.num_bytes else None
-
-
-def evaluate(
-    model: Model, stream: Any, *, num_bytes: int | None = None, mesh: Mesh | None = None
+def sum_corpus(
+    scores: np.ndarray, stream: np.ndarray, alphabet: Alphabet, num_bytes: int | None
 ) -> Evaluation:
-    """Score a stream, summing in float64. `num_bytes` is the size of the text behind it."""
-    if num_bytes is not None:
-        check_integer("The number of bytes", num_bytes, 1, 2**63 - 1)
-    ids = checked_stream(stream, model.alphabet)
-    stream = check_has_tokens(to_host(ids))
-    scores, unknown = score_checked(model, ids, mesh=mesh), is_unknown(stream, model.alphabet)
+    unknown = is_unknown(stream, alphabet)
     return Evaluation(
         log_likelihood=float(scores.sum(dtype=np.float64)),
         tokens=int(np.count_nonzero(stream != PAD)),
@@ -231,6 +221,101 @@ def evaluate(
     )
 
 
-def _perplexity(log_likelihood: float, tokens: int) -> float:
+def context_window(model: Model, context: Any) -> Int[np.ndarray, " size"]:
+    """Check a context, and cut or pad it to `model.context_size`."""
+    stream = as_stream(context, model.alphabet)
+    return blocks.with_context(stream, len(stream), 0, model.context_size)
+
+
+def _checked(name: str, model: Any, stream: Any) -> Array | np.ndarray:
+    check_model(model)
+    check_host_call(name, "call `model.log_probs(stream)`", model, stream)
+    return checked_stream(stream, model.alphabet)
+
+
+def _score(model: Model, stream: Any, size: int | None, mesh: Mesh | None) -> np.ndarray:
+    """Score a checked stream in blocks of `size` tokens, each made of one or more tiles."""
+    mesh = blocks.mesh_for(model, mesh)
+    if isinstance(model, Composite):
+        mixed = model.score_by_parts(lambda part: _score(part, stream, size, mesh))
+        return np.where(to_host(stream) == PAD, np.float32(0), mixed)
+    if size is None:
+        size = _block_size(model, -(-len(stream) // blocks.blocks_per_step(model, mesh)))
+    check_integer("`block_size`", size, 1)
+    overlap, tiles = model.context_size, _tile_count(model, size)
+    tile = size // tiles
+    step = tiles * tile
+    if mesh is not None or tiles > 1 or not _on_same_device(model, stream):
+        stream = to_host(stream)
+    if mesh is not None:
+        blocks.check_same(mesh, "text", model, stream, step)
+    scores = np.empty(-(-len(stream) // step) * step, np.float32)
+
+    def block(start: int) -> Any:
+        if isinstance(stream, jax.Array):
+            return _block_on_device(stream, start, step, overlap)
+        ids = blocks.with_context(stream, start, step, overlap)
+        return sliding_window_view(ids, overlap + tile)[::tile]
+
+    def store(start: int, result: Any) -> None:
+        copy_to_host([result], [scores[start : start + step]])
+
+    starts = range(0, len(stream), step)
+    list(blocks.map_blocks(_log_probs, (model,), block, starts, mesh=mesh, fetch=store))
+    return scores[: len(stream)]
+
+
+def _block_size(model: Model, tokens: int) -> int:
+    """Return the size that suits the device, or one of a few smaller sizes for a short stream."""
+    tuned, least = tuning.current(), max(model.context_size, 32)
+    size = max(tuned.working_set // scoring_width(model), least)
+    while size // tuned.block_ratio >= max(tokens, least):
+        size //= tuned.block_ratio
+    return size
+
+
+def _tile_count(model: Model, block_size: int) -> int:
+    """Tiles fit a CPU's cache. A sharded model's devices would have to synchronize for each one."""
+    tile = tuning.current().scoring_tile
+    if not tile or meshes.holding(model):
+        return 1
+    return max(block_size // max(tile, 16 * model.context_size), 1)
+
+
+def _on_same_device(model: Model, stream: Array | np.ndarray) -> bool:
+    """Return whether the ids are on the model's device, and are few enough for int32 positions."""
+    if not isinstance(stream, jax.Array) or len(stream) > MAX_TOKENS:
+        return False
+    leaves = (leaf for leaf in jax.tree.leaves(model) if isinstance(leaf, jax.Array))
+    return all(leaf.devices() == stream.devices() for leaf in leaves)
+
+
+@jax.jit(static_argnums=(2, 3))
+def _block_on_device(stream: Array, start: int | Array, size: int, context: int) -> Array:
+    """Compute `blocks.with_context` on the device, as one tile."""
+    places = start + jnp.arange(-context, size, dtype=jnp.int32)
+    return stream.at[places[None]].get(mode="fill", fill_value=PAD, wrap_negative_indices=False)
+
+
+def _log_probs(model: Model, tiles: Int[Array, "tiles size"]) -> Array:
+    """Score tiles that each start with their own context, and drop the context's scores."""
+    scores = jax.lax.map(model.log_probs, tiles) if len(tiles) > 1 else model.log_probs(tiles[0])
+    return scores[..., model.context_size :].ravel()
+
+
+@jax.jit(static_argnums=0)
+def _next_log_probs(_signature: int, model: Model, context: Ids) -> Array:
+    return model.next_log_probs(context)
+
+
+def _alone(model: Model, contexts: Array, _: Array, token: Array) -> Array:
+    return score_next(model, contexts, model.context_size, candidates=token)[:, 0]
+
+
+def _among_all(model: Model, contexts: Array, _: Array, token: Array) -> Array:
+    return jax.vmap(model.next_log_probs)(contexts)[:, token]
+
+
+def _perplexity(log_likelihood: Any, tokens: Any) -> Any:
     with np.errstate(all="ignore"):
-        return float(np.exp(-np.float64(log_likelihood) / tokens))
+        return np.exp(-np.divide(log_likelihood, tokens))

@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxlm.errors import InputError, check_interval
-from jaxlm.inference.windows import distribution_width, map_positions
-from jaxlm.model import Ids, Model, check_model, is_traced
+from jaxlm.inference.blocks import map_positions
+from jaxlm.model import Ids, Model, check_model, distribution_width, is_traced
 from jaxlm.runtime import forks
 from jaxlm.streams import PAD, Alphabet
 

@@ -74,7 +74,7 @@ def test_a_uniform_model_is_left_alone():
 @pytest.mark.parametrize(
     ("stream", "bins", "cause"),
     [
-        ([1], 0, "number of bins"),
+        ([1], 0, "`bins` is 0"),
         ([PAD], 5, "no tokens"),
         ([3], 5, "outside 0 to 2"),
     ],

@@ -57,7 +57,7 @@ def test_an_id_that_the_model_lacks_starts_the_sentence():
 
 
 def test_shapes_that_do_not_fit():
-    with pytest.raises(jaxlm.InputError, match=r"lengths have the shape \(2,\); give \(2, 3\)"):
+    with pytest.raises(jaxlm.InputError, match=r"`lengths` has the shape \(2,\); give \(2, 3\)"):
         jaxlm.score_next(build("mle"), BUFFERS, np.array([1, 2]))
 
 

@@ -21,9 +21,9 @@ def steps(monkeypatch):
     seen, lower = [], blocks._step.lower
 
     class Spy:
-        def lower(self, function, static, mesh, shared, inputs):
+        def lower(self, key, mesh, shared, inputs):
             seen.append((jax.tree.leaves(shared[0]), inputs))
-            return lower(function, static, mesh, shared, inputs)
+            return lower(key, mesh, shared, inputs)
 
     monkeypatch.setattr(blocks, "_step", Spy())
     return seen
