@@ -81,12 +81,17 @@ def map_in_threads(
 def mesh_for(model: Any, mesh: Any) -> Mesh | None:
     """Return the mesh to work on. A sharded model uses its own, whichever mesh is given."""
     given = meshes.flat(mesh)
-    return meshes.holding(model) or given
+    return meshes.mesh_of(model) or given
+
+
+def on_mesh(model: Any, mesh: Mesh | None) -> Any:
+    """Replicate a model on a mesh, unless some part of the model is sharded already."""
+    return model if mesh is None or meshes.mesh_of(model) else meshes.replicate(model, mesh)
 
 
 def blocks_per_step(model: Any, mesh: Mesh | None) -> int:
     """Return how many blocks the devices process at the same time."""
-    return 1 if mesh is None or meshes.holding(model) else mesh.size
+    return 1 if mesh is None or meshes.mesh_of(model) else mesh.size
 
 
 def check_same(mesh: Mesh, what: str, model: Any, *values: Any) -> None:
@@ -170,7 +175,7 @@ def _map_on_mesh(
 ) -> Iterator[np.ndarray]:
     count, example = blocks_per_step(operands, mesh), np.asarray(block(starts[0]))
     sharding = meshes.split(mesh) if count > 1 else meshes.replicated(mesh)
-    operands, shape = meshes.replicate(operands, mesh), (count, *example.shape)
+    operands, shape = on_mesh(operands, mesh), (count, *example.shape)
     with jax.set_mesh(mesh):  # This overrides any mesh that the caller has set.
         like = jax.ShapeDtypeStruct(shape, example.dtype, sharding=sharding)
         program = _step.lower(key, mesh, operands, like).compile()

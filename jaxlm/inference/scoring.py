@@ -277,7 +277,7 @@ def _block_size(model: Model, tokens: int) -> int:
 def _tile_count(model: Model, block_size: int) -> int:
     """Tiles fit a CPU's cache. A sharded model's devices would have to synchronize for each one."""
     tile = tuning.current().scoring_tile
-    if not tile or meshes.holding(model):
+    if not tile or meshes.mesh_of(model):
         return 1
     return max(block_size // max(tile, 16 * model.context_size), 1)
 

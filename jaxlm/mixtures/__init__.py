@@ -1,4 +1,4 @@
-"""Models made of models: `mix` any, with a cache, skip-grams and classes to add to the mixture."""
+"""Mixtures of models, and the cache, skip-gram, class-based and tempered models to put in them."""
 
 from jaxlm.mixtures.cache_model import Cache, cache
 from jaxlm.mixtures.classes import ClassModel, class_model, induce_classes

@@ -1,12 +1,13 @@
-"""A cache of recent unigrams and bigrams."""
+"""A cache language model (Kuhn and De Mori 1990) with decay (Clarkson and Robinson 1997)."""
 
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
@@ -17,69 +18,14 @@ from jaxlm.ngram.estimation import safe_log
 from jaxlm.runtime import forks, tuning
 from jaxlm.streams import PAD, Alphabet
 
-# Look back along a stream.
-
-
-def ages(stops: Bool[Array, " tokens"]) -> Int[Array, " tokens"]:
-    """How many tokens lie between each position and the last stop before it."""
-    places = jnp.arange(len(stops), dtype=jnp.int32)
-    starts = jax.lax.cummax(jnp.where(stops, places + 1, 0))
-    return places - lagged(starts, 1, 0)
-
-
-def lagged(values: Int[Array, " tokens"], distance: int, first: int) -> Int[Array, " tokens"]:
-    """The value that many places back, or `first` if there is none."""
-    return jnp.pad(values, (distance, 0), constant_values=first)[: len(values)]
-
-
-# Floating-point sums by token that repeat bit for bit on every device.
-#
-# A range coder needs the very same distribution when it decodes as when it encoded.
-
-
-def sums_by_token(
-    tokens: Int[Array, " n"], columns: tuple[Float[Array, " n"], ...], size: int
-) -> tuple[Float[Array, " size"], ...]:
-    """For each column, the sum of its values for each of `size` ids. `PAD` is left out."""
-    scattered, by_sorting = partial(_scattered, size), partial(_by_sorting, size)
-    return tuning.select(attrgetter("ordered_scatters"), scattered, by_sorting, tokens, *columns)
-
-
-def _scattered(size: int, tokens: Array, *columns: Array) -> tuple[Array, ...]:
-    """Files that a CPU compressed with a cache decode only with this order of additions."""
-    return tuple(jax.ops.segment_sum(column, tokens, size) for column in columns)
-
-
-def _by_sorting(size: int, tokens: Array, *columns: Array) -> tuple[Array, ...]:
-    """Sort by token, add up each run of equal tokens in a fixed tree, and store the run's total.
-
-    The differences of one running sum would be simpler, but would lose the tiny values.
-    """
-
-    def add(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
-        return right[0], right[1] + jnp.where((left[0] == right[0])[:, None], left[1], 0)
-
-    zeros = jnp.zeros_like(tokens)
-    order = sort_groups(zeros, zeros + len(tokens), tokens.astype(jnp.uint32))
-    tokens = tokens[order]
-    _, sums = lax.associative_scan(add, (tokens, jnp.stack(columns, axis=1)[order]))
-    last = jnp.append(tokens[:-1] != tokens[1:], True) & (tokens >= 0)
-    rows = jnp.where(last, tokens, size + jnp.arange(len(tokens), dtype=tokens.dtype))
-    blank = jnp.zeros(size, sums.dtype)
-    return tuple(blank.at[rows].set(each, mode="drop", unique_indices=True) for each in sums.T)
-
-
-# A cache of recent unigrams and bigrams (Kuhn and De Mori 1990), which decays with distance
-# (Clarkson and Robinson 1997).
-
-# A token costs one comparison for each place in the cache.
+# Scoring a token costs one comparison for each token in the cache.
 _MAX_SIZE = 100_000
-# No token weighs less, so that float32 can divide by the square of a weight.
-_FAINTEST = 1e-18
+# Float32 must be able to divide by the square of a token's weight.
+_MIN_WEIGHT = 1e-18
 
 
 class _Sums(NamedTuple):
-    """The weight in the cache of: all tokens, a word, its context, and the two together."""
+    """The total weight in the cache of all tokens, of a word, of its context, and of the bigram."""
 
     tokens: Array
     word: Array
@@ -90,11 +36,17 @@ class _Sums(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Cache:
-    """`(1 - bigram_weight) c(w) / c() + bigram_weight c(v,w) / c(v)` over a document's last `size`
-    tokens, where `v` is the token before `w`. `cache` makes one.
+    """A model of the unigrams and bigrams in a document's most recent tokens. `cache` makes one.
 
-    A token `d` places back counts `decay ** (d - 1)`. Without `v` the unigrams take all the
-    weight, and an empty cache is uniform.
+    With `v` the token before `w`, and `c` a count in the cache,
+    `P(w) = (1 - bigram_weight) c(w) / c() + bigram_weight c(v,w) / c(v)`. If `v` is not in the
+    cache, the unigrams take all the weight. An empty cache is uniform.
+
+    Attributes:
+        decay: A token `d` positions back counts as `decay ** (d - 1)`.
+        bigram_weight: The weight of the bigram distribution.
+        size: The number of tokens in the cache.
+        alphabet: The ids that the model predicts.
     """
 
     decay: Float[Array, ""]
@@ -113,7 +65,7 @@ class Cache:
     @forks.checked
     @jax.jit
     def log_probs(self, stream: Ids) -> Float[Array, " tokens"]:
-        """The log-probability of each token of a stream, and 0 for padding."""
+        """Score every token of a stream, as `Model.log_probs` describes. This method is pure."""
         stream = jnp.asarray(stream, jnp.int32)
         before, age = self._before(stream), ages(stream == PAD)
         reach = min(self.size, len(stream))
@@ -137,14 +89,22 @@ class Cache:
     @forks.checked
     @jax.jit
     def next_log_probs(self, context: Ids) -> Float[Array, " vocabulary"]:
-        """The distribution of the token after `context`."""
+        """Predict the next token, as `Model.next_log_probs` describes. This method is pure."""
         stream = jnp.pad(last_tokens(context, self.context_size), (0, 1))
         before, age = self._before(stream), ages(stream == PAD)[-1]
-        tokens, contexts = stream[-2:0:-1], before[-2:0:-1]  # the newest first
+        tokens, contexts = stream[-2:0:-1], before[-2:0:-1]  # The newest token comes first.
         weights = jnp.where(jnp.arange(self.size) < age, self._weights(), 0)
         following = jnp.where(contexts == before[-1], weights, 0)
         word, bigram = sums_by_token(tokens, (weights, following), self.alphabet.size)
         return self._interpolate(_Sums(weights.sum(), word, following.sum(), bigram))
+
+    def learnt_unknown(self) -> bool:
+        """A cache learns `<unk>` from the text. This method is pure, and internal."""
+        return True
+
+    def least_log_probs(self, stream: Any, unknown: Any, learnt: Any, mesh: Any) -> np.ndarray:
+        """A cache rules out every new word. This method runs on the host, and is internal."""
+        return np.full(np.count_nonzero(unknown), -np.inf)
 
     def _before(self, stream: Array) -> Array:
         boundary = self.alphabet.boundary
@@ -152,11 +112,11 @@ class Cache:
 
     def _weights(self) -> Float[Array, " size"]:
         powers = jnp.exp(jnp.log(self.decay) * jnp.arange(self.size, dtype=jnp.float32))
-        return jnp.maximum(powers, _FAINTEST)
+        return jnp.maximum(powers, _MIN_WEIGHT)
 
     def _interpolate(self, sums: _Sums) -> Array:
-        unigram = _share(sums.word, sums.tokens, 1 / self.alphabet.size)
-        bigram = _share(sums.bigram, sums.context, unigram)
+        unigram = _ratio(sums.word, sums.tokens, 1 / self.alphabet.size)
+        bigram = _ratio(sums.bigram, sums.context, unigram)
         return safe_log((1 - self.bigram_weight) * unigram + self.bigram_weight * bigram)
 
 
@@ -168,17 +128,77 @@ def cache(
     decay: float | Array = 0.99,
     bigram_weight: float | Array = 0.5,
 ) -> Cache:
-    """A cache to mix with other models. Alone it rules out every token that it does not hold."""
-    check_size(size)
-    for name, value, ends in ("decay", decay, "(]"), ("bigram weight", bigram_weight, "[]"):
+    """Make a cache model. This function is pure, and `decay` and `bigram_weight` may be traced.
+
+    A cache gives probability zero to every token that it does not hold, so mix it with a model.
+
+    Args:
+        alphabet: The ids to predict.
+        size: The number of recent tokens to remember, at most 100,000.
+        decay: The factor by which a token's count shrinks with each later token, in `(0, 1]`.
+        bigram_weight: The weight of the bigram distribution, in `[0, 1]`.
+
+    Returns:
+        The cache.
+    """
+    check_size(size, "`size`")
+    for name, value, ends in ("`decay`", decay, "(]"), ("`bigram_weight`", bigram_weight, "[]"):
         if not is_traced(value):
-            check_interval(f"The cache's {name}", float(jnp.float32(value)), 0, 1, ends)
+            check_interval(name, float(jnp.float32(value)), 0, 1, ends)
     return Cache(jnp.float32(decay), jnp.float32(bigram_weight), int(size), alphabet)
 
 
-def check_size(size: int) -> None:
-    check_integer("The size of the cache", size, 1, _MAX_SIZE)
+def check_size(size: int, name: str = "The size of the cache") -> None:
+    check_integer(name, size, 1, _MAX_SIZE)
 
 
-def _share(part: Array, whole: Array, otherwise: Array | float) -> Array:
+def _ratio(part: Array, whole: Array, otherwise: Array | float) -> Array:
     return jnp.where(whole > 0, part / jnp.where(whole > 0, whole, 1), otherwise)
+
+
+def ages(stops: Bool[Array, " tokens"]) -> Int[Array, " tokens"]:
+    """Count the tokens between each position and the last stop before it."""
+    places = jnp.arange(len(stops), dtype=jnp.int32)
+    starts = jax.lax.cummax(jnp.where(stops, places + 1, 0))
+    return places - lagged(starts, 1, 0)
+
+
+def lagged(values: Int[Array, " tokens"], distance: int, first: int) -> Int[Array, " tokens"]:
+    """Return the value `distance` positions back, or `first` where there is none."""
+    return jnp.pad(values, (distance, 0), constant_values=first)[: len(values)]
+
+
+def sums_by_token(
+    tokens: Int[Array, " n"], columns: tuple[Float[Array, " n"], ...], size: int
+) -> tuple[Float[Array, " size"], ...]:
+    """Sum each column by token id, ignoring `PAD`.
+
+    The result repeats bit for bit on every device, because a range coder needs exactly the same
+    distribution when it decodes as when it encoded.
+    """
+    scattered, by_sorting = partial(_scattered, size), partial(_by_sorting, size)
+    return tuning.select(attrgetter("ordered_scatters"), scattered, by_sorting, tokens, *columns)
+
+
+def _scattered(size: int, tokens: Array, *columns: Array) -> tuple[Array, ...]:
+    """Files that a CPU compressed with a cache decode only with this order of additions."""
+    return tuple(jax.ops.segment_sum(column, tokens, size) for column in columns)
+
+
+def _by_sorting(size: int, tokens: Array, *columns: Array) -> tuple[Array, ...]:
+    """Sort by token, add up each run of equal tokens in a fixed tree, and store the run's total.
+
+    Taking differences of a cumulative sum would be simpler, but would lose the smallest values.
+    """
+
+    def add(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
+        return right[0], right[1] + jnp.where((left[0] == right[0])[:, None], left[1], 0)
+
+    zeros = jnp.zeros_like(tokens)
+    order = sort_groups(zeros, zeros + len(tokens), tokens.astype(jnp.uint32))
+    tokens = tokens[order]
+    _, sums = lax.associative_scan(add, (tokens, jnp.stack(columns, axis=1)[order]))
+    last = jnp.append(tokens[:-1] != tokens[1:], True) & (tokens >= 0)
+    rows = jnp.where(last, tokens, size + jnp.arange(len(tokens), dtype=tokens.dtype))
+    blank = jnp.zeros(size, sums.dtype)
+    return tuple(blank.at[rows].set(each, mode="drop", unique_indices=True) for each in sums.T)

@@ -1,4 +1,4 @@
-"""Class-based models, with the induction of word classes and files that list them."""
+"""Class-based models (Brown et al. 1992), the induction of classes, and files that list them."""
 
 import warnings
 from dataclasses import dataclass, field
@@ -13,11 +13,13 @@ from jax.scipy.special import xlogy
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxlm.errors import InputError, check_integer, check_tokens
+from jaxlm.inference import unknown_words
 from jaxlm.io.reader import Text
-from jaxlm.model import Ids, Model, last_tokens, scoring_width
+from jaxlm.model import Ids, Learnt, Model, check_host_call, last_tokens, scoring_width
 from jaxlm.ngram.counting.count import count
 from jaxlm.ngram.estimation import estimate
 from jaxlm.ngram.index import take
+from jaxlm.ngram.model import has_counted
 from jaxlm.ngram.smoothers import Smoother
 from jaxlm.ngram.tables import normalized
 from jaxlm.runtime import devices, forks, tuning
@@ -25,13 +27,22 @@ from jaxlm.streams import PAD, Alphabet, as_corpus
 from jaxlm.text.encode import histogram
 from jaxlm.text.tokenizer import Tokenizer
 
-# Predict a token's class, then the token (Brown et al. 1992).
+# The fraction of the words that may change class in the first and the last step of induction.
+_FIRST_FRACTION, _LAST_FRACTION = 0.6, 0.1
+_FILE_REMEDY = "give a token, a tab and its class on each line"
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class ClassModel:
-    """`P(w|h) = P(class of w | classes of h) P(w | class of w)`. `class_model` makes one."""
+    """The model `P(w|h) = P(class of w | classes of h) P(w | class of w)`, from `class_model`.
+
+    Attributes:
+        base: The model of the classes.
+        classes: The class of each id, of shape `[alphabet.size]`.
+        log_shares: The log-probability of each id within its class, of the same shape.
+        alphabet: The ids that the model predicts.
+    """
 
     base: Model = field(repr=False)
     classes: Int[Array, " vocabulary"] = field(repr=False)
@@ -48,30 +59,66 @@ class ClassModel:
 
     @forks.checked
     def log_probs(self, stream: Ids) -> Float[Array, " tokens"]:
-        """The log-probability of each token of a stream, and 0 for padding."""
+        """Score every token of a stream, as `Model.log_probs` describes. This method is pure."""
         classes, shares = _look_up(self.classes, self.log_shares, jnp.asarray(stream))
         return self.base.log_probs(classes) + shares
 
     @forks.checked
     def next_log_probs(self, context: Ids) -> Float[Array, " vocabulary"]:
-        """The distribution of the token after `context`."""
+        """Predict the next token, as `Model.next_log_probs` describes. This method is pure."""
         recent = last_tokens(context, self.context_size)
         classes, _ = _look_up(self.classes, self.log_shares, recent)
         return take(self.base.next_log_probs(classes), jnp.asarray(self.classes)) + self.log_shares
+
+    def learnt_unknown(self) -> Learnt:
+        """Return whether `<unk>` was counted. This method runs on the host, and is internal."""
+        if self._is_widened:
+            return unknown_words.learnt_unknown(self.base)
+        # A token that the corpus lacks counts once, so all counts in its class are multiples of it.
+        unknown, classes = self.alphabet.unknown, np.asarray(self.classes)
+        log_shares = np.asarray(self.log_shares, np.float64)
+        ratios = np.exp(log_shares[classes == classes[unknown]] - log_shares[unknown])
+        if len(ratios) == 1:
+            return bool(has_counted(self.base, int(classes[unknown])))
+        return not np.allclose(ratios, ratios.round(), rtol=1e-5, atol=0)
+
+    def least_log_probs(self, stream: Any, unknown: Any, learnt: Any, mesh: Any) -> np.ndarray:
+        """Bound the scores of unknown words. This method runs on the host, and is internal."""
+        if not self._is_widened:
+            return unknown_words.least_of_distributions(self, stream, unknown, mesh)
+        ids = np.append(self.classes, np.int32(PAD))[stream]
+        scores = unknown_words.score_with_unknown_words(self.base, ids, unknown, learnt, mesh)
+        return scores[unknown]
+
+    @property
+    def _is_widened(self) -> bool:
+        """Whether `widened` made this model, so that `base` is a model of words."""
+        return self.base.alphabet.unknown is not None
 
 
 def class_model(
     stream: Any, alphabet: Alphabet, classes: Any, order: int, smoother: Smoother | None = None
 ) -> ClassModel:
-    """An n-gram model of `classes`, which holds any integer for each id.
+    """Count and smooth a class-based n-gram model. This function runs on the host.
 
-    The boundary gets a class to itself. Within a class tokens share by their counts, and one that
-    the stream lacks counts once.
+    The boundary gets a class of its own. A token's probability within its class is proportional to
+    its count, and a token that does not occur in the stream counts once.
+
+    Args:
+        stream: The training ids, of shape `[tokens]`.
+        alphabet: The ids to predict.
+        classes: Any integer label for each id, of shape `[alphabet.size]`.
+        order: The order of the n-gram model of the classes.
+        smoother: The smoothing method. The default is modified Kneser-Ney.
+
+    Returns:
+        The model.
     """
+    check_host_call("class_model", "build the model outside and pass it in", stream, classes)
     stream, labels = as_corpus(stream, alphabet), np.asarray(classes)
     if labels.shape != (alphabet.size,) or labels.dtype.kind not in "iu":
         raise InputError(
-            f"The classes are {labels.dtype} of shape {labels.shape}; give one integer for each of "
+            f"`classes` is {labels.dtype} of shape {labels.shape}; give one integer for each of "
             f"the {alphabet.size:,} ids."
         )
     others = np.arange(alphabet.size) != alphabet.boundary
@@ -79,17 +126,18 @@ def class_model(
     numbers[others] = 1 + np.unique(labels[others], return_inverse=True)[1]
     of_classes = np.append(numbers, np.int32(PAD))[stream]
     model = estimate(count(of_classes, Alphabet(int(numbers.max()) + 1), order), smoother)
-    return _sharing(model, numbers, np.maximum(histogram(stream, alphabet.size), 1), alphabet)
+    return _from_counts(model, numbers, np.maximum(histogram(stream, alphabet.size), 1), alphabet)
 
 
 def widened(model: Model, ids: Int[np.ndarray, " vocabulary"], alphabet: Alphabet) -> ClassModel:
-    """A model over a larger alphabet, where `ids` has its own id for each token. Tokens with one
-    id, as those that it does not know have, share that id's probability equally.
+    """Extend a model to a larger alphabet. `ids` maps each new id to the model's own id.
+
+    Tokens that map to the same id, as all unknown tokens do, split its probability equally.
     """
-    return _sharing(normalized(model), ids, np.ones(len(ids)), alphabet)
+    return _from_counts(normalized(model), ids, np.ones(len(ids)), alphabet)
 
 
-def _sharing(
+def _from_counts(
     model: Model, classes: np.ndarray, counts: np.ndarray, alphabet: Alphabet
 ) -> ClassModel:
     shares = np.log(counts / np.bincount(classes, counts)[classes])
@@ -103,18 +151,8 @@ def _look_up(classes: Array, log_shares: Array, stream: Array) -> tuple[Array, A
     return jnp.where(real, take(classes, stream), PAD), jnp.where(real, take(log_shares, stream), 0)
 
 
-# Induce word classes by exchange (Kneser and Ney 1993), many words at a time.
-#
-# With `f(n) = n log n`, a class bigram model's log-likelihood is, up to a constant, the sum of `f`
-# over the counts of class pairs less twice its sum over the counts of classes. Each step finds
-# what every word would add to that in every class, and moves a random part of the words to their
-# best. Moves can undo each other, so the part shrinks, and the best classes seen are kept.
-
-_FIRST_SHARE, _LAST_SHARE = 0.6, 0.1
-
-
 class _Bigrams(NamedTuple):
-    """Each distinct bigram of the corpus. Padding has a count of 0."""
+    """The distinct bigrams of a corpus. Rows of padding have a count of 0."""
 
     left: Int[Array, " rows"]
     right: Int[Array, " rows"]
@@ -125,9 +163,26 @@ class _Bigrams(NamedTuple):
 def induce_classes(
     key: PRNGKeyArray, stream: Any, alphabet: Alphabet, size: int, *, steps: int = 30
 ) -> Int[Array, " vocabulary"]:
-    """For each id, one of `size` classes, numbered from 1. The boundary alone has the class 0."""
+    """Cluster tokens with the exchange algorithm (Kneser and Ney 1993).
+
+    This function runs on the host. Each step finds the best class for every token, and moves a
+    random fraction of the tokens at once. Such moves can undo each other, so the fraction shrinks
+    over the steps, and the best clustering of any step is returned.
+
+    Args:
+        key: A JAX random key.
+        stream: The training ids, of shape `[tokens]`.
+        alphabet: The ids to cluster.
+        size: The number of classes.
+        steps: The number of steps.
+
+    Returns:
+        The class of each id, from 1 to `size`, of shape `[alphabet.size]`. Only the boundary has
+            class 0.
+    """
+    check_host_call("induce_classes", "find the classes outside and pass them in", key, stream)
     check_integer("The number of classes", size, 1, max(alphabet.size - 1, 1))
-    check_integer("The number of steps", steps, 1)
+    check_integer("`steps`", steps, 1)
     work = f"finding {size:,} classes of {alphabet.size:,} tokens"
     devices.require_memory(24 * alphabet.size * size, work, "Use fewer classes or tokens.")
     check_tokens(np.size(stream))
@@ -140,9 +195,9 @@ def induce_classes(
     chunk = max(tuning.current().working_set // (16 * (size + 1)), 1)
     best, highest = classes, -jnp.inf
     for n in range(steps + 1):
-        share = _FIRST_SHARE + (_LAST_SHARE - _FIRST_SHARE) * n / steps
-        own = jax.random.fold_in(key, n)
-        value, moved = _exchange(own, classes, bigrams, share, int(size) + 1, chunk)
+        fraction = _FIRST_FRACTION + (_LAST_FRACTION - _FIRST_FRACTION) * n / steps
+        step_key = jax.random.fold_in(key, n)
+        value, moved = _exchange(step_key, classes, bigrams, fraction, int(size) + 1, chunk)
         if value > highest:
             best, highest = classes, float(value)
         classes = moved
@@ -151,16 +206,20 @@ def induce_classes(
 
 @jax.jit(static_argnums=(4, 5))
 def _exchange(
-    key: Array, classes: Array, bigrams: _Bigrams, share: float | Array, size: int, chunk: int
+    key: Array, classes: Array, bigrams: _Bigrams, fraction: float | Array, size: int, chunk: int
 ) -> tuple[Float[Array, ""], Int[Array, " vocabulary"]]:
-    """The likelihood of some classes, and the classes after one step."""
+    """Return the log-likelihood of the classes, and the classes after one step.
+
+    With `f(n) = n log n`, the log-likelihood of a class bigram model is, up to a constant, the sum
+    of `f` over the counts of class pairs, minus twice its sum over the counts of classes.
+    """
     left, right, counts = bigrams
     pairs = jnp.zeros((size, size), jnp.int32).at[classes[left], classes[right]].add(counts)
     totals, words = pairs.sum(axis=0), jax.ops.segment_sum(counts, right, len(classes))
     gains = -2 * _growth(totals, words, classes)
     gains = _add_gains(gains, classes, bigrams, pairs.T, chunk)
     gains = _add_gains(gains, classes, _Bigrams(right, left, counts), pairs, chunk)
-    moves = jax.random.bernoulli(key, share, classes.shape) & (classes > 0) & (words > 0)
+    moves = jax.random.bernoulli(key, fraction, classes.shape) & (classes > 0) & (words > 0)
     moved = jnp.where(moves, 1 + gains[:, 1:].argmax(axis=1).astype(jnp.int32), classes)
     return xlogy(pairs, pairs).sum() - 2 * xlogy(totals, totals).sum(), moved
 
@@ -168,7 +227,7 @@ def _exchange(
 def _add_gains(
     gains: Array, classes: Array, bigrams: _Bigrams, pairs: Array, chunk: int
 ) -> Float[Array, "vocabulary classes"]:
-    """What the bigrams that each word starts would add. `pairs` has their second class first."""
+    """Add the gains of the bigrams that each word starts. `pairs` has their second class first."""
     words, others, counts = bigrams.left, classes[bigrams.right], bigrams.counts
     # A word's bigrams into one class move together, and each takes its part of their gain.
     together = jnp.zeros(gains.shape, jnp.int32).at[words, others].add(counts)[words, others]
@@ -185,8 +244,9 @@ def _add_gains(
 
 
 def _growth(totals: Array, counts: Array, own: Array) -> Float[Array, "rows classes"]:
-    """`f(total + count) - f(total)` for each class, with the count first taken from its own. This
-    form does not subtract two large numbers.
+    """Return `f(total + count) - f(total)` for each class, after removing `count` from class `own`.
+
+    The formula avoids subtracting two large numbers.
     """
     counts = counts[:, None]
     rest = totals - jnp.where(own[:, None] == jnp.arange(totals.shape[-1]), counts, 0)
@@ -194,13 +254,11 @@ def _growth(totals: Array, counts: Array, own: Array) -> Float[Array, "rows clas
     return r * jnp.log(jnp.maximum(n + r, 1)) + n * jnp.log1p(r / jnp.maximum(n, 1))
 
 
-# A list of word classes: on each line a token, a tab or a space, and the name of its class.
-
-_FORM = "give a token, a tab and its class on each line"
-
-
 def parse_classes(text: Text, tokenizer: Tokenizer) -> Int[np.ndarray, " vocabulary"]:
-    """A number for each id. The tokens that are not listed share a class."""
+    """Return a class for each id, from lines that hold a token, a tab or a space, and a class name.
+
+    All tokens that are not listed get the same class.
+    """
     listed: dict[str, str] = {}
     for number, line in enumerate(text.lines(), 1):
         if not (line := line.rstrip(" \t")):
@@ -208,14 +266,14 @@ def parse_classes(text: Text, tokenizer: Tokenizer) -> Int[np.ndarray, " vocabul
         token, _, name = line.rpartition("\t" if "\t" in line else " ")
         token = tokenizer.normalizer.apply_to_str(token.strip(" ") or token[:1])
         if not token or "\t" in token[1:] or (tokenizer.unit == "word" and " " in token):
-            raise InputError(f"{text}, line {number}: not one token and one class; {_FORM}.")
+            raise InputError(f"{text}, line {number}: not one token and one class; {_FILE_REMEDY}.")
         if listed.setdefault(token, name.strip(" ")) != name.strip(" "):
             raise InputError(f"{text}, line {number}: {token!r} has a class already; keep one.")
     places = pc.index_in(tokenizer.token_strings, pa.array(listed.keys(), pa.large_string()))
     numbers = pa.array(listed.values(), pa.string()).dictionary_encode().indices
     classes = np.array(numbers.take(places).fill_null(-1))
     if (classes < 0).all():
-        raise InputError(f"{text} lists none of the corpus's tokens; {_FORM}.")
+        raise InputError(f"{text} lists none of the corpus's tokens; {_FILE_REMEDY}.")
     special = [
         n for n in (tokenizer.alphabet.boundary, tokenizer.alphabet.unknown) if n is not None
     ]
@@ -225,7 +283,7 @@ def parse_classes(text: Text, tokenizer: Tokenizer) -> Int[np.ndarray, " vocabul
 
 
 def format_classes(classes: Int[np.ndarray, " vocabulary"], tokenizer: Tokenizer) -> str:
-    """Class by class, without the boundary."""
+    """Return the text that `parse_classes` reads, sorted by class and without the boundary."""
     ids = np.argsort(classes, kind="stable")
     ids = ids[ids != tokenizer.alphabet.boundary]
     pairs = zip(tokenizer.tokens(ids), classes[ids].tolist(), strict=True)

@@ -1,4 +1,4 @@
-"""Linear interpolation of models, and the choice of its weights on held-out text."""
+"""Linear interpolation of models (Jelinek and Mercer 1980), with weights fitted by EM."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -12,21 +12,29 @@ from jaxtyping import Array, Float
 from jaxlm.errors import InputError, check_interval
 from jaxlm.inference.scoring import score_tokens
 from jaxlm.mixtures import cache_model
-from jaxlm.model import Ids, Model, is_traced, scoring_width
+from jaxlm.model import Ids, Model, check_host_call, scoring_width
 from jaxlm.ngram.estimation import safe_log
 from jaxlm.ngram.index import capacity
 from jaxlm.ngram.tables import normalized
 from jaxlm.streams import PAD, Alphabet, as_corpus
 
-# Linear interpolation of any models (Jelinek and Mercer 1980).
+_MAX_STEPS = 5000
+_TOLERANCE = 1e-6
+# The cache decays to choose from. The first remembers about two tokens, and the last never forgets.
+_DECAYS = (*(1 - 0.5**n for n in range(1, 13)), 1.0)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Mixture:
-    """`P(w|h) = sum(weights[i] P_i(w|h)) / sum(weights)`, for models of one alphabet.
+    """The model `P(w|h) = sum(weights[i] P_i(w|h)) / sum(weights)`.
 
-    `mix` makes one, checks it and fits its weights.
+    The constructor checks nothing, so it works under `jit`, `vmap` and `grad`. Use `mix` to check
+    the models and fit the weights.
+
+    Attributes:
+        models: Models that have the same alphabet.
+        weights: A non-negative weight for each model, of shape `[models]`.
     """
 
     models: tuple[Model, ...]
@@ -45,46 +53,25 @@ class Mixture:
         return sum(map(scoring_width, self.models))
 
     def log_probs(self, stream: Ids) -> Float[Array, " tokens"]:
-        """The log-probability of each token of a stream, and 0 for padding."""
+        """Score every token of a stream, as `Model.log_probs` describes. This method is pure."""
         mixed = _weighted(self.weights, [model.log_probs(stream) for model in self.models])
         return jnp.where(jnp.asarray(stream) == PAD, 0, mixed)
 
     def next_log_probs(self, context: Ids) -> Float[Array, " vocabulary"]:
-        """The distribution of the token after `context`."""
+        """Predict the next token, as `Model.next_log_probs` describes. This method is pure."""
         return _weighted(self.weights, [model.next_log_probs(context) for model in self.models])
 
     def score_by_parts(self, score: Callable[[Model], np.ndarray]) -> Float[np.ndarray, " tokens"]:
-        """Each model in blocks of its own. A network's small ones would be mostly the context
-        that a cache needs.
+        """Combine the scores of the models. This method runs on the host, and is internal.
+
+        Each model is scored in its own blocks, because a neural network's small blocks would
+        consist mostly of the long context that a cache needs.
         """
         weights, total = np.asarray(self.weights), np.float32(-np.inf)
         for model, weight in zip(self.models, weights / weights.sum(), strict=True):
             if weight > 0:
                 total = np.logaddexp(total, np.log(weight) + score(model))
         return np.asarray(total, np.float32)
-
-
-@jax.jit
-def _weighted(weights: Array, parts: list[Array]) -> Array:
-    """Unlike logsumexp, this has a gradient at a weight of 0 and at a probability of 0."""
-    weights, log_probs = jnp.asarray(weights, jnp.float32), jnp.stack(parts, axis=-1)
-    largest = jnp.max(log_probs, axis=-1, where=weights > 0, initial=-1e30)
-    shift = jax.lax.stop_gradient(largest)
-    scaled = jnp.exp(jnp.minimum(log_probs - shift[:, None], 80))
-    return shift + safe_log(jnp.sum(weights * scaled, axis=-1) / weights.sum())
-
-
-# Choose a mixture's weights, and its cache's settings, on held-out text.
-
-_MAX_STEPS = 5000
-_TOLERANCE = 1e-6
-# From a memory of two tokens to one that forgets nothing.
-_DECAYS = (*(1 - 0.5**n for n in range(1, 13)), 1.0)
-
-
-class _Fit(NamedTuple):
-    weights: Any
-    log_likelihood: Array
 
 
 def mix(
@@ -94,17 +81,31 @@ def mix(
     weights: Any = None,
     cache: int | None = None,
 ) -> Mixture:
-    """The mixture that makes the stream `valid` most likely, or the one with the given `weights`.
+    """Interpolate models of one alphabet. This function runs on the host.
 
-    `cache` adds, as the last model, a cache of that many tokens, whose settings are fitted too.
-    An n-gram model that does not sum to one is renormalised.
+    An n-gram model that does not sum to one is renormalized first.
+
+    Args:
+        models: The models to mix. For `TextModel`s, use `jaxlm.mix`.
+        valid: Held-out ids of shape `[tokens]`, on which to fit the weights.
+        weights: Weights that add up to 1, to use instead of fitted ones. The cache's comes last.
+        cache: Add a `Cache` of this many tokens as the last model. Its settings are fitted on
+            `valid`, if that is given.
+
+    Returns:
+        The mixture, with weights that add up to 1.
+
+    Examples:
+        >>> tokenizer, stream = jaxlm.tokenize(["a b", "a c"])
+        >>> model = ngram.estimate(ngram.count(stream, tokenizer.alphabet, 2), ngram.AddK(1))
+        >>> mixtures.mix([model], weights=[0.75, 0.25], cache=100).weights.tolist()
+        [0.75, 0.25]
     """
     models, weights = list(models), list(weights) if isinstance(weights, Iterator) else weights
-    if is_traced((models, valid, weights)):
-        raise InputError("mix works on the host; under jit or grad, call Mixture(models, weights).")
+    check_host_call("mix", "call `Mixture(models, weights)`", models, valid, weights)
     check_request(len(models), valid is not None, weights, cache)
     if not all(isinstance(model, Model) for model in models):
-        raise InputError("mixtures.mix takes models of ids; give TextModels to jaxlm.mix.")
+        raise InputError("`mixtures.mix` takes models of ids; give TextModels to jaxlm.mix.")
     if len(alphabets := dict.fromkeys(model.alphabet for model in models)) > 1:
         raise InputError(
             f"The models have {' and '.join(map(str, alphabets))}; train them with one tokenizer, "
@@ -123,43 +124,60 @@ def mix(
         chosen = fitted if weights is None else weights
     elif cache is not None:
         parts.append(cache_model.cache(alphabet, cache))
-    shares = np.asarray(chosen, np.float64)
-    return Mixture(tuple(parts), jnp.asarray(shares / shares.sum(), jnp.float32))
+    chosen = np.asarray(chosen, np.float64)
+    return Mixture(tuple(parts), jnp.asarray(chosen / chosen.sum(), jnp.float32))
 
 
 def check_request(models: int, has_valid: bool, weights: Any, cache: int | None) -> None:
-    """What can be refused before any model is opened."""
+    """Check the arguments of `mix` that can be checked before any model is loaded."""
     if not models:
         raise InputError("There is no model to mix; give at least one.")
     if cache is not None:
-        cache_model.check_size(cache)
+        cache_model.check_size(cache, "`cache`")
     if weights is None:
         if not has_valid:
-            raise InputError("Give held-out text to fit the weights on (--valid), or the weights.")
+            raise InputError(
+                "Give `valid`, held-out text to fit the weights on, or give `weights`."
+            )
         return
     if np.shape(weights) != (wanted := models + (cache is not None),):
-        order = "one for each model" + ", and then the cache's" * (cache is not None)
+        order = "one for each model" + ("" if cache is None else ", and then the cache's")
         raise InputError(f"There are {np.size(weights)} weights; give {wanted}: {order}.")
     for weight in weights:
         check_interval("A weight", float(weight), 0, 1, "[]")
-    if abs((total := float(np.sum(weights))) - 1) > 0.011:  # 0.33 three times will do
+    if abs((total := float(np.sum(weights))) - 1) > 0.011:  # This accepts 0.33 three times.
         raise InputError(f"The weights add up to {total:g}; give weights that add up to 1.")
+
+
+@jax.jit
+def _weighted(weights: Array, parts: list[Array]) -> Array:
+    """Unlike `logsumexp`, this has a gradient at a weight of 0 and at a probability of 0."""
+    weights, log_probs = jnp.asarray(weights, jnp.float32), jnp.stack(parts, axis=-1)
+    largest = jnp.max(log_probs, axis=-1, where=weights > 0, initial=-1e30)
+    shift = jax.lax.stop_gradient(largest)
+    scaled = jnp.exp(jnp.minimum(log_probs - shift[:, None], 80))
+    return shift + safe_log(jnp.sum(weights * scaled, axis=-1) / weights.sum())
+
+
+class _Fit(NamedTuple):
+    weights: Any
+    log_likelihood: Array
 
 
 def _fit_cache(
     start: cache_model.Cache, scores: list[np.ndarray], valid: np.ndarray
 ) -> tuple[cache_model.Cache, np.ndarray]:
-    """Its unigrams and bigrams are two more models to EM. The decay is found by walking uphill."""
+    """Find the decay by hill climbing. EM treats the cache's unigrams and bigrams as two models."""
     fits: dict[int, _Fit] = {}
 
-    def made(n: int, bigram_weight: float) -> cache_model.Cache:
+    def variant(n: int, bigram_weight: float) -> cache_model.Cache:
         return cache_model.cache(
             start.alphabet, start.size, decay=_DECAYS[n], bigram_weight=bigram_weight
         )
 
     def likelihood(n: int) -> float:
         if n not in fits:
-            fits[n] = _fit([*scores, *(score_tokens(made(n, x), valid) for x in (0, 1))], valid)
+            fits[n] = _fit([*scores, *(score_tokens(variant(n, x), valid) for x in (0, 1))], valid)
         return float(fits[n].log_likelihood)
 
     best, last = len(_DECAYS) // 2, None
@@ -168,19 +186,20 @@ def _fit_cache(
         best, last = max(near, key=likelihood), best
     *others, unigrams, bigrams = fits[best].weights.tolist()
     total = unigrams + bigrams
-    return made(best, bigrams / total if total else 0.5), np.array([*others, total])
+    return variant(best, bigrams / total if total else 0.5), np.array([*others, total])
 
 
 def _fit(scores: list[np.ndarray], valid: np.ndarray) -> _Fit:
     table = np.stack(scores)[:, valid != PAD]
-    room = capacity(table.shape[1]) - table.shape[1]
-    return _maximise(np.pad(table, [(0, 0), (0, room)], constant_values=-np.inf))
+    padding = capacity(table.shape[1]) - table.shape[1]
+    return _maximize(np.pad(table, [(0, 0), (0, padding)], constant_values=-np.inf))
 
 
 @jax.jit
-def _maximise(log_probs: Float[Array, "models tokens"]) -> _Fit:
-    """EM: a model's next weight is its mean share of each token's probability. A token that every
-    model rules out says nothing of the weights.
+def _maximize(log_probs: Float[Array, "models tokens"]) -> _Fit:
+    """Run EM: a model's next weight is its mean posterior probability over the tokens.
+
+    A token that every model gives probability zero is ignored.
     """
     largest = log_probs.max(axis=0)
     possible = largest > -jnp.inf
@@ -191,8 +210,8 @@ def _maximise(log_probs: Float[Array, "models tokens"]) -> _Fit:
 
     def step(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         steps, weights, _ = carry
-        shares = weights * jnp.sum(probs / mixed(weights), axis=1, where=possible)
-        return steps + 1, jnp.where(possible.any(), shares / shares.sum(), weights), weights
+        counts = weights * jnp.sum(probs / mixed(weights), axis=1, where=possible)
+        return steps + 1, jnp.where(possible.any(), counts / counts.sum(), weights), weights
 
     def moving(carry: tuple[Array, Array, Array]) -> Array:
         steps, weights, before = carry

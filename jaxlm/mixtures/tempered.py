@@ -1,4 +1,4 @@
-"""Temperature scaling, which makes a model more or less sure of itself."""
+"""Temperature scaling, which makes a model more or less confident (Guo et al. 2017)."""
 
 import math
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from jaxtyping import Array, Float, Int
 
 from jaxlm.errors import InputError, check_interval
 from jaxlm.inference.blocks import map_positions
+from jaxlm.inference.calibration import fit_temperature
+from jaxlm.inference.unknown_words import learnt_unknown
 from jaxlm.model import Ids, Model, check_model, distribution_width, is_traced
 from jaxlm.runtime import forks
 from jaxlm.streams import PAD, Alphabet
@@ -19,9 +21,14 @@ from jaxlm.streams import PAD, Alphabet
 @jax.tree_util.register_pytree_node_class
 @dataclass(frozen=True, eq=False, init=False)
 class Tempered:
-    """`P(w|h)^(1/T)`, renormalised (Guo et al. 2017). `fit_temperature` chooses `T`.
+    """The model `P(w|h) ** (1 / temperature)`, renormalized.
 
-    The ranking of the tokens stays, and so do zeros. Every token costs a whole distribution.
+    The ranking of the tokens and the zero probabilities do not change. Scoring computes a whole
+    distribution for every token. The constructor is pure.
+
+    Attributes:
+        model: Any model.
+        temperature: A positive scalar. Above 1, the model becomes less confident.
     """
 
     model: Model
@@ -31,11 +38,26 @@ class Tempered:
         forks.check()
         check_model(model)
         if np.ndim(temperature):
-            raise InputError("The temperature is not one number; sweep several with jax.vmap.")
+            raise InputError("`temperature` is not a scalar; sweep several with jax.vmap.")
         if not is_traced(temperature):
             stored = np.asarray(temperature, np.float32).item()
-            check_interval("The temperature", stored, 0, math.inf, "()")
+            check_interval("`temperature`", stored, 0, math.inf, "()")
         vars(self).update(model=model, temperature=jnp.asarray(temperature, jnp.float32))
+
+    @classmethod
+    def fit(cls, model: Model, stream: Any) -> "Tempered":
+        """Temper a model with the result of `jaxlm.fit_temperature`. This method runs on the host.
+
+        Args:
+            model: Any model. If it is tempered already, its temperature is replaced.
+            stream: Held-out ids of shape `[tokens]`.
+
+        Returns:
+            The tempered model.
+        """
+        while isinstance(model, Tempered):
+            model = model.model
+        return cls(model, fit_temperature(model, stream))
 
     @property
     def alphabet(self) -> Alphabet:
@@ -52,25 +74,29 @@ class Tempered:
     @forks.checked
     @jax.jit
     def log_probs(self, stream: Ids) -> Float[Array, " tokens"]:
-        """The log-probability of each token of a stream, and 0 for padding."""
+        """Score every token of a stream, as `Model.log_probs` describes. This method is pure."""
         return map_positions(_log_probs, self, stream)
 
     @forks.checked
     @jax.jit
     def next_log_probs(self, context: Ids) -> Float[Array, " vocabulary"]:
-        """The distribution of the token after `context`."""
+        """Predict the next token, as `Model.next_log_probs` describes. This method is pure."""
         log_probs = self.model.next_log_probs(context)
         # Dividing minus infinity would put NaN into the temperature's gradient.
         impossible = jnp.isneginf(log_probs)
         scaled = jnp.where(impossible, 0, log_probs) / self.temperature
         return jax.nn.log_softmax(jnp.where(impossible, -jnp.inf, scaled))
 
+    def learnt_unknown(self) -> bool:
+        """Return whether `model` saw `<unk>`. This method runs on the host, and is internal."""
+        return bool(learnt_unknown(self.model))
+
     def tree_flatten(self) -> tuple[tuple[Any, Any], None]:
         return (self.model, self.temperature), None
 
     @classmethod
     def tree_unflatten(cls, _: None, children: Any) -> "Tempered":
-        """Unchecked, because the leaves may be gradients, shapes or axes."""
+        """Skip the constructor's checks, because the leaves may be gradients, shapes or axes."""
         tempered = cls.__new__(cls)
         vars(tempered).update(zip(("model", "temperature"), children, strict=True))
         return tempered

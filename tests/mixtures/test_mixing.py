@@ -104,7 +104,7 @@ def test_models_that_read_text_differently_are_refused(tokenizer, cause):
         ({"weights": [0.5, 0.6]}, "add up to 1.1"),
         ({"weights": [1.5, -0.5]}, "A weight is 1.5"),
         ({"weights": [1, np.nan]}, "A weight is nan"),
-        ({"valid": STREAM, "cache": 0}, "size of the cache is 0"),
+        ({"valid": STREAM, "cache": 0}, "`cache` is 0"),
         ({"valid": [PAD]}, "no tokens"),
     ],
 )

@@ -112,8 +112,8 @@ def test_planted_classes_are_found():
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
-        (lambda: mixtures.cache(ALPHABET, 5, decay=0), "decay is 0"),
-        (lambda: mixtures.cache(ALPHABET, 5, bigram_weight=2), "bigram weight is 2"),
+        (lambda: mixtures.cache(ALPHABET, 5, decay=0), "`decay` is 0"),
+        (lambda: mixtures.cache(ALPHABET, 5, bigram_weight=2), "`bigram_weight` is 2"),
         (lambda: mixtures.skip_gram(STREAM, ALPHABET, [2, 2]), "give different ones"),
         (lambda: mixtures.skip_gram(STREAM, ALPHABET, [0]), "A distance is 0"),
         (lambda: mixtures.class_model(STREAM, ALPHABET, [1, 2], 2), "one integer for each"),
