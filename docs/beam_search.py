@@ -1,6 +1,6 @@
 """Beam search with an n-gram model fused into another model's scores, in one compiled call.
 
-The other model stands for a recogniser: it hears each letter of a name through noise.
+The other model simulates a speech recognizer, which hears each letter of a name through noise.
 """
 
 from importlib.resources import files
@@ -15,14 +15,14 @@ BEAMS, LENGTH, NAMES = 8, 12, 256
 
 
 def beam_search(lm: jaxlm.Model, heard: jax.Array, weight: float) -> jax.Array:
-    """The best ids, given the other model's log-probabilities `heard[step, id]`."""
+    """Return the best ids, given the other model's log-probabilities `heard[step, id]`."""
     size, end = lm.alphabet.size, lm.alphabet.boundary
     stay = jnp.where(jnp.arange(size) == end, 0, -jnp.inf)
 
     def extend(beam: tuple[jax.Array, ...], step: jax.Array) -> tuple[tuple[jax.Array, ...], None]:
         ids, scores = beam
-        # A recogniser whose scores depend on the hypotheses would be given `ids` here.
-        # The floor keeps a weight of 0 from meeting minus infinity.
+        # A recognizer whose scores depend on the hypotheses would be given `ids` here.
+        # The floor prevents a NaN from multiplying minus infinity by a weight of 0.
         fused = heard[step] + weight * jnp.maximum(jaxlm.score_next(lm, ids, step), -1e4)
         ended = (ids == end).any(axis=1, keepdims=True)
         totals = scores[:, None] + jnp.where(ended, heard[step] + stay, fused)
@@ -46,7 +46,7 @@ def main() -> None:
     heard = jax.nn.log_softmax(3 * (signal + jax.random.normal(jax.random.key(0), signal.shape)))
 
     search = jax.jit(jax.vmap(beam_search, (None, 0, None)))
-    for name, weight in ("the recogniser alone", 0.0), ("with the 4-gram", 1.0):
+    for name, weight in ("the recognizer alone", 0.0), ("with the 4-gram", 1.0):
         right = (search(lm, heard, weight) == spoken).all(axis=1).mean()
         print(f"{name}: {right:.0%} of the names are right")
 

@@ -1,0 +1,89 @@
+site_name: jaxlm
+site_description: Classic language models as pure JAX functions, at accelerator speed
+use_directory_urls: false # so that the site also opens from a folder, without a server
+hooks: [docs/mkdocs_hooks.py]
+exclude_docs: |
+  mkdocs_hooks.py
+  __pycache__/
+
+nav:
+  - index.md
+  - Tutorial: tutorial.md
+  - How-to guides:
+      - from-kenlm.md
+      - corpora.md
+      - tokenizers.md
+      - ngram.md
+      - loglinear.md
+      - neural.md
+      - mixtures.md
+      - inference.md
+      - comparing.md
+      - calibration.md
+      - plots.md
+      - decoding.md
+      - ranking.md
+      - classifier.md
+      - correction.md
+      - compression.md
+      - scaling.md
+      - accelerators.md
+      - benchmark-suite.md
+  - Reference:
+      - cli.md
+      - Python API:
+          - api.md
+          - api-ngram.md
+          - api-neural.md
+          - api-mixtures.md
+      - text.md
+      - arpa.md
+      - formats.md
+      - glossary.md
+      - benchmarks.md
+      - CHANGELOG.md
+  - Design: design.md
+
+# `mkdocs build --strict` fails on any warning.
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, navigation.footer]
+
+markdown_extensions:
+  - toc:
+      permalink: true
+      toc_depth: 3
+  - pymdownx.highlight
+  - pymdownx.superfences:
+      custom_fences:
+        - name: mermaid
+          class: mermaid
+          format: !!python/name:pymdownx.superfences.fence_code_format
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            docstring_style: google
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
+            docstring_section_style: list
+            filters: ["!^_"]
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
