@@ -1,32 +1,35 @@
-"""What reading gives and tokenizing takes."""
+"""The documents that the reader yields and tokenizers encode, and the count of their bad lines."""
 
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
 
 from jaxlm.errors import InputError
 
+if TYPE_CHECKING:
+    from jaxlm.io.rows import Row
+
 
 @dataclass
 class Rejects:
-    """Refuses a bad line or record, or counts it if `skip` is set."""
+    """Refuses bad lines and records, or with `skip` counts them for a later warning."""
 
     skip: bool = False
+    # The number of skipped items, a description of the first, and whether it is a line or a record.
     count: int = 0
     first: str = ""
-    # What the first bad one is: a "record" of a table, or a "line" of plain text.
     noun: str = "record"
-    # How many lines were scored with a misplaced <s> or </s>, and where the first one is.
+    # The number of lines that were kept despite a misplaced <s> or </s>, and where the first is.
     marked: int = 0
     first_marked: str = ""
 
     def add(self, where: str, cause: str, remedy: str = "Fix it", noun: str = "record") -> None:
         if not self.skip:
-            raise InputError(f"{where}: {cause}. {remedy}, or pass --skip-bad.")
+            raise InputError(f"{where}: {cause}. {remedy}, or pass `skip_bad=True`.")
         if not self.count:
             self.first, self.noun = f"{where}: {cause}", noun
         self.count += 1
@@ -35,7 +38,7 @@ class Rejects:
         self.marked, self.first_marked = self.marked + count, self.first_marked or where
 
     def report(self) -> None:
-        """Warn of what was counted since the last report."""
+        """Warn about everything that was counted since the last report."""
         if self.count:
             noun = self.noun if self.count == 1 else f"{self.noun}s"
             warnings.warn(f"Skipped {self.count:,} bad {noun}, from {self.first}.", stacklevel=3)
@@ -47,30 +50,32 @@ class Rejects:
 
 
 class Records(NamedTuple):
-    """Where each record of a document ends, and its place in its file: a line or a row."""
+    """The records of a table in a document's data. Each record's text ends with LF."""
 
+    # The byte offset at which each record ends.
     ends: Int[np.ndarray, " records"]
+    # The number of each record in its file, and what that number counts, such as "line" or "row".
     places: list[int]
     noun: str
 
 
 class Document(NamedTuple):
-    """Bytes as they were read. The unit decides later whether they are decoded."""
+    """A file, or some whole lines or records of one. The tokenizer decodes it if its unit needs."""
 
     name: str
     data: bytes
     encoding: str | None
-    # The folder that was named for it.
+    # The folder through which the file was found, if the user did not name the file itself.
     folder: str | None = None
-    # Above 1 if it is a later part of its file.
     first_line: int = 1
-    # If it is the text of a table's records, each ending with LF.
+    # The layout of a table's records in `data`, and all their fields if the reader kept them.
     records: Records | None = None
-    # If the file holds ids in the place of text.
+    rows: "list[Row] | None" = None
+    # The array, if the file holds ids instead of text.
     ids: np.ndarray | None = None
-    # Receives its bad lines or records. Without one, they are refused.
+    # Where bad lines and records are counted. If this is None, they are errors.
     rejects: Rejects | None = None
-    # Training refuses a misplaced <s> or </s>, which scoring reads as an unknown word.
+    # Training refuses a misplaced <s> or </s>, whereas scoring reads it as an unknown word.
     for_training: bool = False
 
     @property
@@ -79,15 +84,16 @@ class Document(NamedTuple):
 
     @property
     def origin(self) -> str:
+        """The file or folder as the user named it."""
         return self.folder or self.name
 
     @property
     def continues(self) -> bool:
-        """Whether it goes on from the document before, with no padding between them."""
+        """Whether this continues the previous document, so that no padding separates them."""
         return self.first_line > 1
 
     def first_lines(self, raw: bool = False) -> Int[np.ndarray, " records"]:
-        """The line on which each record starts. If lines are `raw`, only LF ends one."""
+        """Return the index of each record's first line. With `raw`, only LF ends a line."""
         assert self.records
         codes = np.frombuffer(self.data, np.uint8)
         ends = codes == ord("\n")

@@ -3,57 +3,59 @@
 import contextlib
 import dataclasses
 import os
+import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from itertools import chain, islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxlm.errors import InputError, check_choice
-from jaxlm.io import encodings, formats, rows
+from jaxlm.io import encodings, formats, rows, shards
 from jaxlm.io.arrays import load_array
 from jaxlm.io.documents import Document, Records, Rejects, report_skipped
-from jaxlm.io.formats import files_of
 from jaxlm.io.rows import File, Row
-from jaxlm.io.shards import Span
-from jaxlm.io.sources import inner_suffix, open_source
+from jaxlm.io.shards import ByteRange
+from jaxlm.io.sources import inner_suffix, name_of, open_source, size_of
 
-# Where text comes from: files, folders, tables, standard input and Python strings.
-
-# What a part holds. Rows count for more than their text, because each is a Python object.
+# The size of each document when a file is read in parts.
 _PART_BYTES = 1 << 22
-_ROW_BYTES = 128
+# The memory that the Python objects of a document, a record and a row take, besides their text.
+_DOCUMENT_BYTES, _RECORD_BYTES, _ROW_BYTES = 1024, 64, 128
 _LONGEST_PATH = 4096
 
 
 @dataclass(frozen=True)
 class Text:
-    """One or more documents, one sentence a line, as `read_text` and `split_text` return them."""
+    """One or more documents in memory, with one sentence on each line.
 
-    _documents: tuple[Document, ...] = dataclasses.field(repr=False)
+    `read_text` and `split_text` return a `Text`, and every function that takes text accepts one.
+    """
+
+    # For use inside the package only.
+    documents: tuple[Document, ...] = dataclasses.field(repr=False)
 
     def lines(self) -> list[str]:
-        """Every line, decoded and without its end. A line that is skipped as bad is blank."""
-        for document in self._documents:
+        """Decode the text. This method runs on the host.
+
+        Returns:
+            Every line, without its line break. A line that is skipped as bad is returned blank.
+        """
+        for document in self.documents:
             encodings.skip_undecodable(document)
-        report_skipped(self._documents)
-        decoded = (encodings.decode(document).decode() for document in self._documents)
+        report_skipped(self.documents)
+        decoded = (encodings.decode(document).decode() for document in self.documents)
         return [line for text in decoded for line in text.split("\n")[:-1]]
 
     def __str__(self) -> str:
-        return ", ".join(dict.fromkeys(document.origin for document in self._documents))
+        return ", ".join(dict.fromkeys(document.origin for document in self.documents))
 
 
-# A `str` is the text itself, and is refused if it names a file. An iterable has one line an item.
+# A `str` is the text itself, and is refused if it names a file. An iterable has one line per item.
 TextLike = Text | os.PathLike[str] | str | bytes | Iterable[str] | np.ndarray
-
-
-class Part(NamedTuple):
-    """Some of a file. If that is a table, `rows` are the records whose text the document holds."""
-
-    document: Document
-    rows: list[Row] | None = None
 
 
 def read_text(
@@ -63,119 +65,304 @@ def read_text(
     format: str | None = None,
     skip_bad: bool = False,
 ) -> Text:
-    """Read files and folders, compressed or not, with `-` for standard input.
+    """Read files and folders into memory. This function runs on the host.
 
-    A byte order mark selects the encoding. Without one it is `encoding`, by default UTF-8. Of a
-    table, the `field` of each record is read. A `.npy` file is mapped, and taken as ids. With
-    `skip_bad`, bad lines and records are left out and counted in a warning.
+    A file may be plain text, a table or a `.npy` array of ids, and may be compressed with gzip,
+    bzip2, xz or zstd. An uncompressed array is memory-mapped.
+
+    Args:
+        *paths: The files and folders to read, in order. `"-"` is standard input.
+        encoding: The encoding of files that have no byte order mark. The default is UTF-8.
+        field: The field of a table that holds each record's text.
+        format: `"text"`, `"jsonl"`, `"csv"`, `"tsv"` or `"parquet"`. By default, the format is
+            detected from each file's name and content.
+        skip_bad: Whether to leave out bad lines and records, and count them in a warning, instead
+            of raising an error.
+
+    Returns:
+        The text of all the files.
+
+    Examples:
+        >>> len(jaxlm.read_text("names.txt").lines())
+        5163
     """
-    rejects = Rejects(skip_bad)
-    found: list[Document] = []
-    for file, folder in _open(paths, encoding, field, format, rejects):
-        if file.is_table:
-            some = []
-            for part in _record_parts(file, keep_rows=False):
-                some.append(part.document)
-                file.source.require(2 * _PART_BYTES * (len(some) > 1))
-        else:
-            some = [_whole(file)]
-        found += [document._replace(folder=folder) for document in some]
-    rejects.report()
-    return Text(tuple(found))
+    reader = Reader(paths, ReadOptions(encoding, field, format, skip_bad))
+    return reader.read()
 
 
-def read_parts(
-    path: str,
-    encoding: str | None,
-    field: str | None,
-    format: str | None,
-    rejects: Rejects,
-    raw: bool,
-) -> Iterator[Part]:
-    """`read_text` in constant memory. Plain text is left undecoded if it is wanted `raw`."""
-    for file, _ in _open([path], encoding, field, format, rejects):
-        if file.is_table:
-            yield from _record_parts(file, keep_rows=True)
-        elif file.format == formats.IDS:
-            yield Part(_whole(file))
-        else:
-            yield from map(Part, _line_parts(file, Span(0), _PART_BYTES, raw))
+@dataclass(frozen=True)
+class ReadOptions:
+    """The options of `read_text`, which are checked without opening a file."""
+
+    encoding: str | None = None
+    field: str | None = None
+    format: str | None = None
+    skip_bad: bool = False
+
+    def __post_init__(self) -> None:
+        encodings.check_encoding(self.encoding)
+        if self.format is not None:
+            check_choice("`format`", self.format, formats.FORMATS)
+        if self.field == "":
+            raise InputError("`field` is empty; give the name of a field, or a column's number.")
 
 
-def documents_of(
-    file: File, span: Span, size: int, raw: bool, beside: str | None
-) -> Iterator[Document]:
-    """What `read_text` makes of a file, but plain text of more than `size` bytes comes in parts."""
-    source, whole = file.source, span == Span(span.file)
-    if file.is_table:
-        yield from (part.document for part in _record_parts(file, keep_rows=False))
-    elif file.format == formats.IDS:
-        yield Document(source.name, b"", None, ids=load_array(source, beside, size))
-    elif whole and source.path and os.path.getsize(source.path) <= size:
-        yield _whole(file)
-    else:
-        parts = _line_parts(file, span, min(size // 4, _PART_BYTES), raw)
-        yield next(parts, Document(source.name, b"", "utf-8", first_line=span.first_line))
-        yield from parts
+class _ShardStart(NamedTuple):
+    """The first file that a process reads, and whether an earlier process reads its beginning."""
+
+    process: int
+    name: str
+    holds_ids: bool
+    continues: bool
 
 
-def check_options(encoding: str | None, format: str | None) -> None:
-    encodings.check_encoding(encoding)
-    if format is not None:
-        check_choice("The format", format, formats.FORMATS)
+class Reader:
+    """Reads the files under `paths` once: all together, one part at a time, or in batches.
 
-
-@contextlib.contextmanager
-def open_file(
-    path: str,
-    folder: str | None,
-    encoding: str | None,
-    field: str | None,
-    format: str | None,
-    rejects: Rejects,
-) -> Iterator[File | None]:
-    """With a field, a file is a table. Plain text may still accompany one, as a `.txt` file or as
-    a folder's README. The latter is not part of the corpus, and is `None`.
+    With `sharded`, each process of a job reads only its own byte ranges. All processes must then
+    make the same calls, and each gets the warnings of the whole corpus.
     """
-    with open_source(path) as source:
-        found = format or formats.detect(source, encoding, field)
-        if field is not None and found == "text" and not format:
-            may_be_text = folder or inner_suffix(path) == ".txt"
-            if not may_be_text or rows.has_columns(source, encoding, field, bool(folder)):
-                found = formats.DELIMITED
-            elif folder:
-                yield None
-                return
-        yield File(source, found, field, encoding, rejects)
+
+    def __init__(
+        self, paths: Iterable[str | os.PathLike[str]], options: ReadOptions, sharded: bool = False
+    ) -> None:
+        named = [os.fspath(path) for path in paths]
+        self._options, self._sharded = options, sharded
+        self._contents = {name: formats.files_of(name) for name in named}
+        self._paths = [path for name in named for path in self._contents[name]]
+        self._folders = [
+            None if p == name else name for name in named for p in self._contents[name]
+        ]
+        self.rejects = Rejects(options.skip_bad)
+        self.names = [name_of(name) for name in self._contents]
+        if sharded:
+            self.ranges = shards.own_ranges(self._paths, self._can_split)
+        else:
+            self.ranges = [ByteRange(file) for file in range(len(self._paths))]
+        # The files that are plain text although a field was named: those read, and those left out.
+        self._plain: list[str] = []
+        self._left_out: list[str] = []
+        self._files = self._open_files()
+
+    def __str__(self) -> str:
+        return ", ".join(self.names)
+
+    def read(self) -> Text:
+        """Read everything into memory, and report the records that were skipped."""
+        text = Text(tuple(self._documents(whole_bytes=sys.maxsize, part_bytes=_PART_BYTES)))
+        self.rejects.report()
+        return text
+
+    def stream(self, raw: bool = False) -> Iterator[Document]:
+        """Yield documents of a few megabytes, with the rows of tables, in constant memory.
+
+        Plain text is converted to UTF-8 unless `raw` is set. The caller reports `rejects`.
+        """
+        for document in self._documents(0, _PART_BYTES, raw, keep_rows=True):
+            if document.data or document.records or document.ids is not None:
+                yield document
+
+    def batches(self, size: int, raw: bool, temp_dir: str | None) -> Iterator[list[Document]]:
+        """Yield lists of documents of at most about `size` bytes, or else one array at a time.
+
+        The corpus must be all text or all ids. A long array that is piped or compressed is
+        unpacked into `temp_dir`. The caller reports `rejects`.
+        """
+        holds_ids = self.holds_ids()
+        batch: list[Document] = []
+        capacity = size
+        for document in self._documents(size, min(size // 4, _PART_BYTES), raw, temp_dir=temp_dir):
+            if holds_ids != (document.ids is not None):
+                raise encodings.not_text(self._starts[0].name if holds_ids else document.name)
+            records = len(document.records.places) if document.records else 0
+            needed = len(document.data) + _DOCUMENT_BYTES + _RECORD_BYTES * records
+            if batch and (holds_ids or needed > capacity):
+                yield batch
+                # Only the first batch is large, because a corpus in one batch is faster to encode.
+                batch, capacity = [], size // 4
+            batch.append(document)
+            capacity -= needed
+        if batch:
+            yield batch
+
+    def holds_ids(self) -> bool:
+        """Return whether the corpus starts with an array of ids. Call this before reading."""
+        return bool(self._starts) and self._starts[0].holds_ids
+
+    def padded_shards(self) -> list[int]:
+        """Return the processes whose shard is separated from the previous shard by padding."""
+        return [start.process for start in self._starts[1:] if not start.continues]
+
+    def sole_array(self) -> np.ndarray | None:
+        """Return the memory-mapped ids, if the whole corpus is one uncompressed array."""
+        if len(self._paths) > 1 or not self.holds_ids() or not _is_regular(self._paths[0]):
+            return None
+        with open_source(self._paths[0]) as source:
+            return load_array(source) if source.path else None
+
+    @cached_property
+    def text_bytes(self) -> int | None:
+        """The size of the corpus, unless it has a pipe or does not start with plain UTF-8 text."""
+        is_known = all(map(_is_regular, self._paths)) and self._can_split(0)
+        return sum(map(size_of, self._paths)) if is_known else None
+
+    @cached_property
+    def _starts(self) -> list[_ShardStart]:
+        """The start of every shard that is not empty. Looking at it consumes no input."""
+        first = list(islice(self._files, 1))
+        self._files = chain(first, self._files)
+        own = [(file.source.name, file.format == formats.IDS, r.start > 0) for r, file in first]
+        return [_ShardStart(n, *each[0]) for n, each in enumerate(self._gather(own)) if each]
+
+    def _documents(
+        self,
+        whole_bytes: int,
+        part_bytes: int,
+        raw: bool = False,
+        keep_rows: bool = False,
+        temp_dir: str | None = None,
+    ) -> Iterator[Document]:
+        """Yield at least one document for each byte range.
+
+        A text file of up to `whole_bytes` is one document, and a longer one comes in parts.
+        """
+        for byte_range, file in self._files:
+            source = file.source
+            size = os.path.getsize(source.path) if source.path else sys.maxsize
+            found: Iterable[Document]
+            if file.is_table:
+                found = _table_parts(file, keep_rows)
+            elif file.format == formats.IDS:
+                ids = load_array(source, temp_dir, 4 * part_bytes)
+                found = [Document(source.name, b"", None, ids=ids)]
+            elif byte_range.is_whole_file and size <= whole_bytes:
+                data = encodings.read_whole(source)
+                found = [Document(source.name, data, file.encoding, rejects=file.rejects)]
+            else:
+                found = _text_parts(file, byte_range, part_bytes, raw)
+            for document in found:
+                yield document._replace(folder=self._folders[byte_range.file])
+        self._report_files()
+
+    def _open_files(self) -> Iterator[tuple[ByteRange, File]]:
+        for byte_range in self.ranges:
+            with self._open(byte_range.file) as file:
+                if file is None:
+                    self._left_out.append(self._paths[byte_range.file])
+                    continue
+                if file.lacks_field:
+                    self._warn_of_plain_text(file.source.name)
+                yield byte_range, file
+
+    @contextlib.contextmanager
+    def _open(self, index: int) -> Iterator[File | None]:
+        """Open a file and detect its format. The result is None if it is not part of the corpus.
+
+        If a field is named, files are taken for tables. The exceptions are plain text in a `.txt`
+        file, which is read, and plain text in a folder, such as a README, which is left out.
+        """
+        path, in_folder = self._paths[index], self._folders[index] is not None
+        encoding, field, format, _ = dataclasses.astuple(self._options)
+        with open_source(path) as source:
+            found = format or formats.detect(source, encoding, field)
+            if field is not None and found == "text" and not format:
+                may_be_text = in_folder or inner_suffix(path) == ".txt"
+                if not may_be_text or rows.has_columns(source, encoding, field, in_folder):
+                    found = formats.DELIMITED
+                elif in_folder:
+                    yield None
+                    return
+            yield File(source, found, field, encoding, self.rejects)
+
+    def _can_split(self, index: int) -> bool:
+        """Return whether a file is uncompressed UTF-8 text, which can be read from any line."""
+        with self._open(index) as file:
+            if not (file and file.format == "text" and file.source.path):
+                return False
+            return encodings.is_utf8(file.source.head, file.encoding)
+
+    def _warn_of_plain_text(self, name: str) -> None:
+        if name not in self._plain:
+            self._plain.append(name)
+            warnings.warn(f"{name} is plain text, so `field` does not apply to it.", stacklevel=6)
+
+    def _report_files(self) -> None:
+        """Warn about the files that any process found not to be tables."""
+        for name in chain(*self._gather(self._plain)):
+            self._warn_of_plain_text(name)
+        left_out = set(chain(*self._gather(self._left_out)))
+        for folder, paths in self._contents.items():
+            others = [path for path in paths if path != folder and path in left_out]
+            if others == paths:
+                raise InputError(f"Found no table in {folder}; leave out `field`, or set `format`.")
+            if others:
+                message = f"Passed over what is not a table in {folder}: {', '.join(others):.200}."
+                warnings.warn(message, stacklevel=5)
+
+    def _gather(self, value: Any) -> list[Any]:
+        return shards.gather_json(value) if self._sharded else [value]
+
+
+def _is_regular(path: str) -> bool:
+    return path != "-" and os.path.isfile(path)
+
+
+def _text_parts(file: File, byte_range: ByteRange, size: int, raw: bool) -> Iterator[Document]:
+    """Yield a range of plain text about `size` bytes at a time, or else one empty document."""
+    source, rejects, first_line = file.source, file.rejects, byte_range.first_line
+    if file.encoding is None and not raw:
+        encodings.check_looks_like_text(source.name, source.head)
+    if not byte_range.is_whole_file:
+        source.narrow(byte_range.start, byte_range.stop)
+    blocks = encodings.blocks(source, file.encoding, size, raw, first_line, rejects.skip)
+    for data, line in chain([next(blocks, (b"", first_line))], blocks):
+        yield Document(source.name, data, "utf-8", first_line=line, rejects=rejects)
+
+
+def _table_parts(table: File, keep_rows: bool) -> Iterator[Document]:
+    """Yield the records of a table a few megabytes at a time, or else one empty document."""
+
+    def document(records: list[tuple[Row, bytes]]) -> Document:
+        texts = [text if text.endswith(b"\n") else text + b"\n" for _, text in records]
+        places = [row.place for row, _ in records]
+        joined = _join_records(table.source.name, texts, places, table.noun, table.rejects)
+        return joined._replace(rows=[row for row, _ in records]) if keep_rows else joined
+
+    size = 0
+    waiting: list[tuple[Row, bytes]] = []
+    for row, text in rows.records(table, keep_rows):
+        if size >= _PART_BYTES:
+            yield document(waiting)
+            table.source.require(2 * _PART_BYTES)
+            waiting, size = [], 0
+        waiting.append((row, text))
+        size += row.size + _ROW_BYTES
+    yield document(waiting)
+
+
+def _join_records(
+    name: str, texts: list[bytes], places: list[int], noun: str, rejects: Rejects
+) -> Document:
+    records = Records(np.cumsum([len(text) for text in texts], dtype=np.int64), places, noun)
+    return Document(name, b"".join(texts), "utf-8", records=records, rejects=rejects)
 
 
 @contextlib.contextmanager
 def open_table(
     path: str, encoding: str | None, field: str | None, format: str | None, rejects: Rejects
 ) -> Iterator[File]:
-    """Open a file that must be a table, whatever its name: labelled texts, or questions."""
-    check_options(encoding, format)
+    """Open a file that must be a table whatever its name, such as labelled texts or questions."""
+    ReadOptions(encoding, field, format)
     with open_source(path) as source:
-        found = formats.detect(source, encoding, field) if format is None else format
+        found = format or formats.detect(source, encoding, field)
         if found == formats.IDS:
             raise encodings.not_text(source.name)
         found = formats.DELIMITED if found == "text" and format is None else found
         yield File(source, found, field, encoding, rejects)
 
 
-def warn_of_plain_text(name: str) -> None:
-    warnings.warn(f"{name} is plain text, so has no --field.", stacklevel=4)
-
-
-def report_passed(named: str, inside: list[str], passed: list[str]) -> None:
-    if passed == inside:
-        raise InputError(f"Found no table in {named}; leave out --field, or name the --format.")
-    if passed:
-        message = f"Passed over what is not a table in {named}: {', '.join(passed):.200}."
-        warnings.warn(message, stacklevel=4)
-
-
 def as_text(text: TextLike) -> Text:
+    """Convert any of the accepted forms of text to a `Text`."""
     if isinstance(text, Text):
         return text
     if isinstance(text, os.PathLike):
@@ -184,9 +371,9 @@ def as_text(text: TextLike) -> Text:
         return Text((Document("the text", text, None, rejects=Rejects()),))
     if isinstance(text, np.ndarray) and text.dtype.kind in "iu":
         return Text((Document("the array", b"", None, ids=text),))
-    if isinstance(text, str) and _names_file(text, folders="/" in text or os.sep in text):
-        raise _not_text(text)
-    string = text if isinstance(text, str) else _join(text)
+    if isinstance(text, str) and _is_path(text, folders="/" in text or os.sep in text):
+        raise _path_is_not_text(text)
+    string = text if isinstance(text, str) else _join_lines(text)
     try:
         data = string.encode(errors="surrogateescape")
     except UnicodeEncodeError as error:
@@ -195,100 +382,46 @@ def as_text(text: TextLike) -> Text:
     return Text((Document("the text", data, "utf-8", rejects=Rejects()),))
 
 
+def documents(text: TextLike) -> tuple[Document, ...]:
+    return as_text(text).documents
+
+
 def as_corpus(text: TextLike, for_training: bool = False) -> Text:
-    """`as_text` for a whole corpus, which is never a folder's name or a list of file names."""
+    """Like `as_text`, but also refuse a folder's bare name and a list of file names."""
     names = [text] if isinstance(text, str) else text if isinstance(text, list | tuple) else []
-    if names and all(isinstance(name, str) and _names_file(name, folders=True) for name in names):
-        raise _not_text(names[0])
+    if names and all(isinstance(name, str) and _is_path(name, folders=True) for name in names):
+        raise _path_is_not_text(names[0])
     found = documents(text)
     return Text(tuple(d._replace(for_training=True) for d in found) if for_training else found)
 
 
-def documents(text: TextLike) -> tuple[Document, ...]:
-    return as_text(text)._documents
+def as_records(texts: TextLike) -> Text:
+    """Like `as_text`, but each item of an iterable is a record, which may have several lines."""
+    if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
+        return as_text(texts)
+    items = list(texts)
+    return records_of("the texts", items, range(1, len(items) + 1), "item", Rejects())
 
 
-def _open(
-    paths: Iterable[str | os.PathLike[str]],
-    encoding: str | None,
-    field: str | None,
-    format: str | None,
-    rejects: Rejects,
-) -> Iterator[tuple[File, str | None]]:
-    """Each file in turn with its format, and the folder that was named for it."""
-    check_options(encoding, format)
-    for named in (os.fspath(path) for path in paths):
-        inside, passed = files_of(named), []
-        for path in inside:
-            folder = None if path == named else named
-            with open_file(path, folder, encoding, field, format, rejects) as file:
-                if file is None:
-                    passed.append(path)
-                    continue
-                if file.lacks_field:
-                    warn_of_plain_text(file.source.name)
-                yield file, folder
-        report_passed(named, inside, passed)
+def records_of(
+    name: str, texts: Sequence[object], places: Iterable[int], noun: str, rejects: Rejects
+) -> Text:
+    """Make a record of each string. Errors locate a record by `noun` and place, as in "line 3"."""
+    encoded, places = [], list(places)
+    for place, text in zip(places, texts, strict=True):
+        where = f"{name}, {noun} {place}"
+        if not isinstance(text, str):
+            raise InputError(f"{where}: {type(text).__name__} is not str; give text.")
+        try:
+            encoded.append(text.removesuffix("\n").encode(errors="surrogateescape") + b"\n")
+        except UnicodeEncodeError:
+            raise InputError(f"{where}: a lone surrogate; remove it.") from None
+    document = _join_records(name, encoded, places, noun, rejects)
+    return Text((document if encoded else document._replace(records=None),))
 
 
-def _whole(file: File) -> Document:
-    if file.format == formats.IDS:
-        return Document(file.source.name, b"", None, ids=load_array(file.source))
-    data = encodings.read_whole(file.source)
-    return Document(file.source.name, data, file.encoding, rejects=file.rejects)
-
-
-def _line_parts(file: File, span: Span, size: int, raw: bool) -> Iterator[Document]:
-    """Yield a span of plain text, about `size` bytes at a time."""
-    source, rejects = file.source, file.rejects
-    if file.encoding is None and not raw:
-        encodings.check_looks_like_text(source.name, source.head)
-    if span != Span(span.file):
-        source.narrow(span.start, span.stop)
-    blocks = encodings.blocks(source, file.encoding, size, raw, span.first_line, rejects.skip)
-    for data, line in blocks:
-        yield Document(source.name, data, "utf-8", first_line=line, rejects=rejects)
-
-
-def _record_parts(table: File, keep_rows: bool) -> Iterator[Part]:
-    """At least one, though it be empty."""
-
-    def part(records: list[tuple[Row, bytes]]) -> Part:
-        texts = [text if text.endswith(b"\n") else text + b"\n" for _, text in records]
-        ends = np.cumsum([len(text) for text in texts], dtype=np.int64)
-        layout = Records(ends, [row.place for row, _ in records], table.noun)
-        name, data = table.source.name, b"".join(texts)
-        document = Document(name, data, "utf-8", records=layout, rejects=table.rejects)
-        return Part(document, [row for row, _ in records] if keep_rows else None)
-
-    size = 0
-    waiting: list[tuple[Row, bytes]] = []
-    for row, text in rows.records(table, keep_rows):
-        if size >= _PART_BYTES:
-            yield part(waiting)
-            waiting, size = [], 0
-        waiting.append((row, text))
-        size += row.size + _ROW_BYTES
-    yield part(waiting)
-
-
-def _names_file(text: str, folders: bool) -> bool:
-    """Punctuation such as "." or "/" does not count as the name of a folder."""
-    if len(text) > _LONGEST_PATH or "\n" in text or not text.strip("./\\~"):
-        return False
-    return (os.path.exists if folders else os.path.isfile)(os.path.expanduser(text))
-
-
-def _not_text(name: str) -> InputError:
-    return InputError(
-        f"{name!r} is the name of a file or folder, but a string is taken as the text itself. To "
-        f"read it, pass jaxlm.read_text({name!r}). If it really is the text, end it with a line "
-        f"break: {name + chr(10)!r}."
-    )
-
-
-def _join(items: Iterable[str]) -> str:
-    """Keep one line an item, so that results line up with the items."""
+def _join_lines(items: Iterable[str]) -> str:
+    """Join the items, which must be one line each so that results line up with them."""
     lines = []
     for number, item in enumerate(items, 1):
         if not isinstance(item, str):
@@ -303,30 +436,35 @@ def _join(items: Iterable[str]) -> str:
     return "".join(lines)
 
 
-# Strings as records, each of which may have several lines.
+def _is_path(text: str, folders: bool) -> bool:
+    """Return whether a string names a file, or a folder. Mere punctuation such as "." does not."""
+    if len(text) > _LONGEST_PATH or "\n" in text or not text.strip("./\\~"):
+        return False
+    return (os.path.exists if folders else os.path.isfile)(os.path.expanduser(text))
 
 
-def as_records(texts: TextLike) -> Text:
-    """`as_text`, but an item of a list may hold line breaks."""
-    if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
-        return as_text(texts)
-    items = list(texts)
-    return records_of("the texts", items, range(1, len(items) + 1), "item", Rejects())
+def _path_is_not_text(name: str) -> InputError:
+    return InputError(
+        f"{name!r} is the name of a file or folder, but a string is taken as the text itself. To "
+        f"read it, pass jaxlm.read_text({name!r}). If it really is the text, end it with a line "
+        f"break: {name + chr(10)!r}."
+    )
 
 
-def records_of(
-    name: str, texts: Sequence[object], places: Iterable[int], noun: str, rejects: Rejects
-) -> Text:
-    """An error names a text by its `noun` and its place, as in "line 3"."""
-    encoded, places = [], list(places)
-    for place, text in zip(places, texts, strict=True):
-        where = f"{name}, {noun} {place}"
-        if not isinstance(text, str):
-            raise InputError(f"{where}: {type(text).__name__} is not str; give text.")
-        try:
-            encoded.append(text.removesuffix("\n").encode(errors="surrogateescape") + b"\n")
-        except UnicodeEncodeError:
-            raise InputError(f"{where}: a lone surrogate; remove it.") from None
-    ends = np.cumsum([len(text) for text in encoded], dtype=np.int64)
-    layout = Records(ends, places, noun) if encoded else None
-    return Text((Document(name, b"".join(encoded), "utf-8", records=layout, rejects=rejects),))
+# TEMPORARY: until the callers of read_parts have moved to Reader.stream.
+class Part(NamedTuple):
+    document: Document
+    rows: list[Row] | None = None
+
+
+def read_parts(
+    path: str,
+    encoding: str | None,
+    field: str | None,
+    format: str | None,
+    rejects: Rejects,
+    raw: bool,
+) -> Iterator[Part]:
+    reader = Reader([path], ReadOptions(encoding, field, format))
+    reader.rejects = rejects
+    return (Part(document, document.rows) for document in reader.stream(raw))

@@ -16,7 +16,6 @@ from jaxlm.runtime import memory, threads
 from jaxlm.streams import PAD, PART, drop_pages
 from jaxlm.text import words
 from jaxlm.text.normalization import Normalizer
-from jaxlm.text.vocabulary import RESERVED
 from jaxlm.text.words import Chunk, Lexicon, Piece
 
 # Turn documents into codes, a chunk at a time on all cores.
@@ -57,7 +56,7 @@ def discover(
     """
     chunks = _chunks(documents, unit, normalizer)
     waiting = (chunk for some in chunks for chunk in some)
-    types, size = pa.array(RESERVED[:1], pa.large_string()), 2
+    types, size = words.INITIAL_TYPES, 2
     pieces: list[Piece] = []
     while wave := list(islice(waiting, size := size * _GROWTH)):
         split = (

@@ -1,6 +1,4 @@
-"""What is done to text before it is cut into tokens: Unicode normalisation and lower-casing, as
-Python's `unicodedata` and `str.lower` do them, and setting punctuation apart from words.
-"""
+"""Normalize text before it is split into tokens."""
 
 import re
 import unicodedata
@@ -11,35 +9,40 @@ from jaxlm.errors import InputError, check_choice
 
 FORMS = ("NFC", "NFD", "NFKC", "NFKD")
 
-# A marker such as <unk>, or a character that may be punctuation. An apostrophe between two letters
-# is part of its word, and an emoji keeps the selectors and joiners that follow it.
+# This matches a marker such as <unk>, or a character that may be punctuation. An apostrophe between
+# two letters is part of its word, and an emoji keeps the selectors and joiners that follow it.
 _MARK = re.compile(r"(?<!\S)<(?:/?s|unk)>(?!\S)|(?!(?<=\w)['\u2019]\w)(?:[^\w\s]|_)[\ufe0f\u200d]*")
 
 
 @dataclass(frozen=True)
 class Normalizer:
+    """Applies a Unicode form, converts to lower case, and splits punctuation from words.
+
+    The first two give the same results as Python's `unicodedata.normalize` and `str.lower`.
+    """
+
     lowercase: bool = False
     normalize: str | None = None
     split_punctuation: bool = False
 
     def __post_init__(self) -> None:
         if self.normalize is not None:
-            check_choice("The normal form", str(self.normalize).upper(), FORMS)
+            check_choice("`normalize`", str(self.normalize).upper(), FORMS)
             object.__setattr__(self, "normalize", self.normalize.upper())
 
     @property
     def settings(self) -> dict[str, Any]:
-        """Those that change any text."""
+        """The fields that differ from their defaults."""
         return {name: value for name, value in vars(self).items() if value}
 
     def check_unit(self, unit: str) -> None:
         if self.split_punctuation and unit != "word":
-            raise InputError(f"Only words have punctuation to split off, and the unit is {unit}.")
+            raise InputError(f"`split_punctuation` applies only to words, and the unit is {unit}.")
         if self.settings and unit == "byte":
-            raise InputError("Bytes are never decoded; leave out --lowercase and --normalize.")
+            raise InputError("Bytes are never decoded; leave out `lowercase` and `normalize`.")
 
     def apply(self, data: bytes) -> bytes:
-        """Of valid UTF-8. No line is added or lost."""
+        """Normalize valid UTF-8, without changing the number of lines."""
         if not self.settings:
             return data
         if data.isascii() and not self.split_punctuation:
@@ -47,7 +50,7 @@ class Normalizer:
         return self.apply_to_str(data.decode()).encode()
 
     def apply_to_str(self, text: str) -> str:
-        # A compatibility form can bring out capitals, and lowering can spoil any form.
+        # A compatibility form can produce capitals, and lower-casing can undo any form.
         text = self._normal(text)
         text = self._normal(text.lower()) if self.lowercase else text
         return _MARK.sub(_set_apart, text) if self.split_punctuation else text

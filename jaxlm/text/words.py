@@ -1,6 +1,7 @@
 """Cut text into tokens, and look words up by their bytes."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -80,6 +81,7 @@ def _key(word: str) -> UInt64[np.ndarray, "2"]:
 
 # The first of any list of types stands for the end of a line.
 LINE_END = 0
+INITIAL_TYPES = pa.array(["</s>"], pa.large_string())
 UNITS = ("word", "char", "byte")
 BLANKS = " \t\0"
 NOTHING = pa.array([], pa.large_string())
@@ -173,6 +175,10 @@ def find_words(
     fresh = found.only(missed).strings().dictionary_encode()
     codes[missed] = ~fresh.indices.to_numpy()
     return codes, fresh.dictionary
+
+
+def splitter(unit: str, lexicon: Lexicon) -> Callable[[Chunk], Piece]:
+    return split_characters if unit == "char" else partial(split_words, lexicon=lexicon)
 
 
 def split_words(chunk: Chunk, lexicon: Lexicon) -> Piece:

@@ -10,9 +10,8 @@ from pathlib import Path
 import jax
 import pytest
 
-from jaxlm.text import corpus
-from jaxlm.text.corpus import Share
-from jaxlm.text.normalization import Normalizer
+from jaxlm.text import vocabulary
+from jaxlm.text.corpus import read_training_data
 from tests.cli.running import run
 
 
@@ -35,7 +34,7 @@ def test_the_penn_treebank_and_a_second_corpus(record, data, on_cpu):
 
 
 def test_the_sorts_are_compiled_once_while_the_text_is_read(monkeypatch):
-    names, ready, rank = [], threading.Event(), corpus.most_frequent
+    names, ready, rank = [], threading.Event(), vocabulary.most_frequent
 
     def listen(event, _, fun_name="", **__):
         if event.endswith("backend_compile_duration"):
@@ -47,7 +46,7 @@ def test_the_sorts_are_compiled_once_while_the_text_is_read(monkeypatch):
         assert ready.wait(120), "reading would have ended before the sorts were compiled"
         return rank(*arguments, **options)
 
-    monkeypatch.setattr(corpus, "most_frequent", rank_later)
+    monkeypatch.setattr(vocabulary, "most_frequent", rank_later)
     Path("long").write_text("a b c\n" * 20_000)  # a length that no other test has compiled
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
@@ -62,7 +61,6 @@ def test_only_plain_text_gives_estimates_of_its_length(name, estimates):
     Path("long").write_bytes(text := b"a b c\n" * 20_000)
     Path("long.gz").write_bytes(gzip.compress(text))
     heard = []
-    share = Share([name], beside="out", memory=1 << 18, expect=heard.append)
-    corpus.tokenize_share(share, "word", Normalizer(), 1, None, True)
+    read_training_data(name, temp_dir=".", memory=1 << 18, report_length=heard.append)
     assert (len(heard) > 3) == estimates
     assert heard == pytest.approx([80_000] * len(heard), rel=0.01)

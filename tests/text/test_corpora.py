@@ -45,6 +45,10 @@ def words(*paths, **options):
     return " ".join(token or "|" for token in tokenizer.tokens(stream))
 
 
+def streamed(path, raw=False, **options):
+    return tuple(reader.Reader([path], reader.ReadOptions(**options)).stream(raw))
+
+
 def table(kind):
     rows = [{"id": n, "text": text} for n, text in enumerate(TEXTS)]
     if kind == "jsonl":
@@ -138,7 +142,7 @@ def test_other_tables(name, data, field):
 def test_a_bad_record_names_its_line_or_is_skipped(name, bad, cause):
     good = [b'{"text": "a"}', b"", b'{"text": "b"}'] if "json" in name else [b"text", b"a", b"b"]
     Path(name).write_bytes(b"\n".join([*good[:2], bad, bad, good[2]]))
-    with pytest.raises(jaxlm.InputError, match=f"{name}, line 3: .*{cause}.*--skip-bad"):
+    with pytest.raises(jaxlm.InputError, match=f"{name}, line 3: .*{cause}.*`skip_bad=True`"):
         words(name, field="text")
     with pytest.warns(UserWarning, match=f"Skipped 2 bad records, from {name}, line 3"):
         assert words(name, field="text", skip_bad=True) == "a </s> | b </s>"
@@ -206,8 +210,8 @@ def test_one_line_of_ten_million_tokens():
     Path("corpus").write_bytes(b"a bb a c " * 2_500_000)
     tokenizer, stream = jaxlm.tokenize(Path("corpus"))
     assert np.array_equal(stream, np.append(np.tile(np.int32([2, 3, 2, 4]), 2_500_000), 0))
-    (part,) = reader.read_parts("corpus", None, None, None, reader.Rejects(), raw=False)
-    assert np.array_equal(tokenizer.encode(jaxlm.Text((part.document,))), stream)
+    (part,) = streamed("corpus")
+    assert np.array_equal(tokenizer.encode(jaxlm.Text((part,))), stream)
 
 
 @pytest.mark.parametrize("unit", ["word", "char"])
@@ -306,7 +310,7 @@ def test_a_line_over_the_limit_is_refused_before_its_end(name, text, raw, packed
     field = None if name == "t.txt" else "text"
     for work in (
         lambda: jaxlm.read_text(name, field=field, skip_bad=True),
-        lambda: list(reader.read_parts(name, None, field, None, reader.Rejects(), raw)),
+        lambda: streamed(name, raw, field=field),
     ):
         with pytest.raises(jaxlm.InputError, match=f"{name}, line 3: .* longer than the limit"):
             work()
@@ -319,8 +323,7 @@ def test_lines_at_the_limit_are_read(end, monkeypatch):
     monkeypatch.setattr(errors, "MAX_LINE_BYTES", 1001)
     monkeypatch.setattr(sources, "_HEAD_BYTES", 300)
     Path("t.txt").write_bytes(f"{LONG}{end}".encode() * 3)
-    parts = reader.read_parts("t.txt", None, None, None, reader.Rejects(), raw=False)
-    assert jaxlm.Text(tuple(part.document for part in parts)).lines() == [LONG] * 3
+    assert jaxlm.Text(streamed("t.txt")).lines() == [LONG] * 3
     assert jaxlm.read_text("t.txt").lines() == [LONG] * 3
 
 

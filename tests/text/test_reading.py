@@ -125,7 +125,7 @@ def test_outside_training_a_stray_marker_is_an_unknown_word():
     with pytest.warns(UserWarning, match="line 2: a misplaced <s> or </s> .* 1 more"):
         stream = tokenizer.encode("a\n<s> a </s> a </s>\n<s> a")
     assert tokenizer.decode(stream) == ["a", "a <unk> a", "<unk> a"]
-    with pytest.raises(jaxlm.InputError, match=r"line 1: <s> and </s> .*--skip-bad"):
+    with pytest.raises(jaxlm.InputError, match=r"line 1: <s> and </s> .*`skip_bad=True`"):
         jaxlm.tokenize("a <s>", vocabulary=["a"])
 
 

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import lzma
+import mmap
 import os
 import sys
 import tempfile
@@ -19,17 +20,22 @@ import pytest
 
 import jaxlm
 from jaxlm import errors, streams
-from jaxlm.cli.corpus import read_training_data
-from jaxlm.cli.options import Reading, Tokens, Vocabulary
 from jaxlm.errors import InputError
 from jaxlm.io import reader, sources
+from jaxlm.io.reader import ReadOptions
 from jaxlm.runtime import cluster, memory
 from jaxlm.text import encode
-from jaxlm.text.corpus import Discovery, tally_unknown, without_rare_tokens
+from jaxlm.text.corpus import (
+    TokenizerOptions,
+    read_training_data,
+    tally_unknown,
+    without_rare_tokens,
+)
+from jaxlm.text.vocabulary import VocabularyBuilder
 from tests import needs_subwords
 from tests.text.processes import in_processes
 
-SMALL = {"beside": "out", "memory": 96 << 10}
+SMALL = {"temp_dir": ".", "memory": 96 << 10}
 _RANDOM = np.random.default_rng(0)
 _WORDS = ["the", "The", "é", "e\u0301", "<unk>", "a-word-of-more-than-16-bytes"]
 _WORDS += [f"w{n}" for n in range(900)]
@@ -39,6 +45,7 @@ LINES = [
 ]
 LINES[7], LINES[90] = "<s> wrapped words </s>", "long " * 300
 TEXT = "\n".join(LINES)
+LISTED = ["the", "w1", "w3", "never"]
 IDS = _RANDOM.integers(-1, 50, 3000)
 
 
@@ -64,7 +71,6 @@ def folder(tmp_path_factory):
         "wide": mixed.encode("utf-16"),
         "latin": mixed.encode("cp1252", "ignore"),
         "packed": gzip.compress(TEXT.encode()),
-        "list": "the\nw1\nw3\nnever\n",
         "numbers": "1 2 3\n4 49 7 7\n" * 800,
         "t.jsonl": table(f"{a}\n{b}" for a, b in zip(LINES[::2], LINES[1::2], strict=True)),
         "t.csv": "n,text\n" + "".join(f"{n},{line}\n" for n, line in enumerate(LINES)),
@@ -111,9 +117,15 @@ def read(corpus, options=None, **more):
     options = options or {}
     groups = [
         group(**{name: options[name] for name in options.keys() & vars(group())})
-        for group in (Reading, Tokens, Vocabulary)
+        for group in (TokenizerOptions, ReadOptions)
     ]
-    return read_training_data(corpus.split(), options.get("valid"), *groups, **more)
+    return read_training_data(corpus.split(), *groups, valid=options.get("valid"), **more)
+
+
+def is_mapped(array):
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return isinstance(array, mmap.mmap)
 
 
 def names(tokenizer):
@@ -123,7 +135,14 @@ def names(tokenizer):
 def summary(data):
     valid = None if data.valid is None else data.valid.tolist()
     tokenizer = data.tokenizer.unit, data.tokenizer.alphabet, names(data.tokenizer)
-    return tokenizer, data.stream.dtype, data.stream.tolist(), valid, data.tokens, data.ranked
+    return (
+        tokenizer,
+        data.stream.dtype,
+        data.stream.tolist(),
+        valid,
+        data.tokens,
+        data.sorted_by_count,
+    )
 
 
 def with_warnings(work):
@@ -136,16 +155,17 @@ CASES = [
     ("tiny folder plain tiny", {}),
     ("latin", {"encoding": "cp1252"}),
     ("plain", {"min_count": 3, "valid": "marked"}),
-    ("plain", {"max_vocab": 4, "lowercase": True, "normalize": "NFC"}),
-    ("tiny plain", {"vocab": "list"}),
+    ("plain", {"max_size": 4, "lowercase": True, "normalize": "NFC"}),
+    ("tiny plain", {"vocabulary": LISTED}),
     ("mixed tiny", {"unit": "char"}),
     ("marked wide binary", {"unit": "byte"}),
     ("plain tiny", {"bpe": 60}),
+    ("marked", {"split_punctuation": True}),
     ("t.csv tiny.txt t.parquet", {"field": "text"}),
     ("t.jsonl", {"field": "text", "unit": "byte"}),
     ("tables bad.jsonl", {"field": "text", "skip_bad": True}),
     ("stray undecodable bad-wide", {"skip_bad": True}),
-    ("bad-latin stray", {"skip_bad": True, "encoding": "cp1252", "vocab": "list"}),
+    ("bad-latin stray", {"skip_bad": True, "encoding": "cp1252", "vocabulary": LISTED}),
     ("numbers", {"unit": "id", "vocab_size": 9, "skip_bad": True}),
     ("numbers", {"unit": "id", "vocab_size": 50}),
     ("int32.npy", {}),
@@ -162,7 +182,7 @@ def test_parts_and_shares_give_what_the_whole_does(corpus, options):
     whole, warned = with_warnings(lambda: summary(read(corpus, options)))
     data, given = with_warnings(lambda: read(corpus, options, **SMALL))
     assert (summary(data), given) == (whole, warned)
-    assert streams.is_mapped(data.stream)
+    assert is_mapped(data.stream)
     assert not data.stream.flags.writeable
     assert sorted(os.listdir()) == files
     found, given = with_warnings(lambda: in_processes(3, lambda: read(corpus, options, **SMALL)))
@@ -173,7 +193,7 @@ def test_parts_and_shares_give_what_the_whole_does(corpus, options):
     ("corpus", "options", "cause"),
     [
         ("tiny stray", {}, r"stray, line \d{3}: <s>"),
-        ("stray", {"vocab": "list"}, r"stray, line \d{3}: <s>"),
+        ("stray", {"vocabulary": LISTED}, r"stray, line \d{3}: <s>"),
         ("undecodable", {"encoding": "utf8"}, r"line \d{3}: not valid UTF-8"),
         ("bad-wide", {}, r"line \d{3}: not valid UTF-16"),
         ("bad-latin", {"encoding": "cp1252"}, "line 2701: not valid CP1252"),
@@ -188,6 +208,11 @@ def test_parts_and_shares_give_what_the_whole_does(corpus, options):
         ("t.csv", {}, "is CSV, not plain text"),
         ("folder", {"field": "text"}, "Found no table"),
         ("plain", {"min_count": 9999}, "vocabulary is empty"),
+        ("plain", {"boundary": 3}, "are for ids"),
+        ("numbers", {"unit": "id"}, "needs `vocab_size`"),
+        ("plain", {"valid": "rows.npy"}, "the model's tokens are the ids"),
+        ("int32.npy", {"lowercase": True}, "`lowercase` does not go with ids"),
+        ("int32.npy", {"unit": "word"}, "holds ids, where text is needed"),
         ("plain int32.npy", {}, "holds ids, where text is needed"),
         ("int32.npy numbers", {}, "holds ids, where text is needed"),
         ("floats.npy", {}, "holds float64"),
@@ -217,7 +242,7 @@ def test_standard_input_is_read_once(name, options, monkeypatch):
         needs_subwords()
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(Path(name).read_bytes())))
     data = read("-", options, **SMALL)
-    assert streams.is_mapped(data.stream)
+    assert is_mapped(data.stream)
     assert summary(data) == summary(read(name, options))
 
 
@@ -227,10 +252,10 @@ def test_an_unranked_vocabulary_is_in_order_of_first_use():
     ranked = read("plain", {"min_count": 2})
 
     def unranked(**more):
-        return read("plain", {"min_count": 2}, ranked=False, **more)
+        return read("plain", {"min_count": 2}, sort_by_count=False, **more)
 
     for data in unranked(), unranked(**SMALL), *in_processes(2, unranked):
-        assert (names(data.tokenizer), data.ranked) == (expected, False)
+        assert (names(data.tokenizer), data.sorted_by_count) == (expected, False)
         assert data.tokenizer.tokens(data.stream) == ranked.tokenizer.tokens(ranked.stream)
 
 
@@ -245,13 +270,48 @@ def test_rare_tokens_go_by_their_counts():
 )
 def test_own_shares_are_the_corpus_in_order(corpus, filled):
     whole = read(corpus)
-    found = in_processes(4, lambda: read(corpus, own_share=True, **SMALL))
+    found = in_processes(4, lambda: read(corpus, sharded=True, **SMALL))
     joined = np.concatenate([data.stream for data in found])
     assert joined[joined >= 0].tolist() == whole.stream[whole.stream >= 0].tolist()
     assert [data.tokens for data in found] == [whole.tokens] * 4
     lengths = [len(data.stream) for data in found if len(data.stream)]
     assert len(lengths) == filled
     assert max(lengths) <= 2 * len(whole.stream) / filled
+
+
+def test_a_text_in_memory_is_sharded_between_sentences():
+    text = jaxlm.read_text("tiny", "plain")
+    whole = read_training_data(text)
+    found = in_processes(3, lambda: read_training_data(text, sharded=True, **SMALL))
+    assert np.array_equal(np.concatenate([data.stream for data in found]), whole.stream)
+    assert [(data.stream[-1], data.tokens) for data in found] == [(0, whole.tokens)] * 3
+
+
+def test_tokenize_needs_no_other_process():
+    found = in_processes(2, lambda: names(jaxlm.tokenize("ab"[cluster.index()])[0]))
+    assert [vocabulary[2:] for vocabulary in found] == [["a"], ["b"]]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"field": ""}, "`field` is empty"),
+        ({"format": "xml"}, "`format` is 'xml'"),
+        ({"bpe": 3}, "`bpe` is 3"),
+        ({"bpe": 9, "split_punctuation": True}, "`split_punctuation` does not go with `bpe`"),
+        ({"unit": "char", "split_punctuation": True}, "`split_punctuation` applies only to words"),
+        ({"unit": "char", "boundary": 0}, '`boundary` does not go with `unit="char"`'),
+        ({"vocab_size": 5, "unknown": 5}, "`unknown` is 5"),
+        ({"vocab_size": 5, "normalize": "NFC"}, "`normalize` does not go with ids"),
+        ({"tokenizer": "gpt2"}, "`load_tokenizer`"),
+        ({"tokenizer": jaxlm.Tokenizer("byte"), "min_count": 2}, "`min_count` does not go with"),
+        ({"vocabulary": ["a b"]}, "is not one word"),
+    ],
+    ids=str,
+)
+def test_options_are_checked_before_any_file_is_opened(options, cause):
+    with pytest.raises(InputError, match=cause):
+        read("absent", options | {"valid": "absent"})
 
 
 def test_a_cut_may_fall_on_any_byte(tmp_path):
@@ -271,10 +331,10 @@ def test_processes_need_the_same_files(tmp_path):
 
 def test_only_a_long_corpus_needs_the_disk():
     for corpus in "plain packed folder", "int32.npy", "packed.npy rows.npy":
-        assert summary(read(corpus, beside="absent/out")) == summary(read(corpus))
-    assert len(in_processes(2, lambda: read("int32.npy", **SMALL | {"beside": "absent/out"}))) == 2
+        assert summary(read(corpus, temp_dir="absent")) == summary(read(corpus))
+    assert len(in_processes(2, lambda: read("int32.npy", **SMALL | {"temp_dir": "absent"}))) == 2
     with pytest.raises(InputError, match=r"Cannot keep the corpus in .*absent: No such"):
-        read("plain", **SMALL | {"beside": "absent/out"})
+        read("plain", **SMALL | {"temp_dir": "absent"})
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
@@ -298,10 +358,10 @@ def test_text_and_ids_are_let_go_on_the_way(tmp_path, monkeypatch):
         held.append(sum(ids.nbytes for ids in self._spool._held))
         return encode(self, batch)
 
-    held, encode = [], Discovery.encode
-    monkeypatch.setattr(Discovery, "encode", watched)
+    held, encode = [], VocabularyBuilder.encode
+    monkeypatch.setattr(VocabularyBuilder, "encode", watched)
     (path := tmp_path / "text").write_text((TEXT + "\n") * 20)
-    assert read(str(path), beside="out", memory=1 << 19).tokens == 20 * read("plain").tokens
+    assert read(str(path), temp_dir=".", memory=1 << 19).tokens == 20 * read("plain").tokens
     assert len(TEXT) < max(held) < 4 * len(TEXT)
 
 
@@ -314,9 +374,9 @@ def test_a_pass_over_a_map_leaves_little_of_it_in_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(streams, "PART", 1 << 20)
     alphabet, size = jaxlm.Alphabet(3, 0, 1), 3 << 21
     np.save(path := tmp_path / "ids.npy", np.tile(np.array([2, 1, 0], np.int32), size // 3))
-    stream = read(str(path), beside="out").stream
+    stream = read(str(path), temp_dir=".").stream
     for walk, expected in [
-        (lambda: streams.is_mapped(streams.as_corpus(stream, alphabet)), True),
+        (lambda: is_mapped(streams.as_corpus(stream, alphabet)), True),
         (lambda: streams.count_tokens(stream), size),
         (lambda: tally_unknown(stream, alphabet), (size // 3, 2 * size // 3)),
         (lambda: encode.histogram(stream, 3).tolist(), [size // 3] * 3),

@@ -34,8 +34,8 @@ def test_vocabularies(options, vocabulary, stream):
     ("options", "message"),
     [
         ({"min_count": 9}, "vocabulary is empty"),
-        ({"min_count": 0}, "minimum count is 0"),
-        ({"max_size": 2}, "maximum vocabulary size is 2"),
+        ({"min_count": 0}, "`min_count` is 0"),
+        ({"max_size": 2}, "`max_size` is 2"),
         ({"unit": "syllable"}, "choose one of word, char, byte"),
         ({"unit": "byte", "min_count": 2}, "fixed vocabularies"),
         ({"unit": "byte", "vocabulary": ["a"]}, "none for bytes"),
