@@ -81,7 +81,7 @@ plugins:
             docstring_section_style: list
             filters: ["!^_"]
             heading_level: 3
-            members_order: source
+            members_order: [__all__, source]
             merge_init_into_class: true
             separate_signature: true
             show_root_heading: true
