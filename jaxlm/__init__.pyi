@@ -31,6 +31,7 @@ from .streams import Batch as Batch
 from .streams import batches as batches
 from .text.corpus import tokenize as tokenize
 from .text.pretrained import load_tokenizer as load_tokenizer
+from .text.pretrained import save_tokenizer as save_tokenizer
 from .text.pretrained import train_bpe as train_bpe
 from .text.splits import split_text as split_text
 from .text.tokenizer import Tokenizer as Tokenizer

@@ -1,4 +1,4 @@
-"""Load a subword or CTC tokenizer, or train a byte-pair one."""
+"""Load, save and train subword tokenizers."""
 
 import codecs
 import contextlib
@@ -17,6 +17,7 @@ import pyarrow as pa
 from jaxlm.errors import InputError, check_integer
 from jaxlm.io import container, formats
 from jaxlm.io.encodings import decode
+from jaxlm.io.outputs import PathLike, replacing
 from jaxlm.io.reader import TextLike, as_corpus, documents
 from jaxlm.io.sources import open_source
 from jaxlm.runtime import memory, threads
@@ -27,61 +28,6 @@ from jaxlm.text.subwords import ENGINES, SubwordTokenizer, library
 from jaxlm.text.tokenizer import Tokenizer
 from jaxlm.text.vocabulary import BOUNDARY, UNKNOWN
 
-# The character vocabulary of a CTC speech model, such as wav2vec2, as a `tokenizer.json`.
-#
-# Such a model comes with only a `vocab.json` and a `tokenizer_config.json`. Once converted, it is
-# stored and run like any other Hugging Face tokenizer.
-
-_CLASSES = "Wav2Vec2CTCTokenizer", "Wav2Vec2Tokenizer"
-_SPECIAL = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "unk_token": "<unk>"}
-_FLAGS = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
-
-
-def tokenizer_json(vocabulary: dict[str, Any], config: dict[str, Any]) -> bytes:
-    """Split text as `Wav2Vec2CTCTokenizer` does. Each character is a token, unless it is part of a
-    longer entry of the vocabulary, and each space becomes the word delimiter.
-    """
-    if config.get("tokenizer_class", _CLASSES[0]) not in _CLASSES:
-        raise ValueError(f"the vocabulary of a {config['tokenizer_class']} cannot be used alone")
-    if not all(isinstance(n, int) for n in vocabulary.values()):
-        raise ValueError("it neither holds a tokenizer's model nor maps tokens to ids")
-    special = {role: config.get(role) or name for role, name in _SPECIAL.items()}
-    if "unk_token" not in config and "[UNK]" in vocabulary:
-        special["unk_token"] = "[UNK]"
-    reserved = {*special.values(), "[PAD]"}
-    longer = [name for name in vocabulary if len(name) > 1]
-    if 2 * len(set(longer) - reserved) >= len(vocabulary.keys() - reserved):
-        raise ValueError("a vocabulary can be used alone only if it is one of characters")
-    # Without an unknown token, the library would drop unknown characters.
-    ids = {special["unk_token"]: max(vocabulary.values()) + 1} | vocabulary
-
-    delimiter = config.get("word_delimiter_token") or "|"
-    replaced = {" ": delimiter} if delimiter in ids else {}
-    if config.get("do_lower_case"):  # despite its name, it puts the input in upper case
-        replaced |= {c.lower(): c for c in ids if len(c) == 1 and c.lower() not in ids}
-    settings = {
-        "version": "1.0",
-        "added_tokens": [
-            {"id": ids[name], "content": name, "special": name in reserved, **_FLAGS}
-            for name in longer
-        ],
-        "normalizer": {"type": "Sequence", "normalizers": [*map(_replace, replaced.items())]},
-        "decoder": {
-            "type": "Sequence",
-            "decoders": [*(_replace(pair[::-1]) for pair in replaced.items()), {"type": "Fuse"}],
-        },
-        "model": {"type": "BPE", "unk_token": special["unk_token"], "vocab": ids, "merges": []},
-    }
-    return json.dumps(settings, ensure_ascii=False).encode()
-
-
-def _replace(pair: tuple[str, str]) -> dict[str, Any]:
-    return {"type": "Replace", "pattern": {"String": pair[0]}, "content": pair[1]}
-
-
-# Find a subword tokenizer, on disk or on the Hugging Face Hub, choose its special ids, and give
-# its file back.
-
 _FILES = (
     "tokenizer.json",
     "tokenizer.model",
@@ -90,40 +36,69 @@ _FILES = (
     "vocab.json",
 )
 _REMEDY = "Give a Hugging Face name, a tokenizer.json, a SentencePiece model or a CTC vocab.json."
-
+# SentencePiece's trainer records local paths in these fields.
 _PATH_FIELDS = "input", "model_prefix", "seed_sentencepieces_file", "normalization_rule_tsv"
 
 # jaxlm's own settings go where each library ignores them. In JSON, that is a key of the model. In
 # a SentencePiece model it is a last field, whose number is among those reserved for extensions.
 _MODEL_KEY = re.compile(rb'"model"\s*:\s*\{')
-_FIELD_TAG = b"\xc2\xbb\x01"  # field 3000, a string
+_FIELD_TAG = b"\xc2\xbb\x01"  # This is protobuf's tag for a string in field 3000.
 _EMBEDDED = {
     "huggingface": re.compile(rb'"jaxlm"\s*:\s*(\{[^{}]*\})\s*,'),
     "sentencepiece": re.compile(_FIELD_TAG + rb"..?jaxlm(\{[^{}]*\})\Z", re.DOTALL),
 }
 
-# Gives the path of one of a tokenizer's files, if it has that file.
+# A finder returns the path of one of a tokenizer's files, or None if there is no such file.
 _Finder = Callable[[str], Path | None]
+
+_CTC_CLASSES = "Wav2Vec2CTCTokenizer", "Wav2Vec2Tokenizer"
+_CTC_SPECIAL = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "unk_token": "<unk>"}
+
+# From this vocabulary size on, 256 ids are bytes that spell unseen characters.
+_BYTE_FALLBACK_SIZE = 1000
+# The BPE trainer skips long lines, so they are cut between words. No subword spans two words.
+_SEGMENT = re.compile(r"[^ \t\0\n](?:[^\n]{0,999}(?=[ \t\0\n])|[^\n]{999})")
+# The BPE trainer needs about this much memory for each byte of text.
+_PEAK_BYTES = 12
 
 
 def load_tokenizer(
-    source: str | os.PathLike[str],
+    source: PathLike,
     *,
     boundary: int | None = None,
     lowercase: bool = False,
     normalize: str | None = None,
 ) -> Tokenizer:
-    """From a `tokenizer.json`, a SentencePiece model, a CTC model's `vocab.json`, a folder with
-    one of those, or a Hugging Face name.
+    """Load a pretrained subword tokenizer, or the tokenizer of a model file or a count file.
 
-    Its numbering is kept. The boundary is by default its end-of-text id, or else a new last id.
-    A file that jaxlm saved brings its own boundary, lower-casing and normal form.
+    The tokenizer keeps its own ids. Subwords need the `subwords` extra. This function runs on the
+    host, and does not import JAX.
+
+    Args:
+        source: A `tokenizer.json`, a SentencePiece model, a CTC speech model's `vocab.json`, a
+            folder with one of these, a Hugging Face name to download, a model file or a count
+            file. The last two take none of the other arguments.
+        boundary: The id that ends a sentence. The default is the id that `save_tokenizer`
+            recorded, or else the tokenizer's end-of-text id, or else a new last id.
+        lowercase: Whether to put text in lower case before it is split.
+        normalize: A Unicode normal form for the text: "NFC", "NFD", "NFKC" or "NFKD".
+
+    Returns:
+        The tokenizer.
+
+    Examples:
+        >>> tokenizer, stream = jaxlm.tokenize("to be or not to be")
+        >>> model = ngram.estimate(ngram.count(stream, tokenizer.alphabet, 1), ngram.MLE())
+        >>> jaxlm.TextModel(model, tokenizer).save("hamlet.jaxlm")
+        >>> jaxlm.load_tokenizer("hamlet.jaxlm")
+        <Tokenizer of 6 words>
     """
     name, asked = os.fspath(source), Normalizer(lowercase, normalize).settings
     if formats.is_model_file(name) or formats.is_count_file(name):
-        for option in asked if boundary is None else ["boundary"]:
+        if asked or boundary is not None:
             raise InputError(
-                f"`{option}` does not go with another model's tokenizer; leave it out."
+                f"`{next(iter(asked), 'boundary')}` does not go with another model's tokenizer; "
+                "leave it out."
             )
         return _stored_tokenizer(name)
     path, find = _locate(name)
@@ -131,12 +106,12 @@ def load_tokenizer(
         file = opened.whole().removeprefix(codecs.BOM_UTF8)
     if not file:
         raise InputError(f"{name} is empty. {_REMEDY}")
-    kind = "huggingface" if re.match(rb'\s*\{\s*"', file) else "sentencepiece"
+    engine_name = "huggingface" if re.match(rb'\s*\{\s*"', file) else "sentencepiece"
     try:
         config = _read_config(find("tokenizer_config.json"))
-        if kind == "huggingface" and not _MODEL_KEY.search(file):
-            file = _from_vocabulary(json.loads(file), config, find)
-        file, saved = _extract_settings(kind, file)
+        if engine_name == "huggingface" and not _MODEL_KEY.search(file):
+            file = _from_ctc_vocabulary(json.loads(file), config, find)
+        file, saved = _extract_settings(engine_name, file)
         end = saved.pop("boundary", config.get("eos_token") or config.get("sep_token"))
         for setting, value in asked.items():
             if saved.setdefault(setting, value) != value:
@@ -144,25 +119,95 @@ def load_tokenizer(
                     f"{name} was saved with {setting}={saved[setting]}, not {value}; leave that "
                     "option out."
                 )
-        return from_file(kind, file, Normalizer(**saved), end if boundary is None else boundary)
+        end = end if boundary is None else boundary
+        return _from_file(engine_name, file, Normalizer(**saved), end)
     except InputError:
         raise
-    except Exception as error:  # `tokenizers` raises the bare class
+    except Exception as error:  # `tokenizers` raises a bare Exception.
         cause = " ".join(str(error).split())
         raise InputError(f"{name} is not a tokenizer ({cause:.120}). {_REMEDY}") from None
 
 
-def to_file(tokenizer: SubwordTokenizer) -> bytes:
-    """Return the engine's own file, with the settings that `load_tokenizer` would not otherwise
-    find in it. The engine's library still reads the file, but does not apply those.
+def save_tokenizer(tokenizer: Tokenizer, path: PathLike) -> None:
+    """Save a subword tokenizer as a SentencePiece model or a `tokenizer.json`.
+
+    The file also records the boundary, lower-casing and normal form, which `load_tokenizer`
+    restores and other programs ignore. This function runs on the host.
+
+    Args:
+        tokenizer: A tokenizer from `load_tokenizer` or `train_bpe`.
+        path: The file to write. If it exists, it must be empty or hold a tokenizer.
     """
-    kind, settings = tokenizer.engine_name, tokenizer.normalizer.settings
-    file = _without_paths(kind, tokenizer.engine_file)
+    if not isinstance(tokenizer, SubwordTokenizer):
+        raise InputError(
+            "There is no subword tokenizer to save. Words, characters, bytes and ids need no file "
+            "of their own, because model files and ARPA files describe them."
+        )
+    with replacing(path, formats.TOKENIZER) as scratch:
+        scratch.write_bytes(to_file(tokenizer))
+
+
+def train_bpe(
+    text: TextLike, size: int, *, lowercase: bool = False, normalize: str | None = None
+) -> Tokenizer:
+    """Learn a byte-pair encoding (Sennrich et al. 2016) with SentencePiece's trainer.
+
+    It needs the `subwords` extra. This function runs on the host, and holds the text in memory.
+
+    Args:
+        text: The text to learn from.
+        size: The number of ids, including `</s>` and `<unk>`. A short text may give fewer. From
+            1,000 on, 256 of the ids are bytes that spell unseen characters.
+        lowercase: Whether to put text in lower case before it is split.
+        normalize: A Unicode normal form for the text: "NFC", "NFD", "NFKC" or "NFKD".
+
+    Returns:
+        A tokenizer whose unit is "subword".
+    """
+    check_integer("The BPE vocabulary size", size, 4, 10**7)
+    trainer, normalizer = library("sentencepiece"), Normalizer(lowercase, normalize)
+    text = as_corpus(text)
+    needed = _PEAK_BYTES * sum(len(document.data) for document in documents(text))
+    memory.require(needed, f"learning subwords from {text}", "Learn them from a part of it.")
+    decoded = (normalizer.apply(decode(document)).decode() for document in documents(text))
+    segments = [segment for lines in decoded for segment in _SEGMENT.findall(lines)]
+    if not segments:
+        raise InputError(f"There is no text in {text} to learn subwords from; give some.")
+    file = io.BytesIO()
+    try:
+        trainer.SentencePieceTrainer.train(
+            sentence_iterator=iter(segments),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=size,
+            hard_vocab_limit=False,
+            byte_fallback=size >= _BYTE_FALLBACK_SIZE,
+            character_coverage=1.0,
+            normalization_rule_name="identity",
+            eos_id=BOUNDARY,
+            unk_id=UNKNOWN,
+            bos_id=-1,
+            num_threads=threads.cores(),
+            minloglevel=2,
+        )
+    except (RuntimeError, ValueError) as error:
+        least = re.search(r"\d+ vs (\d+)", str(error))
+        cause = f"its characters alone take {least[1]}" if least else f"{error!s:.200}"
+        raise InputError(
+            f"Cannot learn {size} subwords from {text}: {cause}. Ask for more, or give other text."
+        ) from None
+    return _from_file("sentencepiece", file.getvalue(), normalizer, None)
+
+
+def to_file(tokenizer: SubwordTokenizer) -> bytes:
+    """Return the engine's own file, with jaxlm's settings added where the engine ignores them."""
+    engine_name, settings = tokenizer.engine_name, tokenizer.normalizer.settings
+    file = _without_paths(engine_name, tokenizer.engine_file)
     if settings:
         warnings.warn(
             f"The saved tokenizer records {json.dumps(settings)}, which jaxlm applies. Other "
             "programs ignore that, so prepare their text in the same way.",
-            stacklevel=2,
+            stacklevel=3,
         )
     names, end, _ = tokenizer.engine.vocabulary()
     if tokenizer.alphabet.boundary != (len(names) if end is None else end):
@@ -170,15 +215,17 @@ def to_file(tokenizer: SubwordTokenizer) -> bytes:
     if not settings:
         return file
     record = json.dumps(settings).encode()
-    if kind == "huggingface":
+    if engine_name == "huggingface":
         return _MODEL_KEY.sub(lambda key: b'%b"jaxlm": %b,' % (key[0], record), file, count=1)
     high, low = divmod(len(field := b"jaxlm" + record), 128)
     return file + _FIELD_TAG + bytes([128 + low, high]) + field
 
 
-def from_file(kind: str, file: bytes, normalizer: Normalizer, end: int | str | None) -> Tokenizer:
-    """`end` is the boundary's id, or a name that it may have."""
-    engine, file = ENGINES[kind](file), _without_paths(kind, file)
+def _from_file(
+    engine_name: str, file: bytes, normalizer: Normalizer, end: int | str | None
+) -> Tokenizer:
+    """Build a tokenizer from an engine's file. `end` is the boundary's id or its likely name."""
+    engine, file = ENGINES[engine_name](file), _without_paths(engine_name, file)
     names, boundary, unknown = engine.vocabulary()
     if isinstance(end, str):
         boundary = names.index(end) if end in names else boundary
@@ -191,7 +238,7 @@ def from_file(kind: str, file: bytes, normalizer: Normalizer, end: int | str | N
         distinct[name if name and name not in distinct else f"<id:{n}>"] = None
     alphabet = Alphabet(len(names), boundary, None if unknown == boundary else unknown)
     tokens = pa.array(list(distinct), pa.large_string())
-    return SubwordTokenizer(kind, file, tokens, alphabet, normalizer, engine)
+    return SubwordTokenizer(engine_name, file, tokens, alphabet, normalizer, engine)
 
 
 def _stored_tokenizer(path: str) -> Tokenizer:
@@ -204,16 +251,16 @@ def _stored_tokenizer(path: str) -> Tokenizer:
         return decode_tokenizer(header["tokenizer"], vocabulary, alphabet)
 
 
-def _extract_settings(kind: str, file: bytes) -> tuple[bytes, dict[str, Any]]:
-    """Undo `to_file`."""
-    if found := _EMBEDDED[kind].search(file):
+def _extract_settings(engine_name: str, file: bytes) -> tuple[bytes, dict[str, Any]]:
+    """Split a saved tokenizer into the engine's own file and jaxlm's settings."""
+    if found := _EMBEDDED[engine_name].search(file):
         return file[: found.start()] + file[found.end() :], json.loads(found[1])
     return file, {}
 
 
-def _without_paths(kind: str, file: bytes) -> bytes:
+def _without_paths(engine_name: str, file: bytes) -> bytes:
     """Remove the paths that SentencePiece's trainer records, so that no saved file holds them."""
-    if kind != "sentencepiece":
+    if engine_name != "sentencepiece":
         return file
     library("sentencepiece")
     model = library("sentencepiece.sentencepiece_model_pb2").ModelProto.FromString(file)
@@ -224,16 +271,8 @@ def _without_paths(kind: str, file: bytes) -> bytes:
     return model.SerializeToString()
 
 
-def _from_vocabulary(vocabulary: dict[str, Any], config: dict[str, Any], find: _Finder) -> bytes:
-    if find("merges.txt"):
-        raise ValueError("it has a vocab.json and a merges.txt, but no tokenizer.json")
-    if language := config.get("target_lang"):  # a multilingual model has a vocabulary for each
-        vocabulary = vocabulary.get(language, vocabulary)
-    return tokenizer_json(vocabulary | _read_config(find("added_tokens.json")), config)
-
-
 def _locate(name: str) -> tuple[Path, _Finder]:
-    """The tokenizer's main file, and the way to its others."""
+    """Return the path of a tokenizer's main file, and a finder for its other files."""
     path = Path(name)
     if os.path.exists(name) and not path.is_dir():
         return path, partial(_in_folder, path.parent) if path.name in _FILES else lambda file: None
@@ -258,7 +297,7 @@ def _download(repository: str, file: str) -> Path | None:
     hub = library("huggingface_hub")
     try:
         return Path(hub.hf_hub_download(repository, file))
-    except Exception:  # its classes differ from version to version, and none is worth telling apart
+    except Exception:  # The exception classes differ from version to version.
         return None
 
 
@@ -270,49 +309,56 @@ def _read_config(path: Path | None) -> dict[str, Any]:
     return {}
 
 
-# Learn a byte-pair vocabulary (Sennrich et al. 2016), with SentencePiece's trainer.
+def _from_ctc_vocabulary(
+    vocabulary: dict[str, Any], config: dict[str, Any], find: _Finder
+) -> bytes:
+    """Convert the `vocab.json` of a CTC speech model, such as wav2vec2, to a `tokenizer.json`.
 
-# From this size on, 256 ids are spared for the bytes that spell an unseen character.
-_WITH_BYTES = 1000
-# The trainer passes over long lines, so it gets runs of whole words. No subword spans two words.
-_RUN = re.compile(r"[^ \t\0\n](?:[^\n]{0,999}(?=[ \t\0\n])|[^\n]{999})")
-_PEAK_BYTES = 12
+    The result splits text as `Wav2Vec2CTCTokenizer` does. Each character is a token, unless it is
+    part of a longer entry of the vocabulary, and each space becomes the word delimiter.
+    """
+    if find("merges.txt"):
+        raise ValueError("it has a vocab.json and a merges.txt, but no tokenizer.json")
+    if language := config.get("target_lang"):  # A multilingual model has several vocabularies.
+        vocabulary = vocabulary.get(language, vocabulary)
+    vocabulary = vocabulary | _read_config(find("added_tokens.json"))
+    if config.get("tokenizer_class", _CTC_CLASSES[0]) not in _CTC_CLASSES:
+        raise ValueError(f"the vocabulary of a {config['tokenizer_class']} cannot be used alone")
+    if not all(isinstance(n, int) for n in vocabulary.values()):
+        raise ValueError("it neither holds a tokenizer's model nor maps tokens to ids")
+    special = {role: config.get(role) or name for role, name in _CTC_SPECIAL.items()}
+    if "unk_token" not in config and "[UNK]" in vocabulary:
+        special["unk_token"] = "[UNK]"
+    reserved = {*special.values(), "[PAD]"}
+    longer = [name for name in vocabulary if len(name) > 1]
+    if 2 * len(set(longer) - reserved) >= len(vocabulary.keys() - reserved):
+        raise ValueError("a vocabulary can be used alone only if it is one of characters")
+    # Without an unknown token, the library would drop unknown characters.
+    ids = {special["unk_token"]: max(vocabulary.values()) + 1} | vocabulary
+
+    delimiter = config.get("word_delimiter_token") or "|"
+    replaced = {" ": delimiter} if delimiter in ids else {}
+    if config.get("do_lower_case"):  # Despite its name, this puts the input in upper case.
+        replaced |= {c.lower(): c for c in ids if len(c) == 1 and c.lower() not in ids}
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    settings = {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": ids[name], "content": name, "special": name in reserved, **flags}
+            for name in longer
+        ],
+        "normalizer": {"type": "Sequence", "normalizers": [*map(_replacement, replaced.items())]},
+        "decoder": {
+            "type": "Sequence",
+            "decoders": [
+                *(_replacement(pair[::-1]) for pair in replaced.items()),
+                {"type": "Fuse"},
+            ],
+        },
+        "model": {"type": "BPE", "unk_token": special["unk_token"], "vocab": ids, "merges": []},
+    }
+    return json.dumps(settings, ensure_ascii=False).encode()
 
 
-def train_bpe(
-    text: TextLike, size: int, *, lowercase: bool = False, normalize: str | None = None
-) -> Tokenizer:
-    """A tokenizer of `size` subwords with `</s>` and `<unk>`, or as many as the text has."""
-    check_integer("The BPE vocabulary size", size, 4, 10**7)
-    trainer, normalizer = library("sentencepiece"), Normalizer(lowercase, normalize)
-    text = as_corpus(text)
-    needed = _PEAK_BYTES * sum(len(document.data) for document in documents(text))
-    memory.require(needed, f"learning subwords from {text}", "Learn them from a part of it.")
-    decoded = (normalizer.apply(decode(document)).decode() for document in documents(text))
-    runs = [run for lines in decoded for run in _RUN.findall(lines)]
-    if not runs:
-        raise InputError(f"There is no text in {text} to learn subwords from; give some.")
-    file = io.BytesIO()
-    try:
-        trainer.SentencePieceTrainer.train(
-            sentence_iterator=iter(runs),
-            model_writer=file,
-            model_type="bpe",
-            vocab_size=size,
-            hard_vocab_limit=False,
-            byte_fallback=size >= _WITH_BYTES,
-            character_coverage=1.0,
-            normalization_rule_name="identity",
-            eos_id=BOUNDARY,
-            unk_id=UNKNOWN,
-            bos_id=-1,
-            num_threads=threads.cores(),
-            minloglevel=2,
-        )
-    except (RuntimeError, ValueError) as error:
-        least = re.search(r"\d+ vs (\d+)", str(error))
-        cause = f"its characters alone take {least[1]}" if least else f"{error!s:.200}"
-        raise InputError(
-            f"Cannot learn {size} subwords from {text}: {cause}. Ask for more, or give other text."
-        ) from None
-    return from_file("sentencepiece", file.getvalue(), normalizer, None)
+def _replacement(pair: tuple[str, str]) -> dict[str, Any]:
+    return {"type": "Replace", "pattern": {"String": pair[0]}, "content": pair[1]}

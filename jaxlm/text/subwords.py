@@ -23,9 +23,7 @@ from jaxlm.text.normalization import Normalizer
 from jaxlm.text.tokenizer import Stream, Tokenizer
 from jaxlm.text.words import BLANKS, Chunk, Piece
 
-# The two subword libraries behind one interface. Both are optional.
-
-# What tokenizers call the end of a text, in order of preference.
+# These are the usual names of the end-of-text token, in order of preference.
 _END_NAMES = "</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>", "[EOS]", "[SEP]"
 # No line holds a line break, so no text matches a token whose name ends with this.
 _HIDDEN = "\n\ufdd0"
@@ -33,149 +31,22 @@ _HIDDEN = "\n\ufdd0"
 
 @runtime_checkable
 class Engine(Protocol):
+    """The interface to a subword library. Both libraries are optional dependencies."""
+
     def encode(self, lines: list[str]) -> list[list[int]]:
-        """No token is added at either end, and the name of a special token is ordinary text."""
+        """Encode lines without adding tokens, and with special tokens' names as ordinary text."""
 
     def unknown_pieces(self, lines: list[str]) -> list[list[str]]:
-        """The text that each unknown token of each line stands for, as SentencePiece reports it.
-        A tokenizer that is not a SentencePiece model reports none.
-        """
+        """Return the text behind each line's unknown tokens. Only SentencePiece models have any."""
 
     def decode(self, ids: list[int]) -> str: ...
 
     def vocabulary(self) -> tuple[list[str | None], int | None, int | None]:
-        """The name of each id, the id that ends a text, and the unknown id."""
-
-
-def library(name: str) -> ModuleType:
-    try:
-        return importlib.import_module(name)
-    except ImportError:
-        raise InputError(f"This tokenizer needs a library; run: pip install {name}") from None
-
-
-class HuggingFace:
-    """From the content of a `tokenizer.json`."""
-
-    def __init__(self, file: bytes) -> None:
-        self.engine_file, settings = file, _settings(file)
-        self._tokenizer, model = _load(settings), settings["model"]
-        self._unknown_name, self._unknown_id = model.get("unk_token"), model.get("unk_id")
-        # Only a Unigram model, which is what SentencePiece's are converted to, has an `unk_id`.
-        self._has_unknown_pieces = self._unknown_id is not None and not model.get("byte_fallback")
-
-    def encode(self, lines: list[str]) -> list[list[int]]:
-        return _encode(self._tokenizer, lines)
-
-    def unknown_pieces(self, lines: list[str]) -> list[list[str]]:
-        if not self._has_unknown_pieces:
-            return [[] for _ in lines]
-        tokenizer, first = self._with_bytes
-        rows = (groupby(row, lambda n: 0 <= n - first < 256) for row in _encode(tokenizer, lines))
-        return [
-            [bytes(n - first for n in run).decode(errors="replace") for raw, run in runs if raw]
-            for runs in rows
-        ]
-
-    def decode(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids, skip_special_tokens=False).replace(_HIDDEN, "")
-
-    def vocabulary(self) -> tuple[list[str | None], int | None, int | None]:
-        ids = {name.removesuffix(_HIDDEN): n for name, n in self._tokenizer.get_vocab().items()}
-        names: list[str | None] = [None] * (max(ids.values()) + 1)
-        for name, n in ids.items():
-            names[n] = name
-        end = next((ids[name] for name in _END_NAMES if name in ids), None)
-        return names, end, ids.get(self._unknown_name, self._unknown_id)
-
-    @cached_property
-    def _with_bytes(self) -> tuple[Any, int]:
-        """The library does not report what text was unknown, but this variant of the tokenizer
-        spells that text in bytes. Also the id of the first byte.
-        """
-        settings = _settings(self.engine_file)
-        model, pieces = settings["model"], settings["model"]["vocab"]
-        first, lowest = len(pieces), min(score for _, score in pieces)
-        pieces += [[f"<0x{byte:02X}>", lowest] for byte in range(256)]
-        for token in settings.get("added_tokens", []):
-            token["id"] += 256 if token["id"] >= first else 0
-        model["byte_fallback"] = True
-        return _load(settings), first
-
-
-def _settings(file: bytes) -> dict[str, Any]:
-    """Change a `tokenizer.json` so that every line is cut whole, and in the same way each time."""
-    settings = json.loads(file) | {"padding": None, "truncation": None, "post_processor": None}
-    model = settings["model"]
-    if model.get("dropout"):
-        model["dropout"] = None
-    if "merges" in model:
-        return settings
-    # Every model but BPE would find a special token in the text, as an entry of its vocabulary.
-    special = [token for token in settings.get("added_tokens", []) if token.get("special")]
-    hidden = {token["content"]: token["content"] + _HIDDEN for token in special}
-    hidden.pop(model.get("unk_token"), None)
-    for token in special:
-        token["content"] = hidden.get(token["content"], token["content"])
-    entries = model["vocab"]
-    pairs = entries.items() if isinstance(entries, dict) else entries
-    model["vocab"] = type(entries)((hidden.get(name, name), value) for name, value in pairs)
-    return settings
-
-
-def _load(settings: dict[str, Any]) -> Any:
-    tokenizer = library("tokenizers").Tokenizer.from_str(json.dumps(settings))
-    if hasattr(tokenizer, "compile"):  # from version 1.0 on
-        return tokenizer.compile()
-    tokenizer.encode_special_tokens = True
-    return tokenizer
-
-
-def _encode(tokenizer: Any, lines: list[str]) -> list[list[int]]:
-    # Spelling special tokens out is an attribute before version 1.0, and then an argument.
-    options = {} if hasattr(tokenizer, "encode_special_tokens") else {"encode_special_tokens": True}
-    try:
-        encodings = tokenizer.encode_batch(lines, add_special_tokens=False, **options)
-    except Exception as error:  # it raises the bare class
-        raise InputError(f"The tokenizer fails ({error!s:.200}); use another.") from None
-    return [encoding.ids for encoding in encodings]
-
-
-class SentencePiece:
-    """From the content of a `.model` file."""
-
-    def __init__(self, file: bytes) -> None:
-        self._processor = library("sentencepiece").SentencePieceProcessor(model_proto=file)
-
-    def encode(self, lines: list[str]) -> list[list[int]]:
-        return self._processor.encode(lines, num_threads=1) if lines else []
-
-    def unknown_pieces(self, lines: list[str]) -> list[list[str]]:
-        processor = self._processor
-        rows = (processor.encode(line, out_type=str) for line in lines)
-        unknown = processor.unk_id()
-        return [[piece for piece in row if processor.piece_to_id(piece) == unknown] for row in rows]
-
-    def decode(self, ids: list[int]) -> str:
-        return self._processor.decode(ids)
-
-    def vocabulary(self) -> tuple[list[str | None], int | None, int | None]:
-        processor: Any = self._processor
-        names = processor.id_to_piece(list(range(processor.get_piece_size())))
-        return names, processor.eos_id() if processor.eos_id() >= 0 else None, processor.unk_id()
-
-
-ENGINES: dict[str, Callable[[bytes], Engine]] = {
-    "huggingface": HuggingFace,
-    "sentencepiece": SentencePiece,
-}
-
-
-# Subwords, cut by Hugging Face's `tokenizers` or by SentencePiece, in their own numbering.
+        """Return the name of each id, the end-of-text id and the unknown id."""
 
 
 class SubwordTokenizer(Tokenizer):
-    """It holds the engine's own file, and starts the engine only once there is text to cut.
+    """A tokenizer that holds an engine's own file, and starts the engine when it is first used.
 
     A model from an ARPA file may know runs of characters that are unknown to the engine. These
     unknown pieces have ids of their own, after the engine's.
@@ -183,7 +54,7 @@ class SubwordTokenizer(Tokenizer):
 
     def __init__(
         self,
-        kind: str,
+        engine_name: str,
         file: bytes,
         tokens: pa.Array,
         alphabet: Alphabet,
@@ -191,7 +62,7 @@ class SubwordTokenizer(Tokenizer):
         engine: Engine | None = None,
     ) -> None:
         self._unit, self.token_strings, self.normalizer = "subword", tokens, normalizer
-        self.engine_name, self.engine_file, self._alphabet = kind, file, alphabet
+        self.engine_name, self.engine_file, self._alphabet = engine_name, file, alphabet
         if engine:
             self.engine = engine
 
@@ -218,7 +89,7 @@ class SubwordTokenizer(Tokenizer):
         known = set(self.token_strings.to_pylist())
         pieces = [name for name in names if known.isdisjoint(name)]
         if not any(map(any, self.engine.unknown_pieces(pieces[:100]))):
-            return self  # for example because it spells unknown characters in bytes
+            return self  # For example, the engine may spell unknown characters in bytes.
         tokens = pa.concat_arrays([self.token_strings, pa.array(pieces, self.token_strings.type)])
         alphabet = replace(self.alphabet, size=len(tokens))
         return type(self)(
@@ -226,12 +97,14 @@ class SubwordTokenizer(Tokenizer):
         )
 
     def _encode_text(self, found: Sequence[Document], keep_blank: bool) -> Coded:
-        self._ids([])  # starts the engine, before the threads each would
+        self._ids([])  # Start the engine here, or every thread would start its own.
         (name,) = self.tokens([self.alphabet.boundary])
         rules = Rules(keep_blank, stray=f"the token {name!r} is the boundary between sentences")
-        return assemble(found, encode.cut(found, self.unit, self.normalizer, self._cut), rules)
+        return assemble(
+            found, encode.cut(found, self.unit, self.normalizer, self._encode_chunk), rules
+        )
 
-    def _cut(self, chunk: Chunk) -> Piece:
+    def _encode_chunk(self, chunk: Chunk) -> Piece:
         lines, boundary = words.trimmed_lines(chunk), self.alphabet.boundary
         rows = self._ids(lines.to_pylist())
         line_tokens = np.fromiter(map(len, rows), np.int64, len(rows))
@@ -260,7 +133,7 @@ class SubwordTokenizer(Tokenizer):
         return [self._decode(stream[span].tolist()) for span in spans]
 
     def _decode(self, ids: list[int]) -> str:
-        """The engine decodes an unknown piece as the unknown token, which is then replaced."""
+        """Decode each unknown piece as the unknown token, and then put its text in that place."""
         engine, unknown = self.engine, self.alphabet.unknown
         if unknown is None or not self._unknown_pieces:
             return engine.decode(ids)
@@ -273,13 +146,142 @@ class SubwordTokenizer(Tokenizer):
         return text
 
     def complete(self, prompt: str, rows: np.ndarray) -> list[str]:
-        """Only the engine knows whether a blank goes between two subwords. What it would lose of
-        the prompt, such as case or an unknown character, is put back.
+        """Return the prompt followed by each row of ids. This method runs on the host.
+
+        The prompt is decoded too, because only the engine knows whether a space separates two
+        subwords. Whatever that loses, such as case or an unknown character, is put back.
         """
         ids = self.encode_prompt(prompt)
-        spelt = self._decode(ids.tolist())
+        decoded = self._decode(ids.tolist())
         whole = self.decode(np.concatenate([np.tile(ids, (len(rows), 1)), rows], axis=1))
-        if prompt.strip(BLANKS) == spelt.strip(BLANKS):
+        if prompt.strip(BLANKS) == decoded.strip(BLANKS):
             return whole
         start = prompt.strip(BLANKS)
-        return [start + text[len(spelt) :] if text.startswith(spelt) else text for text in whole]
+        return [
+            start + text[len(decoded) :] if text.startswith(decoded) else text for text in whole
+        ]
+
+
+def library(name: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise InputError(f"This tokenizer needs a library; run: pip install {name}") from None
+
+
+class HuggingFace:
+    """The engine for the content of a `tokenizer.json`."""
+
+    def __init__(self, file: bytes) -> None:
+        self._file, settings = file, _settings(file)
+        self._is_version_0 = library("tokenizers").__version__.startswith("0.")
+        self._tokenizer, model = self._load(settings), settings["model"]
+        self._unknown_name, self._unknown_id = model.get("unk_token"), model.get("unk_id")
+        # Only a Unigram model, which is what SentencePiece's are converted to, has an `unk_id`.
+        self._has_unknown_pieces = self._unknown_id is not None and not model.get("byte_fallback")
+
+    def encode(self, lines: list[str]) -> list[list[int]]:
+        return self._encode(self._tokenizer, lines)
+
+    def unknown_pieces(self, lines: list[str]) -> list[list[str]]:
+        if not self._has_unknown_pieces:
+            return [[] for _ in lines]
+        tokenizer, first = self._with_bytes
+        encoded = self._encode(tokenizer, lines)
+        rows = (groupby(row, lambda n: 0 <= n - first < 256) for row in encoded)
+        return [
+            [bytes(n - first for n in run).decode(errors="replace") for raw, run in runs if raw]
+            for runs in rows
+        ]
+
+    def decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=False).replace(_HIDDEN, "")
+
+    def vocabulary(self) -> tuple[list[str | None], int | None, int | None]:
+        ids = {name.removesuffix(_HIDDEN): n for name, n in self._tokenizer.get_vocab().items()}
+        names: list[str | None] = [None] * (max(ids.values()) + 1)
+        for name, n in ids.items():
+            names[n] = name
+        end = next((ids[name] for name in _END_NAMES if name in ids), None)
+        return names, end, ids.get(self._unknown_name, self._unknown_id)
+
+    @cached_property
+    def _with_bytes(self) -> tuple[Any, int]:
+        """Return a variant that spells unknown text in bytes, and the id of the first byte.
+
+        The library has no other way to report which text was unknown.
+        """
+        settings = _settings(self._file)
+        model, pieces = settings["model"], settings["model"]["vocab"]
+        first, lowest = len(pieces), min(score for _, score in pieces)
+        pieces += [[f"<0x{byte:02X}>", lowest] for byte in range(256)]
+        for token in settings.get("added_tokens", []):
+            token["id"] += 256 if token["id"] >= first else 0
+        model["byte_fallback"] = True
+        return self._load(settings), first
+
+    def _load(self, settings: dict[str, Any]) -> Any:
+        tokenizer = library("tokenizers").Tokenizer.from_str(json.dumps(settings))
+        if not self._is_version_0:
+            return tokenizer.compile()
+        tokenizer.encode_special_tokens = True  # From version 1.0 on, this is an argument.
+        return tokenizer
+
+    def _encode(self, tokenizer: Any, lines: list[str]) -> list[list[int]]:
+        options = {} if self._is_version_0 else {"encode_special_tokens": True}
+        try:
+            encodings = tokenizer.encode_batch(lines, add_special_tokens=False, **options)
+        except Exception as error:  # The library raises a bare Exception.
+            raise InputError(f"The tokenizer fails ({error!s:.200}); use another.") from None
+        return [encoding.ids for encoding in encodings]
+
+
+def _settings(file: bytes) -> dict[str, Any]:
+    """Parse a `tokenizer.json`, and turn off padding, truncation, added tokens and dropout."""
+    settings = json.loads(file) | {"padding": None, "truncation": None, "post_processor": None}
+    model = settings["model"]
+    if model.get("dropout"):
+        model["dropout"] = None
+    if "merges" in model:
+        return settings
+    # Every model but BPE would find a special token in the text, as an entry of its vocabulary.
+    special = [token for token in settings.get("added_tokens", []) if token.get("special")]
+    hidden = {token["content"]: token["content"] + _HIDDEN for token in special}
+    hidden.pop(model.get("unk_token"), None)
+    for token in special:
+        token["content"] = hidden.get(token["content"], token["content"])
+    entries = model["vocab"]
+    pairs = entries.items() if isinstance(entries, dict) else entries
+    model["vocab"] = type(entries)((hidden.get(name, name), value) for name, value in pairs)
+    return settings
+
+
+class SentencePiece:
+    """The engine for the content of a SentencePiece `.model` file."""
+
+    def __init__(self, file: bytes) -> None:
+        self._processor = library("sentencepiece").SentencePieceProcessor(model_proto=file)
+
+    def encode(self, lines: list[str]) -> list[list[int]]:
+        return self._processor.encode(lines, num_threads=1) if lines else []
+
+    def unknown_pieces(self, lines: list[str]) -> list[list[str]]:
+        processor = self._processor
+        rows = (processor.encode(line, out_type=str) for line in lines)
+        unknown = processor.unk_id()
+        return [[piece for piece in row if processor.piece_to_id(piece) == unknown] for row in rows]
+
+    def decode(self, ids: list[int]) -> str:
+        return self._processor.decode(ids)
+
+    def vocabulary(self) -> tuple[list[str | None], int | None, int | None]:
+        processor: Any = self._processor
+        names = processor.id_to_piece(list(range(processor.get_piece_size())))
+        return names, processor.eos_id() if processor.eos_id() >= 0 else None, processor.unk_id()
+
+
+ENGINES: dict[str, Callable[[bytes], Engine]] = {
+    "huggingface": HuggingFace,
+    "sentencepiece": SentencePiece,
+}

@@ -9,7 +9,8 @@ import pytest
 
 import jaxlm
 from jaxlm import ngram
-from jaxlm.storage.arpa import sections
+from jaxlm.storage import model_file
+from jaxlm.storage.arpa import reader
 from jaxlm.text.normalization import Normalizer
 from tests.models import TEXT, TOKENIZER, build
 
@@ -108,10 +109,10 @@ def test_a_given_tokenizer_gains_the_settings_and_is_not_changed(path, folded):
     ids=["Windows", "packed UTF-16", "among other notes"],
 )
 def test_the_comment_as_people_save_it(path, folded, save, monkeypatch):
-    monkeypatch.setattr(sections, "_BLOCK_BYTES", 13)
+    monkeypatch.setattr(reader, "_BLOCK_BYTES", 13)
     path.write_bytes(save(path.read_text("utf-8")))
     assert jaxlm.TextModel.load(path).tokenizer.normalizer.settings == FOLDED
-    assert sections.has_comment(str(path))
+    assert model_file.describes_tokens(str(path))
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import jaxlm
 from jaxlm import ngram
 from jaxlm.io import sources
 from jaxlm.ngram import tables
-from jaxlm.storage.arpa import reader, sections
+from jaxlm.storage.arpa import reader
 from tests.storage import arpa_reference
 
 FOLDER = Path(__file__).parent.parent / "cases/arpa"
@@ -35,7 +35,7 @@ SENTENCES = ["tea is hot", "milk is sweet", "cold tea", ""]
 @pytest.fixture(params=["whole", "in small blocks"])
 def blocks(request, monkeypatch):
     if request.param != "whole":
-        monkeypatch.setattr(sections, "_BLOCK_BYTES", 13)
+        monkeypatch.setattr(reader, "_BLOCK_BYTES", 13)
         monkeypatch.setattr(sources, "_HEAD_BYTES", 13)
         monkeypatch.setattr(reader, "_TRUSTED_ROWS", 1)
 
@@ -113,7 +113,7 @@ def test_a_kenlm_binary_file(load):
 def test_words_that_are_not_utf8(load):
     data = TEA.replace("tea", "thé").encode("latin-1")
     assert_scores(load(data, encoding="latin-1"), TEA.replace("tea", "thé"), ["thé is hot"])
-    with pytest.warns(UserWarning, match="not UTF-8.*--encoding"):
+    with pytest.warns(UserWarning, match="not UTF-8.*`encoding`"):
         assert_scores(load(data), TEA, ["milk is hot"])
 
 
@@ -224,5 +224,5 @@ def test_a_tokenizers_own_unknown_beside_the_files(load):
     tokenizer = jaxlm.id_tokenizer(jaxlm.Alphabet(4, unknown=1))
     scores = load(unigrams("1", "2"), tokenizer=tokenizer).score(["1", "3"])
     assert scores.log_prob / math.log(10) == pytest.approx([-1.5, -10])
-    with pytest.raises(jaxlm.InputError, match=r"'0' is the tokenizer's boundary.*--boundary"):
+    with pytest.raises(jaxlm.InputError, match=r"'0' is the tokenizer's boundary.*`boundary`"):
         load(unigrams("0", "2"), tokenizer=tokenizer)

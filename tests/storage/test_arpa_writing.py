@@ -91,7 +91,7 @@ def test_the_escape_is_reversible(parts):
 def test_a_wrong_unit_names_the_line(tmp_path):
     jaxlm.TextModel(build("kneser-ney"), TOKENIZER).save(tmp_path / "m.arpa")
     for unit in "char", "byte", "id":
-        with pytest.raises(jaxlm.InputError, match=f"line 10: 'the' is not one {unit}. .*--unit"):
+        with pytest.raises(jaxlm.InputError, match=f"line 10: 'the' is not one {unit}. .*`unit`"):
             jaxlm.TextModel.load(tmp_path / "m.arpa", unit=unit)
 
 

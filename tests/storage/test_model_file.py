@@ -11,6 +11,7 @@ import jaxlm
 from jaxlm import ngram
 from jaxlm.applications.compression.file import fingerprint
 from jaxlm.io import container
+from jaxlm.text.serialization import is_same
 from tests import needs_subwords
 from tests.models import ALPHABET, STREAM, TEXT, TOKENIZER, Table, build
 
@@ -58,6 +59,26 @@ def test_the_tokenizer_is_inside(tmp_path, unit):
     loaded = jaxlm.TextModel.load(tmp_path / "model").tokenizer
     ids = range(tokenizer.alphabet.size)
     assert (loaded.unit, loaded.tokens(ids)) == (unit, tokenizer.tokens(ids))
+
+
+@pytest.mark.parametrize("name", ["ngram-v1.jaxlm", "ids-v1.jaxlm"])
+def test_the_tokenizer_loads_alone(name):
+    assert is_same(
+        jaxlm.load_tokenizer(STORED / name), jaxlm.TextModel.load(STORED / name).tokenizer
+    )
+    for option in {"boundary": 0}, {"lowercase": True}:
+        with pytest.raises(jaxlm.InputError, match=f"`{next(iter(option))}` does not go with"):
+            jaxlm.load_tokenizer(STORED / name, **option)
+
+
+def test_the_tokenizer_of_a_count_file():
+    tokenizer = jaxlm.load_tokenizer(STORED / "counts-v1.counts")
+    assert tokenizer.decode(tokenizer.encode("the cat")) == ["the cat"]
+
+
+def test_saving_under_jit_says_what_to_do(path):
+    with pytest.raises(jaxlm.InputError, match="`save` runs on the host"):
+        jax.jit(lambda model: jaxlm.TextModel(model, TOKENIZER).save(path))(build("kneser-ney"))
 
 
 def test_an_order_without_ngrams(tmp_path):

@@ -13,7 +13,6 @@ import pytest
 
 import jaxlm
 from jaxlm import ngram
-from jaxlm.text import pretrained
 from tests.models import TEXT
 from tests.storage import arpa_reference
 
@@ -275,7 +274,7 @@ def test_an_arpa_file_needs_its_own_tokenizer(tmp_path):
         ({}, "needs a tokenizer"),
         ({"unit": "word"}, "needs a tokenizer"),
         ({"tokenizer": load(tmp_path, word_pieces(("[SEP]", "x")))}, "with another tokenizer\\."),
-        ({"tokenizer": load(tmp_path, word_pieces(), boundary=5)}, "add --boundary 12"),
+        ({"tokenizer": load(tmp_path, word_pieces(), boundary=5)}, "add `boundary=12`"),
         ({"tokenizer": load(tmp_path, word_pieces(), normalize="NFC")}, "normalize=None, not NFC"),
     ]:
         with pytest.raises(jaxlm.InputError, match=message):
@@ -290,11 +289,13 @@ def test_an_arpa_file_needs_its_own_tokenizer(tmp_path):
 @pytest.mark.parametrize("kind", ["sentencepiece", "json"])
 def test_a_saved_tokenizer_keeps_its_settings(tmp_path, kind):
     plain = pieces_tokenizer(kind, tmp_path)
-    assert pretrained.to_file(plain) == plain.engine_file
+    jaxlm.save_tokenizer(plain, path := tmp_path / "saved")
+    assert path.read_bytes() == plain.engine_file
     source = PIECES / "pieces.model" if kind == "sentencepiece" else tmp_path
     tokenizer = jaxlm.load_tokenizer(source, boundary=1, lowercase=True, normalize="NFKC")
     with pytest.warns(UserWarning, match="Other programs ignore"):
-        (path := tmp_path / "saved").write_bytes(file := pretrained.to_file(tokenizer))
+        jaxlm.save_tokenizer(tokenizer, path)
+    file = path.read_bytes()
     for loaded in jaxlm.load_tokenizer(path), jaxlm.load_tokenizer(path, lowercase=True):
         assert (loaded.alphabet.boundary, loaded.engine_file) == (1, plain.engine_file)
         assert (

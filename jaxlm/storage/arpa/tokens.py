@@ -1,4 +1,12 @@
-"""The tokens of an ARPA file: their spelling, their ids, and the preamble that describes them."""
+r"""The tokens of an ARPA file: their names, their ids, and the comment that describes them.
+
+A word is written as it is, except that `<byte HH>` in its name stands for a raw byte in the file.
+In any other unit, `\xHH` stands for a blank, a control character, a byte above 127, a backslash
+before an `x`, or the `<` of a token that only looks like a marker.
+
+The comment is one line before `\data\`, with `# jaxlm:` and a JSON object. Other programs skip
+it. A file of plain words has no comment, because words are what ARPA means by default.
+"""
 
 import copy
 import json
@@ -14,8 +22,6 @@ import xxhash
 from jaxtyping import Int
 
 from jaxlm.errors import InputError, check_choice
-from jaxlm.storage.arpa.sections import _COMMENT as COMMENT_LINE  # noqa: F401
-from jaxlm.storage.arpa.sections import COMMENT, Comment, bad_line
 from jaxlm.streams import Alphabet
 from jaxlm.text.normalization import Normalizer
 from jaxlm.text.subwords import SubwordTokenizer
@@ -23,23 +29,70 @@ from jaxlm.text.tokenizer import IdTokenizer, Tokenizer, parse_ids
 from jaxlm.text.vocabulary import RESERVED
 from jaxlm.text.words import UNITS
 
-# How a tokenizer's ids are spelt in an ARPA file.
-#
-# A word is itself, but `<byte HH>` in its name is a raw byte in the file. In any other unit, a
-# blank, a control character or a byte above 127 is written `\xHH`, and so are a backslash before an
-# `x` and the `<` of a token that only looks like a marker.
-
 START, END, UNKNOWN = "<s>", "</s>", "<unk>"
 # KenLM reads this as the unknown word too.
 UPPER_UNKNOWN = "<UNK>"
+# This is the log10 probability of an `<unk>` that the file lacks, as in KenLM.
+MISSING_UNKNOWN = -100
+# These stand in for the id of `<s>`, and of an `<unk>` that the tokenizer has no id for.
+START_ID, _NO_ID = -2, -3
+COMMENT_LINE = re.compile(rb"^[ \t]*# jaxlm:(.*)", re.MULTILINE)
 
 _UNSAFE = re.compile(r"[\x00-\x20\x7f]|\\(?=x)|\A<(?=(s|/s|unk|UNK)>\Z)")
 _ESCAPE = re.compile(r"\\x([0-7][0-9A-Fa-f])")
 _RAW_BYTE = re.compile(rb"<byte ([0-9A-F]{2})>")
 
+_ALPHABET = "vocab_size", "boundary", "unknown"
+_HASHES = "vocabulary_hash", "tokenizer_hash"
+_OWN_TOKENIZER = (
+    "Give the `tokenizer` that it was made with, by its name, its file, or the model file that it "
+    "was converted from"
+)
 
-def spell(tokenizer: Tokenizer) -> pa.Array:
-    """The name of each id, with `</s>` for the boundary."""
+
+@dataclass(frozen=True)
+class TokenOptions:
+    """What the user says a file's tokens are."""
+
+    unit: str | None = None
+    tokenizer: Tokenizer | None = None
+    normalizer: Normalizer = Normalizer()  # noqa: RUF009
+
+    def __post_init__(self) -> None:
+        if self.unit is not None:
+            check_choice("`unit`", self.unit, (*UNITS, "id"))
+        if self.tokenizer and (self.unit or self.normalizer.settings):
+            raise InputError("A tokenizer has its own unit and normalisation; give it alone.")
+
+
+Tokens = TokenOptions
+
+
+class Description(NamedTuple):
+    """What the comment says. Only ids and subwords have an alphabet, and only subwords hashes."""
+
+    unit: str
+    normalizer: Normalizer
+    alphabet: Alphabet | None
+    hashes: tuple[str, ...]
+
+
+class Numbering(NamedTuple):
+    """A file's tokenizer, each unigram's id, and the index of the unknown unigram or -1."""
+
+    tokenizer: Tokenizer
+    ids: Int[np.ndarray, " unigrams"]
+    unknown: int
+
+
+def bad_line(
+    name: str, line: int | np.integer, cause: str, remedy: str = "Fix the line"
+) -> InputError:
+    return InputError(f"{name}, line {line}: {cause}. {remedy}, or write the ARPA file again.")
+
+
+def token_names(tokenizer: Tokenizer) -> pa.Array:
+    """Return the name that a file gives to each id, with `</s>` for the boundary."""
     alphabet = tokenizer.alphabet
     if tokenizer.unit == "word":
         return _with_raw_bytes(tokenizer.token_strings)
@@ -61,64 +114,52 @@ def unescape(name: str) -> str:
     return _ESCAPE.sub(lambda found: chr(int(found[1], 16)), name)
 
 
-def name_of(word: bytes) -> str:
-    """With a blank in the name of each byte that is not UTF-8, so that no text can match it."""
-    text = word.decode(errors="surrogateescape")
-    return re.sub("[\udc80-\udcff]", lambda found: f"<byte {ord(found[0]) & 0xFF:02X}>", text)
-
-
-def as_byte(name: str) -> str:
-    """A byte in the spelling of `spell`, if it is raw or in lower-case hexadecimal."""
-    found = re.fullmatch(r"\\x([0-9A-Fa-f]{2})|<byte (..)>", name)
-    return f"\\x{(found[1] or found[2]).upper()}" if found else name
-
-
 def positions(names: pa.Array, among: pa.Array) -> np.ndarray:
-    """Where each name is, or -1."""
+    """Return the index of each name in `among`, or -1."""
     return pc.index_in(names, among).fill_null(-1).to_numpy().copy()
 
 
-def _with_raw_bytes(names: pa.Array) -> pa.Array:
-    if not pc.any(pc.match_substring(names, " ")).as_py():
-        return names
-    words = names.view(pa.large_binary()).to_pylist()
-    words = [_RAW_BYTE.sub(lambda found: bytes([int(found[1], 16)]), word) for word in words]
-    return pa.array(words, pa.large_binary()).view(pa.large_string())
+def comment_for(tokenizer: Tokenizer) -> str:
+    """Return the line that describes a tokenizer, or nothing for plain words."""
+    record = {"unit": tokenizer.unit, **tokenizer.normalizer.settings}
+    if tokenizer.unit not in UNITS:
+        record |= zip(_ALPHABET, astuple(tokenizer.alphabet), strict=True)
+    if isinstance(tokenizer, SubwordTokenizer):
+        record |= zip(_HASHES, _hashes(tokenizer), strict=True)
+    return "" if record == {"unit": "word"} else f"# jaxlm: {json.dumps(record)}\n"
 
 
-# Give the unigrams of an ARPA file their ids, in a tokenizer that is given or made for them.
-
-# In the place of an id: `<s>`, and an `<unk>` that is left without an id.
-OPENING, UNUSED = -2, -3
-
-
-@dataclass(frozen=True)
-class Tokens:
-    """What the user says that the tokens are."""
-
-    unit: str | None = None
-    tokenizer: Tokenizer | None = None
-    normalizer: Normalizer = Normalizer()  # noqa: RUF009
-
-    def __post_init__(self) -> None:
-        if self.unit is not None:
-            check_choice("The unit", self.unit, (*UNITS, "id"))
-        if self.tokenizer and (self.unit or self.normalizer.settings):
-            raise InputError("A tokenizer has its own unit and normalisation; give it alone.")
-
-
-TokenOptions = Tokens
+def parse_comment(name: str, text: bytes, line: int) -> Description:
+    """Parse the JSON object that `comment_for` wrote."""
+    try:
+        record: dict[str, Any] = dict(json.loads(text))
+        check_choice("the unit", unit := record.pop("unit"), (*UNITS, "id", "subword"))
+        alphabet = None if unit in UNITS else Alphabet(*map(record.pop, _ALPHABET))
+        hashes = tuple(map(record.pop, _HASHES)) if unit == "subword" else ()
+        known = {} if unit in ("byte", "id") else {f.name: f.default for f in fields(Normalizer)}
+        for setting, value in record.items():
+            if setting not in known or isinstance(value, bool) != isinstance(known[setting], bool):
+                raise ValueError(f"{setting}={value!r} is not a setting of {unit}s")
+        normalizer = Normalizer(**record)
+        normalizer.check_unit(unit)
+        return Description(unit, normalizer, alphabet, hashes)
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
+        cause = f"the comment that says what the tokens are cannot be read ({cause:.200})"
+        raise bad_line(name, line, cause, "Upgrade jaxlm, correct the line") from None
 
 
-class Numbering(NamedTuple):
-    tokenizer: Tokenizer
-    ids: Int[np.ndarray, " unigrams"]
-    # Which unigram is the unknown word, or -1.
-    unknown: int
-
-
-def number(name: str, words: pa.Array, lines: np.ndarray, tokens: Tokens) -> Numbering:
-    words = _as_text(name, words, lines, tokens)
+def number_unigrams(
+    name: str,
+    words: pa.Array,
+    lines: np.ndarray,
+    options: TokenOptions,
+    description: Description | None,
+) -> Numbering:
+    """Give each unigram its id, in the user's tokenizer or in one that is made for the file."""
+    if description:
+        options = _reconcile(name, description, options)
+    words = _as_text(name, words, lines, (options.tokenizer or options).unit)
     _check_distinct(name, words, lines)
     markers = START, END, UNKNOWN, UPPER_UNKNOWN
     start, end, unknown, upper = (pc.index(words, marker).as_py() for marker in markers)
@@ -133,143 +174,32 @@ def number(name: str, words: pa.Array, lines: np.ndarray, tokens: Tokens) -> Num
     plain = np.ones(len(words), bool)
     plain[[n for n in (start, end, unknown) if n >= 0]] = False
 
-    tokenizer, found = _match(words.filter(plain), tokens)
+    tokenizer, found = _match(words.filter(plain), options)
     if (found < 0).any():
         row = np.flatnonzero(plain)[np.argmax(found < 0)]
-        kind = "a token of the tokenizer" if tokens.tokenizer else f"one {tokenizer.unit}"
+        kind = "a token of the tokenizer" if options.tokenizer else f"one {tokenizer.unit}"
         cause = f"{words[row].as_py()!r:.60} is not {kind}"
-        raise bad_line(
-            name, lines[row], cause, "Give the --unit or --tokenizer that it was made with"
-        )
-    alphabet, ids = tokenizer.alphabet, np.full(len(words), OPENING, np.int32)
+        remedy = "Give the `unit` or `tokenizer` that it was made with"
+        raise bad_line(name, lines[row], cause, remedy)
+    alphabet, ids = tokenizer.alphabet, np.full(len(words), START_ID, np.int32)
     ids[plain], ids[end] = found, alphabet.boundary
     if (found == alphabet.boundary).any():
         row = np.flatnonzero(plain)[np.argmax(found == alphabet.boundary)]
         cause = f"{words[row].as_py()!r:.60} is the tokenizer's boundary, for which </s> stands"
-        raise bad_line(name, lines[row], cause, "Name another id with --boundary")
-    if unknown >= 0:  # `lmplz` adds it even to text that has the tokenizer's own
+        raise bad_line(name, lines[row], cause, "Name another id with `boundary`")
+    if unknown >= 0:  # `lmplz` adds <unk> even if the text has the tokenizer's unknown token.
         taken = (found == alphabet.unknown).any()
-        ids[unknown] = UNUSED if alphabet.unknown is None or taken else alphabet.unknown
-    if tokenizer.unit != "word":  # where two spellings may be one token
+        ids[unknown] = _NO_ID if alphabet.unknown is None or taken else alphabet.unknown
+    if tokenizer.unit != "word":  # Two names may then stand for one token.
         _check_distinct(name, pa.array(ids), lines)
+    if description and isinstance(tokenizer, SubwordTokenizer):
+        _check_hashes(name, description, tokenizer)
     return Numbering(tokenizer, ids, int(unknown))
 
 
-def _match(words: pa.Array, tokens: Tokens) -> tuple[Tokenizer, np.ndarray]:
-    """The tokenizer, and each word's id in it or -1."""
-    tokenizer, unit = tokens.tokenizer, tokens.unit or "word"
-    if tokenizer is None and unit == "word":
-        names = pa.concat_arrays([pa.array(RESERVED, pa.large_string()), words])
-        return Tokenizer.from_strings(unit, names, tokens.normalizer), np.arange(
-            len(RESERVED), len(names)
-        )
-    if tokenizer is None and unit == "char":
-        characters = dict.fromkeys(map(unescape, words.to_pylist()))
-        names = [*RESERVED, *(c for c in characters if len(c) == 1 and c not in "\r\n")]
-        tokenizer = Tokenizer.from_strings(
-            unit, pa.array(names, pa.large_string()), tokens.normalizer
-        )
-    elif tokenizer is None and unit == "id":
-        listed = np.unique(np.append(parse_ids(words), -1))[1:]
-        boundary = int(np.count_nonzero(listed == np.arange(len(listed))))  # the first gap
-        tokenizer = IdTokenizer(Alphabet(max(listed.max(initial=0), boundary) + 1, boundary))
-    elif tokenizer is None:
-        tokenizer = Tokenizer(unit, **tokens.normalizer.settings)
-    if tokenizer.unit == "id":
-        ids = parse_ids(words)
-        return tokenizer, np.where(ids < tokenizer.alphabet.size, ids, -1)
-    if tokenizer.unit == "byte":
-        words = pa.array(map(as_byte, words.to_pylist()), words.type)
-    ids = _ids(words, tokenizer)
-    if isinstance(tokenizer, SubwordTokenizer) and (ids < 0).any() and (ids >= 0).any():
-        # SentencePiece writes unknown characters as themselves, so `lmplz` has learnt them.
-        others = map(unescape, words.filter(ids < 0).to_pylist())
-        tokenizer = tokenizer.with_unknown_pieces([*dict.fromkeys(others)])
-        ids = _ids(words, tokenizer)
-    return tokenizer, ids
-
-
-def _ids(words: pa.Array, tokenizer: Tokenizer) -> np.ndarray:
-    # Other tools write a token as the tokenizer names it.
-    ids, bare = positions(words, spell(tokenizer)), positions(words, tokenizer.token_strings)
-    return np.where(ids < 0, bare, ids)
-
-
-def _as_text(name: str, words: pa.Array, lines: np.ndarray, tokens: Tokens) -> pa.Array:
-    """Models of the web often hold a few words that are not UTF-8. No text can match those."""
-    try:
-        words.validate(full=True)
-    except pa.ArrowInvalid:
-        raw = words.view(pa.large_binary()).to_pylist()
-        names = [name_of(word) for word in raw]
-        odd = [line for line, word in zip(lines, names, strict=True) if " " in word]
-        if (tokens.tokenizer or tokens).unit != "byte":
-            warnings.warn(
-                f"{name}, line {odd[0]}: not UTF-8. {len(odd):,} such words will match no text. If "
-                "the file has another encoding, name it: jaxlm convert IN OUT --encoding NAME.",
-                stacklevel=2,
-            )
-        return pa.array(names, pa.large_string())
-    return words
-
-
-def _check_distinct(name: str, words: pa.Array, lines: np.ndarray) -> None:
-    codes = words.dictionary_encode().indices.to_numpy()
-    if len(repeats := np.flatnonzero(codes != np.arange(len(codes)))):
-        cause = f"this unigram is on line {lines[codes[repeats[0]]]} too"
-        raise bad_line(name, lines[repeats[0]], cause, "Remove one")
-
-
-# The comment before `\data\` that says what the tokens of an ARPA file are.
-#
-# It is one line, `# jaxlm: ` and a JSON object. Other readers skip it. A file of plain words needs
-# none, because that is what ARPA means by default.
-
-_ALPHABET = "vocab_size", "boundary", "unknown"
-_HASHES = "vocabulary_hash", "tokenizer_hash"
-_OWN_TOKENIZER = (
-    "Give the --tokenizer that it was made with: a tokenizer's name or file, or the model file "
-    "that it was converted from"
-)
-
-
-class Description(NamedTuple):
-    """What a comment says. Only ids and subwords have an alphabet, and only subwords hashes."""
-
-    unit: str
-    normalizer: Normalizer
-    alphabet: Alphabet | None
-    hashes: tuple[str, ...]
-
-
-def comment_for(tokenizer: Tokenizer) -> str:
-    """Return the line that describes a tokenizer, or nothing for plain words."""
-    record = {"unit": tokenizer.unit, **tokenizer.normalizer.settings}
-    if tokenizer.unit not in UNITS:
-        record |= zip(_ALPHABET, astuple(tokenizer.alphabet), strict=True)
-    if isinstance(tokenizer, SubwordTokenizer):
-        record |= zip(_HASHES, _hashes(tokenizer), strict=True)
-    return "" if record == {"unit": "word"} else f"{COMMENT} {json.dumps(record)}\n"
-
-
-def parse_preamble(name: str, comment: Comment) -> Description:
-    try:
-        record: dict[str, Any] = dict(json.loads(comment.text))
-        check_choice("the unit", unit := record.pop("unit"), (*UNITS, "id", "subword"))
-        alphabet = None if unit in UNITS else Alphabet(*map(record.pop, _ALPHABET))
-        hashes = tuple(map(record.pop, _HASHES)) if unit == "subword" else ()
-        normalizer = Normalizer(**_checked(record, unit))
-        normalizer.check_unit(unit)
-        return Description(unit, normalizer, alphabet, hashes)
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
-        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
-        cause = f"the comment that says what the tokens are cannot be read ({cause:.200})"
-        raise bad_line(name, comment.line, cause, "Upgrade jaxlm, correct the line") from None
-
-
-def reconcile(name: str, described: Description, given: Tokens) -> Tokens:
+def _reconcile(name: str, description: Description, given: TokenOptions) -> TokenOptions:
     """Complete what the user gave with what the file says, and refuse a contradiction."""
-    unit, normalizer, alphabet, _ = described
+    unit, normalizer, alphabet, _ = description
     tokenizer = given.tokenizer
     if unit == "subword" and (tokenizer is None or tokenizer.unit != unit):
         raise InputError(f"{name} is a model of subwords, and needs a tokenizer. {_OWN_TOKENIZER}.")
@@ -282,33 +212,32 @@ def reconcile(name: str, described: Description, given: Tokens) -> Tokens:
         raise InputError(f"{name} was made with {setting}={made}, not {value}. {remedy}")
 
     if tokenizer is None:
-        return (
-            Tokens(tokenizer=IdTokenizer(alphabet)) if alphabet else Tokens(unit, None, normalizer)
-        )
+        if alphabet:
+            return TokenOptions(tokenizer=IdTokenizer(alphabet))
+        return TokenOptions(unit, normalizer=normalizer)
     if unit == "id" and tokenizer.alphabet != alphabet:
         raise InputError(f"{name} was made with {alphabet}, not {tokenizer.alphabet}. {remedy}")
     if alphabet and tokenizer.alphabet.boundary != alphabet.boundary:
         raise InputError(
             f"{name} ends a sentence with the id {alphabet.boundary}, and this tokenizer with "
             f"{tokenizer.alphabet.boundary}. {_OWN_TOKENIZER}. If this is that tokenizer, add "
-            f"--boundary {alphabet.boundary}."
+            f"`boundary={alphabet.boundary}`."
         )
     if tokenizer.normalizer != normalizer:
         tokenizer = copy.copy(tokenizer)
         tokenizer.normalizer = normalizer
-    return Tokens(tokenizer=tokenizer)
+    return TokenOptions(tokenizer=tokenizer)
 
 
-def check_subwords(name: str, described: Description, tokenizer: Tokenizer) -> None:
-    """Refuse another vocabulary. Another file with the same vocabulary gets only a warning,
-    because that is usually the same tokenizer, saved by another version of its library.
+def _check_hashes(name: str, description: Description, tokenizer: SubwordTokenizer) -> None:
+    """Refuse another vocabulary, and warn of another tokenizer file with the same vocabulary.
+
+    The latter is usually the same tokenizer, saved by another version of its library.
     """
-    if not isinstance(tokenizer, SubwordTokenizer):
-        return
     vocabulary, file = _hashes(tokenizer)
-    if vocabulary != described.hashes[0]:
+    if vocabulary != description.hashes[0]:
         raise InputError(f"{name} was made with another tokenizer. {_OWN_TOKENIZER}.")
-    if file != described.hashes[1]:
+    if file != description.hashes[1]:
         warnings.warn(
             f"{name} was made with another tokenizer file that has the same vocabulary. The "
             "scores are right only if the two split text in the same way.",
@@ -316,12 +245,86 @@ def check_subwords(name: str, described: Description, tokenizer: Tokenizer) -> N
         )
 
 
-def _checked(settings: dict[str, Any], unit: str) -> dict[str, Any]:
-    known = {} if unit in ("byte", "id") else {f.name: f.default for f in fields(Normalizer)}
-    for setting, value in settings.items():
-        if setting not in known or isinstance(value, bool) != isinstance(known[setting], bool):
-            raise ValueError(f"{setting}={value!r} is not a setting of {unit}s")
-    return settings
+def _match(words: pa.Array, options: TokenOptions) -> tuple[Tokenizer, np.ndarray]:
+    """Return the tokenizer, and each word's id in it or -1."""
+    tokenizer, unit, normalizer = options.tokenizer, options.unit or "word", options.normalizer
+    if tokenizer is None and unit == "word":
+        names = pa.concat_arrays([pa.array(RESERVED, pa.large_string()), words])
+        return Tokenizer.from_strings(unit, names, normalizer), np.arange(len(RESERVED), len(names))
+    if tokenizer is None and unit == "char":
+        characters = dict.fromkeys(map(unescape, words.to_pylist()))
+        names = [*RESERVED, *(c for c in characters if len(c) == 1 and c not in "\r\n")]
+        tokenizer = Tokenizer.from_strings(unit, pa.array(names, pa.large_string()), normalizer)
+    elif tokenizer is None and unit == "id":
+        listed = np.unique(np.append(parse_ids(words), -1))[1:]
+        boundary = int(np.count_nonzero(listed == np.arange(len(listed))))  # This is the first gap.
+        tokenizer = IdTokenizer(Alphabet(max(listed.max(initial=0), boundary) + 1, boundary))
+    elif tokenizer is None:
+        tokenizer = Tokenizer(unit, **normalizer.settings)
+    if tokenizer.unit == "id":
+        ids = parse_ids(words)
+        return tokenizer, np.where(ids < tokenizer.alphabet.size, ids, -1)
+    if tokenizer.unit == "byte":
+        words = pa.array(map(_byte_name, words.to_pylist()), words.type)
+    ids = _ids(words, tokenizer)
+    if isinstance(tokenizer, SubwordTokenizer) and (ids < 0).any() and (ids >= 0).any():
+        # SentencePiece writes unknown characters as themselves, so `lmplz` has learnt them.
+        others = map(unescape, words.filter(ids < 0).to_pylist())
+        tokenizer = tokenizer.with_unknown_pieces([*dict.fromkeys(others)])
+        ids = _ids(words, tokenizer)
+    return tokenizer, ids
+
+
+def _ids(words: pa.Array, tokenizer: Tokenizer) -> np.ndarray:
+    """Look words up by their escaped names, or by the plain names that other programs write."""
+    ids, bare = positions(words, token_names(tokenizer)), positions(words, tokenizer.token_strings)
+    return np.where(ids < 0, bare, ids)
+
+
+def _as_text(name: str, words: pa.Array, lines: np.ndarray, unit: str | None) -> pa.Array:
+    """Rename words that are not UTF-8, as models of the web often have, so no text matches them."""
+    try:
+        words.validate(full=True)
+    except pa.ArrowInvalid:
+        raw = words.view(pa.large_binary()).to_pylist()
+        names = [_name_invalid_bytes(word) for word in raw]
+        odd = [line for line, word in zip(lines, names, strict=True) if " " in word]
+        if unit != "byte":
+            warnings.warn(
+                f"{name}, line {odd[0]}: not UTF-8. {len(odd):,} such words will match no text. If "
+                "the file has another encoding, give `encoding` when you load or convert it.",
+                stacklevel=2,
+            )
+        return pa.array(names, pa.large_string())
+    return words
+
+
+def _name_invalid_bytes(word: bytes) -> str:
+    """Write each invalid byte as `<byte HH>`, which no word can match because it has a space."""
+    text = word.decode(errors="surrogateescape")
+    return re.sub("[\udc80-\udcff]", lambda found: f"<byte {ord(found[0]) & 0xFF:02X}>", text)
+
+
+def _with_raw_bytes(names: pa.Array) -> pa.Array:
+    """Undo `_name_invalid_bytes`."""
+    if not pc.any(pc.match_substring(names, " ")).as_py():
+        return names
+    words = names.view(pa.large_binary()).to_pylist()
+    words = [_RAW_BYTE.sub(lambda found: bytes([int(found[1], 16)]), word) for word in words]
+    return pa.array(words, pa.large_binary()).view(pa.large_string())
+
+
+def _byte_name(name: str) -> str:
+    """Rename a byte that is raw or in lower-case hexadecimal, to agree with `token_names`."""
+    found = re.fullmatch(r"\\x([0-9A-Fa-f]{2})|<byte (..)>", name)
+    return f"\\x{(found[1] or found[2]).upper()}" if found else name
+
+
+def _check_distinct(name: str, words: pa.Array, lines: np.ndarray) -> None:
+    codes = words.dictionary_encode().indices.to_numpy()
+    if len(repeats := np.flatnonzero(codes != np.arange(len(codes)))):
+        cause = f"this unigram is on line {lines[codes[repeats[0]]]} too"
+        raise bad_line(name, lines[repeats[0]], cause, "Remove one")
 
 
 def _hashes(tokenizer: SubwordTokenizer) -> tuple[str, str]:

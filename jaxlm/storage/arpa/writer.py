@@ -1,6 +1,6 @@
-"""A model to an ARPA file. Blocks of rows are sorted, formatted and compressed on all cores.
+"""Write a back-off model as an ARPA file, formatting and compressing blocks of rows on all cores.
 
-Each section is sorted in the order of the unigrams, or IRSTLM would miss some of its n-grams.
+Each section is sorted in the order of the unigrams, because IRSTLM would otherwise miss n-grams.
 """
 
 import math
@@ -22,16 +22,15 @@ from jaxlm.ngram.model import BackoffModel
 from jaxlm.ngram.tables import RowIndices, Table, tables_of
 from jaxlm.runtime import memory, threads
 from jaxlm.storage.arpa import tokens
-from jaxlm.storage.arpa.reader import MISSING_UNKNOWN
 from jaxlm.text.tokenizer import Tokenizer
 
 _BLOCK_ROWS = 1 << 17
-# For each token of the n-grams whose text is held: those of two orders.
+# The text of two orders is held at once. This is the memory for each token of the larger one.
 _PEAK_BYTES = 24
 
 
 class _Written(NamedTuple):
-    """The n-grams of one order as the file lists them: their text, and their rows in the table."""
+    """The n-grams of one order in the file's order, with their text and their rows in the table."""
 
     texts: pa.ChunkedArray
     rows: RowIndices
@@ -47,15 +46,15 @@ def write(path: PathLike, model: Model, tokenizer: Tokenizer) -> None:
     tables = tables_of(model)
     if not all(np.isfinite(table.log_backoffs).all() for table in tables):
         raise InputError(NO_ZEROS_IN_ARPA)
-    names = tokens.spell(tokenizer)
+    names = tokens.token_names(tokenizer)
     if pc.index(names, tokens.UPPER_UNKNOWN).as_py() >= 0:
         warnings.warn(
             "The model has the word <UNK>, which KenLM will take for <unk>.", stacklevel=3
         )
-    comment, codec = tokens.comment_for(tokenizer), sources.compression_for(path)
-    pack = codec.compress if codec else lambda data: data
+    comment, compression = tokens.comment_for(tokenizer), sources.compression_for(path)
+    compress = compression.compress if compression else lambda data: data
     with replacing(path, formats.ARPA) as scratch, scratch.open("wb") as file:
-        for part in _parts(model, tables, comment, names, pack):
+        for part in _parts(model, tables, comment, names, compress):
             file.write(part)
 
 
@@ -64,33 +63,34 @@ def _parts(
     tables: list[Table],
     comment: str,
     names: pa.Array,
-    pack: Callable[[Any], Any],
+    compress: Callable[[Any], Any],
 ) -> Iterator[Any]:
+    """Yield the file's content in parts, each of which is compressed on its own."""
     boundary, closed = model.alphabet.boundary, model.alphabet.unknown is None
     sizes = [len(table.tokens) for table in tables]
     sizes[0] += 1 + closed
     counts = "".join(f"ngram {n}={size}\n" for n, size in enumerate(sizes, 1))
-    yield pack(f"{comment}\\data\\\n{counts}\n\\1-grams:\n".encode())
+    yield compress(f"{comment}\\data\\\n{counts}\n\\1-grams:\n".encode())
 
     # The boundary is two unigrams: `<s>` takes its back-off weight, and `</s>` its probability.
     # They are listed together, so that the order of the unigrams is that of the ids.
     weights = np.stack([tables[0].log_probs, tables[0].log_backoffs])
     markers = [(tokens.START, 0.0, weights[1, boundary])]
-    markers += [(tokens.UNKNOWN, MISSING_UNKNOWN * math.log(10), 0.0)] * closed
+    markers += [(tokens.UNKNOWN, tokens.MISSING_UNKNOWN * math.log(10), 0.0)] * closed
     weights[1, boundary] = 0
     words, probs, backoffs = zip(*markers, strict=True)
     unigrams = pa.concat_arrays([names[:boundary], pa.array(words, names.type), names[boundary:]])
     parts = weights[:, :boundary], [probs, backoffs], weights[:, boundary:]
     log_probs, log_backoffs = np.hstack(parts)
-    yield pack(_lines(unigrams, log_probs, log_backoffs, model.order == 1))
+    yield compress(_lines(unigrams, log_probs, log_backoffs, model.order == 1))
 
     ids = tables[0].tokens
     contexts = _Written(pa.chunked_array([pc.if_else(ids == boundary, tokens.START, names)]), ids)
     for order, table in enumerate(tables[1:], 2):
-        yield pack(f"\n\\{order}-grams:\n".encode())
+        yield compress(f"\n\\{order}-grams:\n".encode())
         top, texts, rows = order == model.order, [], np.empty_like(table.tokens)
         starts, done = _starts(table.contexts, len(contexts.rows)), 0
-        block = partial(_block, table, starts, contexts, names, top, pack)
+        block = partial(_block, table, starts, contexts, names, top, compress)
         for grams, some, part in threads.streamed(block, _spans(starts, contexts.rows)):
             if not top:
                 texts.append(grams)
@@ -98,11 +98,11 @@ def _parts(
                 done += len(some)
             yield part
         contexts = _Written(pa.chunked_array(texts, names.type), rows)
-    yield pack(b"\n\\end\\\n")
+    yield compress(b"\n\\end\\\n")
 
 
 def _starts(contexts: RowIndices, size: int) -> RowIndices:
-    """Where the run of each of `size` contexts starts in a sorted column, and the last ends."""
+    """Return the offsets at which the rows of each of `size` contexts start in a sorted column."""
     starts = np.zeros(size + 1, np.int32)
     np.cumsum(np.bincount(contexts, minlength=size), out=starts[1:])
     return starts
@@ -121,31 +121,32 @@ def _block(
     contexts: _Written,
     names: pa.Array,
     top: bool,
-    pack: Callable[[Any], Any],
+    compress: Callable[[Any], Any],
     span: slice,
 ) -> tuple[pa.Array, RowIndices, Any]:
-    """Return the text and the rows of the n-grams that continue a span of the contexts, which the
-    next order reuses for its own contexts, and their lines.
+    """Return the text, the rows and the file's lines of the n-grams that continue some contexts.
+
+    The next order reuses the text and the rows as its own contexts.
     """
     firsts = starts.take(contexts.rows[span])
     sizes = starts[1:].take(contexts.rows[span]) - firsts
     owners = np.repeat(np.arange(len(sizes)), sizes)
     rows = np.arange(len(owners)) + (firsts - np.cumsum(sizes) + sizes).take(owners)
     rows = rows.take(np.argsort(owners * len(names) + table.tokens.take(rows), kind="stable"))
-    tokens, log_probs, log_backoffs = (column.take(rows) for column in table[1:])
-    grams = _joined(" ", contexts.texts[span].combine_chunks().take(owners), names.take(tokens))
-    return grams, rows, pack(_lines(grams, log_probs, log_backoffs, top))
+    ids, log_probs, log_backoffs = (column.take(rows) for column in table[1:])
+    grams = _joined(" ", contexts.texts[span].combine_chunks().take(owners), names.take(ids))
+    return grams, rows, compress(_lines(grams, log_probs, log_backoffs, top))
 
 
 def _lines(
     grams: pa.Array, log_probs: np.ndarray, log_backoffs: np.ndarray, top: bool
 ) -> pa.Buffer:
-    """A number has the fewest digits that read back as the same float32."""
+    """Format n-grams as lines, using the fewest digits that read back as the same float32."""
     probs = _log10(np.minimum(log_probs, 0)).cast(grams.type)
     if top:
         lines = _joined("", probs, "\t", grams, "\n")
     else:
-        backoffs = _log10(log_backoffs).dictionary_encode()  # most are one of a few values
+        backoffs = _log10(log_backoffs).dictionary_encode()  # A few values are very common.
         endings = _joined("", backoffs.dictionary.cast(grams.type), "\n").take(backoffs.indices)
         lines = _joined("\t", probs, grams, endings)
     _, offsets, data = lines.buffers()
