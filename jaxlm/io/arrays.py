@@ -1,4 +1,4 @@
-"""Arrays of ids on disk: `.npy` files, and a growing array that spills to a file."""
+"""Arrays of ids on the disk: `.npy` files, and a growing array that spills to a file."""
 
 import contextlib
 import io
@@ -16,19 +16,17 @@ from jaxlm.io.sources import Source
 from jaxlm.runtime import memory
 from jaxlm.streams import PAD, Alphabet, check_ids, slabs
 
-# An array that grows at its end: in memory while it is small, and then in a file.
-
 
 class Spool:
-    """Past `room` bytes it moves to the folder of the path `beside`, if there is one. Its file has
-    no name, so nothing is left however the process ends.
+    """A growing array that moves to a temporary file in `folder` beyond `capacity` bytes.
 
-    The file is written by system calls, because a write to a map on a full disk is a crash.
+    Without a folder it stays in memory. The file has no name, so it disappears however the process
+    ends. It is written with system calls, because writing to a memory map on a full disk crashes.
     """
 
-    def __init__(self, beside: str | None, room: int, dtype: type = np.int32) -> None:
-        self._folder = None if beside is None else os.path.dirname(os.path.realpath(beside))
-        self._room, self._dtype, self._length = room, np.dtype(dtype), 0
+    def __init__(self, folder: str | None, capacity: int, dtype: type = np.int32) -> None:
+        self._folder, self._capacity = folder, capacity
+        self._dtype, self._length = np.dtype(dtype), 0
         self._held: list[np.ndarray] = []
         self._file: Any = None
 
@@ -43,21 +41,22 @@ class Spool:
         return self._length
 
     def append(self, values: np.ndarray) -> None:
-        """It may keep `values`, and change them."""
+        """Append `values`, which the spool may keep without a copy."""
         self._held.append(np.ascontiguousarray(values, self._dtype))
         self._length += len(values)
-        # The ids of `room` bytes of text stay, if they come at once.
-        room = self._room * (self._dtype.itemsize if len(self._held) == 1 else 1)
+        size = self._length * self._dtype.itemsize
+        # The ids of `capacity` bytes of text stay in memory if they are appended at once.
+        capacity = self._capacity * (self._dtype.itemsize if len(self._held) == 1 else 1)
         if self._folder is None:
-            memory.require(self._bytes, "holding the corpus", "Use a part of it.")
-        elif self._file or self._bytes > room:
+            memory.require(size, "holding the corpus", "Use a part of it.")
+        elif self._file or size > capacity:
             with self._on_disk() as file:
                 file.seek(0, os.SEEK_END)
                 while self._held:
                     _write(file, self._held.pop(0))
 
     def edit(self, start: int, size: int) -> Iterator[np.ndarray]:
-        """The values from `start` on, to be changed in place. Of a file, `size` at a time."""
+        """Yield the values from `start` on to be changed in place, from a file `size` at a time."""
         if not self._file:
             for values in self._held:
                 if start < len(values):
@@ -73,17 +72,13 @@ class Spool:
                 _write(file, values)
 
     def array(self) -> np.ndarray:
-        """All the values. Of a file, a read-only map that outlives the spool."""
+        """Return all the values. A file gives a read-only memory map that outlives the spool."""
         if self._file:
             with self._on_disk() as file:
                 return np.memmap(file, self._dtype, "r", shape=self._length)
         if len(self._held) != 1:
             self._held = [np.concatenate([np.zeros(0, self._dtype), *self._held])]
         return self._held[0]
-
-    @property
-    def _bytes(self) -> int:
-        return self._length * self._dtype.itemsize
 
     @contextlib.contextmanager
     def _on_disk(self) -> Iterator[Any]:
@@ -93,8 +88,8 @@ class Spool:
         except OSError as error:
             raise InputError(
                 f"Cannot keep the corpus in {self._folder}: {error.strerror or error}. It takes 4 "
-                "bytes a token there while the command runs; put the output in a folder that "
-                "exists, is writable and has room."
+                "bytes a token there until the work ends, so that folder must exist, be writable "
+                "and have free space."
             ) from None
 
 
@@ -104,21 +99,19 @@ def _write(file: Any, values: np.ndarray) -> None:
         data = data[file.write(data) :]
 
 
-# Ids in a `.npy` file: a vector, or a matrix each of whose rows is a document.
-
-
-def load_array(source: Source, beside: str | None = None, room: int = 1 << 24) -> np.ndarray:
-    """Mapped if it can be. What is piped or compressed goes through a `Spool`."""
-    data = source.path or _spooled(source, beside, room)
+def load_array(source: Source, folder: str | None = None, capacity: int = 1 << 24) -> np.ndarray:
+    """Memory-map a `.npy` file. One that is piped or compressed is first copied to a `Spool`."""
+    data = source.path or _spooled(source, folder, capacity)
     try:
         return np.load(data, mmap_mode="r") if isinstance(data, str) else _view(data, source.head)
-    except Exception as error:  # its header is parsed as Python, with errors of many kinds
+    except Exception as error:  # The header is parsed as Python, with errors of many kinds.
         raise InputError(
-            f"{source.name} is not a sound array ({error!s:.100}); write it with numpy.save."
+            f"{source.name} is not a valid array ({error!s:.100}); write it with numpy.save."
         ) from None
 
 
 def check_array(name: str, ids: np.ndarray, alphabet: Alphabet) -> None:
+    """Refuse anything but a vector of ids, or a matrix in which each row is a document."""
     if ids.ndim not in (1, 2) or ids.dtype.kind not in "iu":
         raise InputError(
             f"{name} holds {ids.dtype} of shape {ids.shape}; save a vector or a matrix of integers."
@@ -126,44 +119,44 @@ def check_array(name: str, ids: np.ndarray, alphabet: Alphabet) -> None:
     try:
         check_ids(ids, alphabet)
     except InputError as error:
-        raise InputError(f"{name}: {error} In training, --vocab-size sets the ids.") from None
+        raise InputError(f"{name}: {error} In training, `vocab_size` sets the ids.") from None
 
 
 def largest_id(ids: np.ndarray) -> int:
-    """0 if it holds none."""
+    """Return the largest id, or 0 if the array holds no integers."""
     some = slabs(ids) if ids.ndim and ids.dtype.kind in "iu" else ()
     return max((int(slab.max(initial=0)) for slab in some), default=0)
 
 
 def flat_ids(name: str, ids: np.ndarray, alphabet: Alphabet) -> Int[np.ndarray, " tokens"]:
-    """`as_stream` for the array in a file."""
+    """Check the array of a file, and return it as a stream with padding after each row."""
     check_array(name, ids, alphabet)
     stream = np.asarray(ids).astype(np.int32, copy=False)
-    return stream if ids.ndim == 1 else _ended(stream)
+    return stream if ids.ndim == 1 else _with_padding(stream)
 
 
 def flat_parts(ids: np.ndarray) -> Iterator[Int[np.ndarray, " _tokens"]]:
-    """`flat_ids` of a checked array, in bounded memory. No part is a view of it."""
+    """Yield the stream of a checked array in parts of bounded size, each of which is a copy."""
     done = 0
     for slab in slabs(ids):
         part, done = slab.astype(np.int32), done + slab.size
         ends_row = ids.ndim == 2 and done % max(ids.shape[1], 1) == 0
-        yield _ended(np.atleast_2d(part)) if ends_row else part
+        yield _with_padding(np.atleast_2d(part)) if ends_row else part
 
 
-def _ended(rows: Int[np.ndarray, "rows width"]) -> Int[np.ndarray, " tokens"]:
+def _with_padding(rows: Int[np.ndarray, "rows width"]) -> Int[np.ndarray, " tokens"]:
     return np.pad(rows, [(0, 0), (0, 1)], constant_values=PAD).ravel()
 
 
-def _spooled(source: Source, beside: str | None, room: int) -> np.ndarray:
-    with Spool(beside, room, np.uint8) as spool:
-        for part in source.parts(room):
+def _spooled(source: Source, folder: str | None, capacity: int) -> np.ndarray:
+    with Spool(folder, capacity, np.uint8) as spool:
+        for part in source.parts(capacity):
             spool.append(np.frombuffer(part, np.uint8))
         return spool.array()
 
 
 def _view(data: np.ndarray, start: bytes) -> np.ndarray:
-    """`np.load` without a copy, which NumPy does only for a file with a name."""
+    """Parse a `.npy` file without a copy, which `np.load` can do only for a file with a name."""
     npy, head = np.lib.format, io.BytesIO(start)
     old = npy.read_magic(head) == (1, 0)
     shape, fortran, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(head)

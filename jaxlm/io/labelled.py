@@ -1,4 +1,4 @@
-"""Files of texts with labels, and of prompts with answers."""
+"""Find the columns of two kinds of table: texts with labels, and prompts with answers."""
 
 import re
 import warnings
@@ -12,19 +12,27 @@ from jaxlm.io.delimited import CERTAIN
 from jaxlm.io.documents import Rejects
 from jaxlm.io.formats import DELIMITED
 from jaxlm.io.reader import open_table
-from jaxlm.io.rows import ID_NAMES, Table, first_known, listed, pick
+from jaxlm.io.rows import Table, first_known, pick, quote_names
 
-# Files of texts with labels: a label, a tab and a text on each line, or any other table.
-
-# The usual names of columns, the likeliest first.
-LABEL_NAMES = ("label", "labels", "class", "category", "sentiment", "target", "topic", "language")
-TEXT_NAMES = ("text", "sentence", "review", "content", "message", "document", "comment", "tweet")
+# These are the usual names of columns, the most likely first.
+_LABEL_NAMES = ("label", "labels", "class", "category", "sentiment", "target", "topic", "language")
+_TEXT_NAMES = ("text", "sentence", "review", "content", "message", "document", "comment", "tweet")
+_ID_NAMES = "", "id", "idx", "index"
+_PROMPT_NAMES = "prompt", "question"
+_KEY_NAMES = "correct", "correct answer", "correct_answer", "key", "label", "answer"
 
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d*)?")
+# A column of answers has a name such as "B", "2" or "option_3".
+_PREFIX = re.compile(r"^(?:answers?|choice|option|ending)[ _.-]?", re.I)
+_ANSWER_NAME = re.compile(rf"[a-z]|\d+|{_PREFIX.pattern}(?:[a-z]|\d*)", re.I)
+_REMEDY = (
+    'On each line give {"prompt": "...", "answers": ["...", "..."]}, or a prompt and its answers '
+    "with tabs between."
+)
 
 
 class Example(NamedTuple):
-    """`place` is a line, or in Parquet a row."""
+    """A text and its label, if any. `place` is a line number, or in Parquet a row number."""
 
     place: int
     text: str
@@ -32,13 +40,22 @@ class Example(NamedTuple):
 
 
 class Examples(NamedTuple):
-    """A blank line of a file is an example too, so that results can line up with the file."""
+    """The examples of a file. A blank line is one too, so that results line up with the file."""
 
     name: str
     noun: str
     rows: list[Example]
     # The line that names the columns, or 0 if none does.
     header: int
+
+
+class QuestionRow(NamedTuple):
+    """A question as the file gives it. `place` is a line number, or in Parquet a row number."""
+
+    place: int
+    prompt: Any
+    answers: Any
+    correct: Any = None
 
 
 def read_labelled(
@@ -50,9 +67,9 @@ def read_labelled(
     encoding: str | None,
     rejects: Rejects,
 ) -> Examples:
-    """The fields are names, or numbers of columns from 1. Plain text gives no labels."""
+    """Read labelled texts. The fields are names, or column numbers from 1."""
     if field is not None and field == label_field:
-        raise InputError(f"--field and --label-field are both {field!r}; name two columns.")
+        raise InputError(f"`field` and `label_field` are both {field!r}; name two columns.")
     with open_table(path, encoding, field, format, rejects) as file:
         table = Table(file, label_field, partial(_is_labelled_header, file.format))
         rows = list(_examples(table, field, label_field))
@@ -64,31 +81,43 @@ def read_labelled(
     return Examples(file.source.name, file.noun, rows, table.header)
 
 
-def merge_spellings(labels: list[str]) -> list[str]:
-    """Give one spelling to the labels that differ only in case, or as 1 and 1.0 do."""
+def read_question_rows(path: str, encoding: str | None) -> list[tuple[str, QuestionRow]]:
+    """Return each question, with a description of its place for messages."""
+    with open_table(path, encoding, None, None, _NeverSkip()) as file:
+        questions = list(_questions(Table(file, is_header=_is_question_header)))
+    for question in questions:
+        if question.prompt is None or not question.answers:
+            file.reject(question.place, "no prompt with answers")
+    if not questions:
+        raise InputError(f"There are no questions in {file.source.name}. {_REMEDY}")
+    return [(f"{file.source.name}, {file.noun} {each.place}", each) for each in questions]
+
+
+def merge_labels(labels: list[str]) -> list[str]:
+    """Merge labels that differ only in case, or as 1 and 1.0 do, into their shortest form."""
     groups = defaultdict(list)
     for label, _ in Counter(labels).most_common():
-        groups[_identity(label)].append(label)
+        groups[_label_key(label)].append(label)
     chosen = {label: min(group, key=len) for group in groups.values() for label in group}
     if merged := [f"{old!r} as {new!r}" for old, new in chosen.items() if old != new]:
         warnings.warn(f"Reading the label {', '.join(merged):.200}.", stacklevel=2)
     return [chosen[label] for label in labels]
 
 
-def respell(labels: Iterable[str | None], known: list[str]) -> list[str | None]:
-    """Spell each label as the `known` label that it stands for, if there is one."""
-    spellings = {_identity(label): label for label in known} | {label: label for label in known}
-    return [s and (spellings.get(s) or spellings.get(_identity(s), s)) for s in labels]
+def match_labels(labels: Iterable[str | None], known: list[str]) -> list[str | None]:
+    """Replace each label by the `known` label that it would be merged with, if there is one."""
+    forms = {_label_key(label): label for label in known} | {label: label for label in known}
+    return [s and (forms.get(s) or forms.get(_label_key(s), s)) for s in labels]
 
 
 def _is_labelled_header(format: str, rows: list[list[str]]) -> int:
-    """A header has the usual name of a label's or a text's column.
+    """Recognise a header by the usual name of a label's or a text's column.
 
-    A label may itself be called "topic", and a text may be the word "review". Such a row is told
-    from a header by a cell that recurs in its column, or by the sentence that follows the label.
+    A label may itself be called "topic", and a text may be the word "review". Such a row is
+    taken for data if one of its cells recurs in its column, or a sentence follows the label.
     """
     first = rows[0]
-    known = [name for some in (LABEL_NAMES, TEXT_NAMES) if (name := first_known(first, some))]
+    known = [name for some in (_LABEL_NAMES, _TEXT_NAMES) if (name := first_known(first, some))]
     if len(known) != 1 or (len(first) == 1 and format == DELIMITED):
         return CERTAIN if len(known) == 2 else 0
     pairs = (pair for row in rows if row != first for pair in zip(first, row, strict=False))
@@ -107,20 +136,20 @@ def _examples(table: Table, field: str | None, label_field: str | None) -> Itera
     if names:
         field, label_field = _labelled_columns(table, field, label_field)
 
-    def fit(cells: list[str]) -> list[str]:
-        if len(cells) <= has_tabs:  # a blank line, or a text without a label
+    def repair(cells: list[str]) -> list[str]:
+        if len(cells) <= has_tabs:  # This is a blank line, or a text without a label.
             return ["".join(cells) if name == field else "" for name in names]
         if has_tabs and field == names[-1] and len(cells) > len(names):
             return [*cells[: len(names) - 1], "\t".join(cells[len(names) - 1 :])]
         return cells
 
-    for row in table.rows(fit):
-        text_key = field or first_known(row.fields, TEXT_NAMES) or TEXT_NAMES[0]
-        label_key = label_field or (None if names else first_known(row.fields, LABEL_NAMES))
+    for row in table.rows(repair):
+        text_key = field or first_known(row.fields, _TEXT_NAMES) or _TEXT_NAMES[0]
+        label_key = label_field or (None if names else first_known(row.fields, _LABEL_NAMES))
         text = pick(row.fields, text_key)
         label = None if label_key is None else pick(row.fields, label_key)
         if not isinstance(text, str):
-            file.reject(row.place, f"no text in --field {text_key!r} of {listed(row.fields)}")
+            file.reject(row.place, f"no text in `field` {text_key!r} of {quote_names(row.fields)}")
         elif isinstance(label, list | dict):
             file.reject(row.place, f"the label is {label!r:.40}, not a string or a number")
         else:
@@ -134,90 +163,58 @@ def _labelled_columns(
     text = table.column(field) if field else None
     label = table.column(label_field) if label_field else None
     others = [name for name in table.names if name and name not in (text, label)]
-    text = text or first_known(others, TEXT_NAMES)
-    label = label or first_known(others, LABEL_NAMES)
+    text = text or first_known(others, _TEXT_NAMES)
+    label = label or first_known(others, _LABEL_NAMES)
     others = [name for name in others if name not in (text, label)]
     if text is None:
         if not 0 < len(others) <= 1 + (label is None):
-            raise table.no_field(TEXT_NAMES[0])
+            raise table.no_field(_TEXT_NAMES[0])
         text = others.pop(label is None and len(others) > 1)
     if label is None and (len(others) == 1 or (others and not table.header)):
-        label = None if first_known(others[:1], ID_NAMES) else others[0]
+        label = None if first_known(others[:1], _ID_NAMES) else others[0]
     return text, label
 
 
 def _label(value: Any) -> str | None:
-    is_missing = value is None or value is ... or value != value  # only NaN differs from itself
+    is_missing = value is None or value is ... or value != value  # NaN differs from itself.
     return None if is_missing else " ".join(str(value).split()) or None
 
 
-def _identity(label: str) -> str:
+def _label_key(label: str) -> str:
     return re.sub(r"^(-?\d+)\.0+$", r"\1", label).casefold()
 
 
-# Files of prompts with their answers.
-
-_PROMPT_NAMES = "prompt", "question"
-_KEY_NAMES = "correct", "correct answer", "correct_answer", "key", "label", "answer"
-# The name of a column of answers, such as "B", "2" or "option_3".
-_PREFIX = re.compile(r"^(?:answers?|choice|option|ending)[ _.-]?", re.I)
-_ANSWER_NAME = re.compile(rf"[a-z]|\d+|{_PREFIX.pattern}(?:[a-z]|\d*)", re.I)
-_REMEDY = (
-    'On each line give {"prompt": "...", "answers": ["...", "..."]}, or a prompt and its answers '
-    "with tabs between."
-)
-
-
-class Asked(NamedTuple):
-    """A question as the file gives it. `place` is a line, or in Parquet a row."""
-
-    place: int
-    prompt: Any
-    answers: Any
-    correct: Any = None
-
-
-class _Refusals(Rejects):
-    """A skipped question would shift the results of all after it."""
+class _NeverSkip(Rejects):
+    """Refuses every bad question, because skipping one would shift all the later results."""
 
     def add(self, where: str, cause: str, remedy: str = "", noun: str = "") -> None:
         raise InputError(f"{where}: {cause}. {_REMEDY}")
 
 
-def read_questions(path: str, encoding: str | None) -> list[tuple[str, Asked]]:
-    """Return each question, with a description of its place for messages."""
-    with open_table(path, encoding, None, None, _Refusals()) as file:
-        questions = list(_questions(Table(file, is_header=_is_question_header)))
-    for question in questions:
-        if question.prompt is None or not question.answers:
-            file.reject(question.place, "no prompt with answers")
-    if not questions:
-        raise InputError(f"There are no questions in {file.source.name}. {_REMEDY}")
-    return [(f"{file.source.name}, {file.noun} {each.place}", each) for each in questions]
-
-
 def _is_question_header(rows: list[list[str]]) -> int:
-    """A header starts with the prompt's name, or has it beside the names of other columns."""
+    """Recognise a header that starts with the prompt's name, or has it beside other known names."""
     first = [cell.casefold() for cell in rows[0]]
     answers = [cell for cell in first if cell not in _KEY_NAMES and _ANSWER_NAME.fullmatch(cell)]
-    has_others = first[0] in ID_NAMES or "correct" in first or len(answers) > 1
+    has_others = first[0] in _ID_NAMES or "correct" in first or len(answers) > 1
     if first_known(first if has_others else first[:1], _PROMPT_NAMES) is None:
         return 0
     return CERTAIN if has_others else 1
 
 
-def _questions(table: Table) -> Iterator[Asked]:
+def _questions(table: Table) -> Iterator[QuestionRow]:
     if not table.delimiter:
         for row in table.rows():
-            values = (pick(row.fields, name) for name in Asked._fields[1:])
-            yield Asked(row.place, *(None if value is ... else value for value in values))
+            values = (pick(row.fields, name) for name in QuestionRow._fields[1:])
+            yield QuestionRow(row.place, *(None if value is ... else value for value in values))
     elif not table.header:
         for place, cells in table.cells():
             if "".join(cells).strip():
-                yield Asked(place, cells[0].strip(), [s.strip() for s in cells[1:] if s.strip()])
+                yield QuestionRow(
+                    place, cells[0].strip(), [s.strip() for s in cells[1:] if s.strip()]
+                )
     else:
         prompt, answers, key = _question_columns(table)
-        # Without a key that would shift, a row may leave out its last answers.
+        # A row may leave out its last answers, unless that could shift the correct answer's cell.
         missing = [""] * len(table.names)
         for row in table.rows(None if key else lambda cells: cells + missing):
             named = {name: cell.strip() for name, cell in row.fields.items() if cell.strip()}
@@ -226,7 +223,7 @@ def _questions(table: Table) -> Iterator[Asked]:
                 correct = named.get(key) if key else None
                 if correct and correct not in offered.values():
                     correct = _named_answer(table, row.place, offered, correct)
-                yield Asked(row.place, named.get(prompt, ""), [*offered.values()], correct)
+                yield QuestionRow(row.place, named.get(prompt, ""), [*offered.values()], correct)
 
 
 def _named_answer(table: Table, place: int, offered: dict[str, str], key: str) -> str:
@@ -235,18 +232,18 @@ def _named_answer(table: Table, place: int, offered: dict[str, str], key: str) -
         if key.casefold() in (name.casefold(), _PREFIX.sub("", name).casefold()):
             return answer
     if any(key in answer for answer in offered.values()) and not key.isdecimal():
-        return key  # which may be one of an answer's paraphrases
+        return key  # It may be one of an answer's paraphrases.
     raise InputError(
         f"{table.file.source.name}, line {place}: the correct answer {key!r:.40} is none of the "
-        f"answers. Give one of them, or the name of its column: {listed(offered)}."
+        f"answers. Give one of them, or the name of its column: {quote_names(offered)}."
     )
 
 
 def _question_columns(table: Table) -> tuple[str, list[str], str | None]:
     """Return the columns of the prompt, of the answers, and of the correct answer."""
     prompt, name = first_known(table.names, _PROMPT_NAMES) or "", table.file.source.name
-    rest = [s for s in table.names if s != prompt and s.casefold() not in ID_NAMES]
-    # "answer" is the first of several if the others are numbered on from it.
+    rest = [s for s in table.names if s != prompt and s.casefold() not in _ID_NAMES]
+    # A column called "answer" is not the correct answer if "answer2" and so on follow it.
     numbered = {re.sub(r"[ _-]", "", column.casefold()) for column in rest}
     repeated = any(name.startswith("answer.") for name in numbered) or (
         "answer2" in numbered and "answer1" not in numbered
@@ -254,16 +251,19 @@ def _question_columns(table: Table) -> tuple[str, list[str], str | None]:
     key = first_known(rest, _KEY_NAMES[: -1 if repeated else None])
     others = [column for column in rest if column != key and column.partition(".")[0]]
     answers = [column for column in others if _ANSWER_NAME.fullmatch(column)]
-    answers = answers or [s for s in others if s.casefold() not in LABEL_NAMES]
+    answers = answers or [s for s in others if s.casefold() not in _LABEL_NAMES]
     if key and not _ANSWER_NAME.fullmatch("".join(answers[:1])):
         sides = {rest.index(column) < rest.index(key) for column in answers}
         if len(sides) > 1:
             raise InputError(
-                f"{name}, line {table.header}: it is unclear which of {listed(answers)} hold "
+                f"{name}, line {table.header}: it is unclear which of {quote_names(answers)} hold "
                 "answers. Name those columns A, B, C and so on."
             )
     if key and all(s.casefold().startswith(("incorrect", "wrong", "distractor")) for s in answers):
         answers.append(key)
     if unused := [column for column in others if column not in answers]:
-        warnings.warn(f"Ignoring the columns {listed(unused)} of {name}.", stacklevel=2)
+        warnings.warn(f"Ignoring the columns {quote_names(unused)} of {name}.", stacklevel=2)
     return prompt, answers, key
+
+
+read_questions, merge_spellings, respell = read_question_rows, merge_labels, match_labels

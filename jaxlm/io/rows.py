@@ -1,10 +1,8 @@
-"""The rows of JSON Lines, CSV, TSV and Parquet files."""
+"""Read JSON Lines, CSV, TSV and Parquet as rows of named fields, and write a row back as JSON."""
 
 import json
 import re
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -12,7 +10,7 @@ import pyarrow as pa
 from jaxlm import errors
 from jaxlm.errors import InputError
 from jaxlm.io import delimited
-from jaxlm.io.delimited import CERTAIN
+from jaxlm.io.delimited import CERTAIN, Cells, HeaderTest, Layout
 from jaxlm.io.documents import Rejects
 from jaxlm.io.encodings import blocks, check_looks_like_text
 from jaxlm.io.formats import DELIMITED, JSON_VALUE, TABLES
@@ -20,9 +18,9 @@ from jaxlm.io.outputs import to_json
 from jaxlm.io.sources import Source, preview
 from jaxlm.runtime import memory
 
-# One record of a table: finding its fields by name, and writing it back as JSON.
-
-# The text before a value in a JSON object. The group is the key.
+_BLOCK_BYTES = 1 << 20
+_NOT_UTF8 = "not valid UTF-8 (`encoding` names another encoding)"
+# This matches the text before a value in a JSON object, and captures the key.
 _MEMBER = re.compile(r'\s*[{,]\s*("(?:[^"\\]|\\.)*")\s*:\s*')
 
 
@@ -36,78 +34,6 @@ class Row(NamedTuple):
     size: int
     # The record as it was written, if the table is JSON Lines.
     line: str | None = None
-
-
-def matching(names: Iterable[str], wanted: str) -> list[str]:
-    """Return the names that equal `wanted`, or else those that differ only in case and blanks."""
-    names, folded = list(names), wanted.strip().casefold()
-    exact = [name for name in names if name == wanted]
-    return exact or [name for name in names if name.strip().casefold() == folded]
-
-
-def first_known(names: Iterable[str], known: Iterable[str]) -> str | None:
-    """Return the name that matches the earliest entry of `known`, which is in lower case."""
-    folded = {name.strip().casefold(): name for name in reversed(list(names))}
-    return next((folded[name] for name in known if name in folded), None)
-
-
-def pick(fields: Any, name: str) -> Any:
-    """Return a field's value, or `...` if there is none. Dots in `name` reach into objects."""
-    if not isinstance(fields, dict):
-        return ...
-    if name in fields:
-        return fields[name]
-    key, inner = _step(fields, name)
-    value = ... if key is None else fields[key]
-    return pick(value, inner) if inner else value
-
-
-def json_line(
-    row: Row, added: Mapping[str, Any] | None = None, replaced: Mapping[str, Any] | None = None
-) -> str:
-    """Return a record as one line of JSON, with the `added` fields at its end.
-
-    The keys of `replaced` name existing fields, as `--field` does. Everything else in a record
-    from JSON Lines keeps its spelling, so large numbers are not rounded.
-    """
-    line = row.line or to_json(row.fields, escaped=False)
-    for name, value in (replaced or {}).items():
-        if pick(row.fields, name) != value:
-            line = _replace(line, name, value)
-    return f"{line[:-1]}, {to_json(added)[1:]}" if added else line
-
-
-def listed(names: Iterable[str]) -> str:
-    """Format the names of fields for a message."""
-    return f"{', '.join(f'{name!r:.40}' for name in names):.300}" or "no fields"
-
-
-def _step(fields: Mapping[str, Any], name: str) -> tuple[str | None, str]:
-    """Return the one key that `name` starts with, and the part of `name` that lies inside it."""
-    outer, _, inner = (name, "", "") if matching(fields, name) else name.partition(".")
-    keys = matching(fields, outer)
-    return keys[0] if len(keys) == 1 else None, inner
-
-
-def _replace(text: str, name: str, value: Any) -> str:
-    """Replace one value in the text of a JSON object."""
-    decode, spans, stop = json.JSONDecoder().raw_decode, {}, 0
-    while member := _MEMBER.match(text, stop):
-        stop = decode(text, member.end())[1]
-        spans[json.loads(member[1])] = slice(member.end(), stop)
-    key, inner = _step(spans, name)
-    span = spans[key]
-    new = _replace(text[span], inner, value) if inner else to_json(value, escaped=False)
-    return text[: span.start] + new + text[span.stop :]
-
-
-# The one reader of JSON Lines, CSV, TSV and Parquet, for corpora, labelled files and questions.
-
-# The usual names of a column that only numbers the rows.
-ID_NAMES = ("", "id", "idx", "index")
-
-_BLOCK_BYTES = 1 << 20
-_NOT_UTF8 = "not valid UTF-8 (--encoding names another encoding)"
 
 
 class File(NamedTuple):
@@ -138,35 +64,36 @@ class File(NamedTuple):
 class Table:
     """The records of a file, which can be read once.
 
-    `file.field` and `label_field` are names, or numbers of columns from 1. The header is the row
-    that has one of those names, or that `is_header` accepts.
+    `file.field` and `label_field` are names, or column numbers from 1. The header of CSV or TSV is
+    the row that has one of those names, or that `is_header` accepts.
     """
 
     def __init__(
-        self,
-        file: File,
-        label_field: str | None = None,
-        is_header: delimited.HeaderTest = lambda _: 0,
+        self, file: File, label_field: str | None = None, is_header: HeaderTest = lambda _: 0
     ) -> None:
         self.file, self._asked = file, [s for s in (file.field, label_field) if s is not None]
-        # For CSV and TSV: the delimiter, the header's line or 0, and the name of each column.
-        # The columns of a table without a header are named by their numbers.
-        self.delimiter, self.header, self.names = "", 0, list[str]()
-        self._first = list[str]()
-        self._cells: delimited.Cells = iter(())
+
+        def test(rows: list[list[str]]) -> int:
+            names = (field for field in self._asked if not _is_number(field, rows[0]))
+            return CERTAIN if any(_matching(rows[0], name) for name in names) else is_header(rows)
+
         if file.format in ("csv", "tsv", DELIMITED):
-            self._open_cells(
-                lambda rows: CERTAIN if self._is_named_in(rows[0]) else is_header(rows)
+            layout, self._cells = delimited.read(
+                file.source.name, _lines(file), file.format, bool(self._asked), test, file.reject
             )
-        elif file.format == "text":
-            self._cells = _unquoted(_lines(file), 1, "\n")
+        else:  # A line of plain text is one cell. JSON Lines and Parquet do not use cells.
+            layout, self._cells = Layout(), delimited.unquoted_cells(_lines(file), 1, "\n")
+        self.delimiter, self.header, self._first = layout.delimiter, layout.header, layout.first
+        # The columns of a table without a header are named by their numbers.
+        numbers = [str(n + 1) for n in range(len(self._first))]
+        self.names = _distinct(self._first) if self.header else numbers
 
     def column(self, field: str) -> str:
         """Return the key in `Row.fields` for a field's name, or for a column's number from 1."""
         if not self.names:
             return field
         where = f"{self.file.source.name}, line {self.header or 1}"
-        found = matching(self._first, field)
+        found = _matching(self._first, field)
         if _is_number(field, self._first):
             if found and "".join(self._first).isdecimal():
                 raise InputError(
@@ -184,26 +111,26 @@ class Table:
         return found[0]
 
     def rows(
-        self, fit: Callable[[list[str]], list[str]] | None = None, only: str | None = None
+        self, repair: Callable[[list[str]], list[str]] | None = None, only: str | None = None
     ) -> Iterator[Row]:
         """Yield the valid records in order, and reject the others.
 
-        A row of cells must have every column. `fit` may first repair it, and also receives the
-        blank lines, which are otherwise skipped. Of Parquet, `only` selects one field to read.
+        A row of cells must have every column. `repair` may first change it, and also receives the
+        blank lines, which are otherwise skipped. In Parquet, `only` selects one field to read.
         """
         if self.file.format == "parquet":
             return self._parquet_rows(only)
-        return self._json_rows() if self.file.format == "jsonl" else self._cell_rows(fit)
+        return self._json_rows() if self.file.format == "jsonl" else self._cell_rows(repair)
 
-    def cells(self) -> delimited.Cells:
+    def cells(self) -> Cells:
         """Yield the rows below the header as lists of any length, and blank lines as empty ones."""
         header = _folded(self._first) if self.header and len(self._first) > 1 else []
         for place, cells in self._cells:
             names = _folded(cells) if cells and cells[0].strip().casefold() in header else []
             if not _is_utf8("".join(cells)):
                 self.file.reject(place, _NOT_UTF8)
-            elif place == self.header or (names and names == header):  # as joined files repeat it
-                continue
+            elif place == self.header or (names and names == header):
+                continue  # Files that were joined repeat their header.
             elif not names or sorted(names) != sorted(header):
                 yield place, cells
             else:
@@ -213,59 +140,23 @@ class Table:
                 )
 
     def no_field(self, field: str | None, names: Iterable[str] = ()) -> InputError:
+        """Return the error for a field that is missing, or that the user did not name."""
         kind = TABLES.get(self.file.format)
         cause = f"is {kind}, not plain text" if field is None else f"has no field {field!r}"
         number = ", or a column's number if there is no header" if self.delimiter else ""
         is_label = field in self._asked and field != self.file.field
-        flag = "label with --label-field" if is_label else "text with --field"
+        option = "label with `label_field`" if is_label else "text with `field`"
         return InputError(
-            f"{self.file.source.name} {cause}. Name the field that holds the {flag}: "
-            f"one of {listed(names or self._first)}{number}. To read it as plain text, pass "
-            "--format text."
+            f"{self.file.source.name} {cause}. Name the field that holds the {option}: "
+            f"one of {quote_names(names or self._first)}{number}. To read it as plain text, pass "
+            '`format="text"`.'
         )
 
-    def _is_named_in(self, cells: list[str]) -> bool:
-        return any(matching(cells, field) for field in self._asked if not _is_number(field, cells))
-
-    def _open_cells(self, is_header: delimited.HeaderTest) -> None:
-        file, name = self.file, self.file.source.name
-        sample, lines = delimited.peek(_lines(file))
-        named = re.fullmatch(r'sep=([^"])\W*', sample[0]) if sample else None  # as Excel reads
-        if named:
-            found = [delimited.layout(["", *sample[1:]], named[1], is_header)]
-        else:
-            found = [] if file.format == "tsv" else delimited.layouts(sample, is_header)
-            evident = found and (self._asked or (found[0].header == 1 and found[0].regular))
-            if file.format != "csv" and not evident:
-                found = [delimited.layout(sample, "\t", is_header)]
-        if len(found) > 1:
-            raise InputError(
-                f"{name}, line 1: both commas and semicolons could separate the columns. Add a "
-                "first line that says `sep=,` or `sep=;`."
-            )
-        self.delimiter, self.header, self._first, *_ = found[0]
-        numbers = [str(n + 1) for n in range(len(self._first))]
-        self.names = _distinct(self._first) if self.header else numbers
-
-        start = self.header or 1 + bool(named)
-        if any(line.strip(f" {self.delimiter}") for line in sample[bool(named) : start - 1]):
-            warnings.warn(f"Skipped the title above line {start} of {name}.", stacklevel=2)
-        lines = islice(lines, start - 1, None)
-        if self.delimiter != "\t" or file.format == "csv":
-            top = next(filter(None, sample[start - 1 :]), "")
-            spaced = top.count(f"{self.delimiter} ") >= len(self._first) - 1 > 0
-            cells = delimited.csv_cells(name, lines, start, file.reject, self.delimiter, spaced)
-        elif file.format == "tsv" or self._asked or len(self._first) > 1:
-            cells = delimited.tsv_cells(name, lines, start, file.reject)
-        else:  # mostly plain sentences, whose quotation marks are part of them
-            cells = _unquoted(lines, start, "\t")
-        self._cells = cells
-
-    def _cell_rows(self, fit: Callable[[list[str]], list[str]] | None) -> Iterator[Row]:
+    def _cell_rows(self, repair: Callable[[list[str]], list[str]] | None) -> Iterator[Row]:
         names = self.names
         least = max((n for n, cell in enumerate(self._first, 1) if cell), default=0)
         for place, cells in self.cells():
-            cells = fit(cells) if fit else cells
+            cells = repair(cells) if repair else cells
             size = sum(map(len, cells))
             if (size and len(cells) < least) or "".join(cells[len(names) :]).strip():
                 noun = "column" if len(cells) == 1 else "columns"
@@ -305,7 +196,7 @@ class Table:
             with pq.ParquetFile(data, buffer_size=_BLOCK_BYTES, pre_buffer=False) as file:
                 names, columns = file.schema_arrow.names, None
                 for field in self._asked:
-                    found = matching(names, field) or matching(names, field.partition(".")[0])
+                    found = _matching(names, field) or _matching(names, field.partition(".")[0])
                     if not found:
                         raise self.no_field(field, names)
                     columns = found if field == only else columns
@@ -348,43 +239,104 @@ def records(file: File, all_fields: bool) -> Iterator[tuple[Row, bytes]]:
                 continue
             yield row, text
         elif text is ...:
-            file.reject(row.place, f"no --field {field!r} among {listed(row.fields)}")
+            file.reject(row.place, f"no `field` {field!r} among {quote_names(row.fields)}")
         else:
             file.reject(row.place, f"{field!r} is {text!r:.40}, not a string")
 
 
 def has_columns(source: Source, encoding: str | None, field: str, in_folder: bool) -> bool:
-    """Whether a file that may be plain text has a column of that name or number."""
-    sample, _ = delimited.peek(iter(preview(source.head, encoding).split("\n")))
-    best, *_ = delimited.layouts(sample, lambda rows: CERTAIN * bool(matching(rows[0], field)))
+    """Return whether a file that may be plain text has a column of that name or number."""
+    lines = iter(preview(source.head, encoding).split("\n"))
+    best, *_ = delimited.best_layouts(
+        lines, lambda rows: CERTAIN if _matching(rows[0], field) else 0
+    )
     if field.isdecimal():
-        return best.regular
+        return best.is_regular
     # Regular tabs without that name are more likely a table and a mistyped field than prose.
-    mistyped = not in_folder and best.regular and best.delimiter == "\t"
+    mistyped = not in_folder and best.is_regular and best.delimiter == "\t"
     return mistyped or best.header == 1 or (best.header > 1 and len(best.first) > 1)
 
 
+def first_known(names: Iterable[str], known: Iterable[str]) -> str | None:
+    """Return the name that matches the earliest entry of `known`, which is in lower case."""
+    folded = {name.strip().casefold(): name for name in reversed(list(names))}
+    return next((folded[name] for name in known if name in folded), None)
+
+
+def pick(fields: Any, name: str) -> Any:
+    """Return a field's value, or `...` if there is none. Dots in `name` reach into objects."""
+    if not isinstance(fields, dict):
+        return ...
+    if name in fields:
+        return fields[name]
+    key, inner = _split_path(fields, name)
+    value = ... if key is None else fields[key]
+    return pick(value, inner) if inner else value
+
+
+def json_line(
+    row: Row, added: Mapping[str, Any] | None = None, replaced: Mapping[str, Any] | None = None
+) -> str:
+    """Return a record as one line of JSON, with the `added` fields at its end.
+
+    The keys of `replaced` name existing fields, as in `pick`. Everything else in a record
+    from JSON Lines stays as it was written, so large numbers are not rounded.
+    """
+    line = row.line or to_json(row.fields, escaped=False)
+    for name, value in (replaced or {}).items():
+        if pick(row.fields, name) != value:
+            line = _replace(line, name, value)
+    return f"{line[:-1]}, {to_json(added)[1:]}" if added else line
+
+
+def quote_names(names: Iterable[str]) -> str:
+    """Format the names of fields for a message."""
+    return f"{', '.join(f'{name!r:.40}' for name in names):.300}" or "no fields"
+
+
+def _matching(names: Iterable[str], wanted: str) -> list[str]:
+    """Return the names that equal `wanted`, or else those that differ only in case and blanks."""
+    names, folded = list(names), wanted.strip().casefold()
+    exact = [name for name in names if name == wanted]
+    return exact or [name for name in names if name.strip().casefold() == folded]
+
+
+def _split_path(fields: Mapping[str, Any], name: str) -> tuple[str | None, str]:
+    """Return the one key that `name` starts with, and the part of `name` that lies inside it."""
+    outer, _, inner = (name, "", "") if _matching(fields, name) else name.partition(".")
+    keys = _matching(fields, outer)
+    return keys[0] if len(keys) == 1 else None, inner
+
+
+def _replace(text: str, name: str, value: Any) -> str:
+    """Replace one value in the text of a JSON object."""
+    decode, spans, stop = json.JSONDecoder().raw_decode, {}, 0
+    while member := _MEMBER.match(text, stop):
+        stop = decode(text, member.end())[1]
+        spans[json.loads(member[1])] = slice(member.end(), stop)
+    key, inner = _split_path(spans, name)
+    span = spans[key]
+    new = _replace(text[span], inner, value) if inner else to_json(value, escaped=False)
+    return text[: span.start] + new + text[span.stop :]
+
+
 def _lines(file: File) -> Iterator[str]:
-    """Bytes that cannot be decoded become surrogates, so that only their record is bad."""
+    """Yield a file's lines. Invalid bytes become surrogates, so that only their record is bad."""
     if file.encoding is None:
         check_looks_like_text(file.source.name, file.source.head)
     for block in blocks(file.source, file.encoding, _BLOCK_BYTES, lenient=file.rejects.skip):
         yield from block.data.decode(errors="surrogateescape").split("\n")[:-1]
 
 
-def _unquoted(lines: Iterator[str], first: int, delimiter: str) -> delimited.Cells:
-    return ((n, s.split(delimiter) if s.strip(" \t") else []) for n, s in enumerate(lines, first))
-
-
-def _folded(cells: list[str]) -> list[str]:
-    """Return the cells as names are matched, and without the empty ones at the end."""
+def _folded(cells: Sequence[str]) -> list[str]:
+    """Strip and case-fold the cells, and drop the empty ones at the end."""
     names = [cell.strip().casefold() for cell in cells]
     while names and not names[-1]:
         names.pop()
     return names
 
 
-def _is_number(field: str, columns: list[str]) -> bool:
+def _is_number(field: str, columns: Sequence[str]) -> bool:
     return field.isdecimal() and len(field) < 10 and 0 < int(field) <= len(columns)
 
 
@@ -392,7 +344,8 @@ def _is_utf8(text: str) -> bool:
     return text.isascii() or text.encode(errors="ignore") == text.encode(errors="surrogateescape")
 
 
-def _distinct(header: list[str]) -> list[str]:
+def _distinct(header: Sequence[str]) -> list[str]:
+    """Add its column number to each name that repeats an earlier one."""
     names: dict[str, None] = {}
     for n, name in enumerate(header, 1):
         names[f"{name}.{n}" if name in names else name] = None
@@ -421,7 +374,7 @@ def _batch_size(name: str, metadata: Any, columns: list[str] | None) -> int:
 
 
 def _without_times(field: pa.Field) -> pa.Field:
-    """Dates and times as strings, since Python's own have no nanoseconds, and end in 9999."""
+    """Make dates and times strings, because Python's have no nanoseconds and end in 9999."""
     kind = field.type
     if pa.types.is_temporal(kind):
         return field.with_type(pa.string())
@@ -429,6 +382,6 @@ def _without_times(field: pa.Field) -> pa.Field:
         return field.with_type(pa.struct([_without_times(inner) for inner in kind]))
     if pa.types.is_map(kind):
         return field.with_type(pa.map_(*map(_without_times, (kind.key_field, kind.item_field))))
-    if hasattr(kind, "value_field"):
-        return field.with_type(pa.large_list(_without_times(kind.value_field)))
+    if kind.num_fields == 1:  # Any kind of list has one field.
+        return field.with_type(pa.large_list(_without_times(kind.field(0))))
     return field

@@ -7,7 +7,7 @@ import pytest
 import jaxlm
 from jaxlm import InputError
 from jaxlm.io.documents import Rejects
-from jaxlm.io.labelled import read_labelled, read_questions
+from jaxlm.io.labelled import read_labelled, read_question_rows
 from tests.cli.running import run
 from tests.models import TEXT
 
@@ -36,7 +36,7 @@ def test_rows_above_a_row_that_resembles_a_header_are_data(write):
     path = write("a.tsv", "sport\tball\nfood\tpie\n\nlanguage\tverbs and nouns\nfood\tjam\n")
     assert [label for label, _ in labelled(path)] == ["sport", "food", "language", "food"]
     path = write("q.tsv", "the\ta\tb\nof\ta\tb\n\nquestion\tmark\ttime\nin\ta\tb\n")
-    assert len(read_questions(path, None)) == 4
+    assert len(read_question_rows(path, None)) == 4
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_plain_text_may_accompany_a_table(write, text):
     ],
 )
 def test_the_column_of_the_correct_answer(write, text, answers, correct):
-    ((_, asked),) = read_questions(write("q.csv", text), None)
+    ((_, asked),) = read_question_rows(write("q.csv", text), None)
     assert (asked.answers, asked.correct) == (answers, correct)
 
 
