@@ -29,6 +29,7 @@ from .streams import PAD as PAD
 from .streams import Alphabet as Alphabet
 from .streams import Batch as Batch
 from .streams import batches as batches
+from .text.corpus import TokenizerOptions as TokenizerOptions
 from .text.corpus import tokenize as tokenize
 from .text.pretrained import load_tokenizer as load_tokenizer
 from .text.pretrained import save_tokenizer as save_tokenizer

@@ -8,7 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jaxlm
-from jaxlm.cli.options import Tokens, check_flags, flags, refuse  # noqa: F401
+from jaxlm.cli.options import Tokens, check_flags, flags, refuse, tokenizer_options  # noqa: F401
 from jaxlm.cli.output import note
 from jaxlm.errors import InputError
 from jaxlm.io import formats

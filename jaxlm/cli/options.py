@@ -1,4 +1,7 @@
-"""Arguments and options that several commands share. A dataclass is a group of options."""
+"""The arguments and options that several commands share, and their checks.
+
+A dataclass is a group of options. A command takes the group as one keyword argument.
+"""
 
 import dataclasses
 import functools
@@ -10,20 +13,32 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import jaxlm
-from jaxlm.errors import MAX_VOCABULARY, SMOOTHINGS, InputError, check_choice, check_integer
+from jaxlm.errors import InputError
+
+_SMOOTHING_HELP = (
+    "The smoother: mle, add-k, interpolated, dirichlet, witten-bell, absolute, kneser-ney or "
+    "modified-kneser-ney."
+)
+_PARAMETER_HELP = "The smoother's k, weight, alpha or discount: one number, or one for each order."
 
 Corpus = Annotated[
     list[str],
-    Argument(metavar="CORPUS...", help="Text, tables, .npy ids or folders; - is stdin."),
+    Argument(metavar="CORPUS...", help="Text, tables, .npy ids or folders; - is standard input."),
 ]
 ModelPath = Annotated[str, Argument(metavar="MODEL", help="A model file or an ARPA file.")]
 Out = Annotated[str, Option(metavar="MODEL", help="The model file to write.")]
-NgramOut = Annotated[str, Option(metavar="MODEL", help="A model file, or x.arpa or x.arpa.gz.")]
-Encoding = Annotated[
-    str | None, Option(metavar="NAME", help="The encoding of text files, if not UTF-8.")
+NgramOut = Annotated[
+    str, Option(metavar="MODEL", help="The model file to write, or a name like x.arpa for ARPA.")
 ]
-Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, gpu, tpu, or one like gpu:1.")]
-Seed = Annotated[int, Option(metavar="N", help="Fixes every random choice.")]
+Encoding = Annotated[
+    str | None, Option(metavar="NAME", help="The encoding of text files, if it is not UTF-8.")
+]
+Smoothing = Annotated[str, Option(metavar="NAME", help=_SMOOTHING_HELP)]
+Parameter = Annotated[str | None, Option(metavar="X[,X...]", help=_PARAMETER_HELP)]
+Device = Annotated[
+    str, Option(metavar="NAME", help="The device: auto, cpu, gpu, tpu, or one like gpu:1.")
+]
+Seed = Annotated[int, Option(metavar="N", help="The seed of every random choice.")]
 Json = Annotated[bool, Option("--json", help="Print JSON. A number that is not finite is null.")]
 
 
@@ -36,7 +51,7 @@ class Reading:
     ] = None
     format: Annotated[
         str | None,
-        Option(metavar="text|jsonl|csv|tsv|parquet", help="If a file's name does not give it."),
+        Option(metavar="text|jsonl|csv|tsv|parquet", help="The format, if a name does not say."),
     ] = None
     skip_bad: Annotated[
         bool, Option("--skip-bad", help="Skip bad lines and records, and count them.")
@@ -46,11 +61,11 @@ class Reading:
 
 @dataclass(frozen=True)
 class Tokens:
-    """What the tokens are: in training, or of an ARPA file."""
+    """The options that define the tokens of a training corpus or of an ARPA file."""
 
     unit: Annotated[
         str | None,
-        Option(metavar="word|char|byte|id", help="What a token is; by default, a word."),
+        Option(metavar="word|char|byte|id", help="What a token is. The default is a word."),
     ] = None
     tokenizer: Annotated[
         str | None,
@@ -61,50 +76,50 @@ class Tokens:
         str | None, Option(metavar="NFC|NFD|NFKC|NFKD", help="Put text in this Unicode form.")
     ] = None
     boundary: Annotated[
-        int | None, Option(metavar="ID", help="Of ids or subwords: the end of a sentence.")
+        int | None, Option(metavar="ID", help="For ids or subwords, the id that ends a sentence.")
     ] = None
-    unknown: Annotated[int | None, Option(metavar="ID", help="Of ids: the unknown token.")] = None
-    vocab_size: Annotated[int | None, Option(metavar="N", help="Of ids: how many.")] = None
+    unknown: Annotated[
+        int | None, Option(metavar="ID", help="For ids, the id of the unknown token.")
+    ] = None
+    vocab_size: Annotated[int | None, Option(metavar="N", help="For ids, their number.")] = None
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """How a vocabulary is chosen."""
+    """The options that choose a vocabulary."""
 
     min_count: Annotated[int, Option(metavar="K", help="Tokens seen fewer times become <unk>.")] = 1
     max_vocab: Annotated[
-        int | None, Option(metavar="N", help="Keep N tokens at most, </s> and <unk> included.")
+        int | None, Option(metavar="N", help="Keep at most N tokens, including </s> and <unk>.")
     ] = None
     vocab: Annotated[
-        str | None, Option(metavar="FILE", help="The vocabulary, one token a line.")
+        str | None, Option(metavar="FILE", help="The vocabulary, with one token on each line.")
     ] = None
     bpe: Annotated[
-        int | None, Option(metavar="N", help="Learn N subwords from the corpus, and use those.")
+        int | None, Option(metavar="N", help="Learn N subwords from the corpus, and use them.")
     ] = None
 
 
 @dataclass(frozen=True)
 class Cluster:
-    """The devices and processes that share the work."""
+    """The options for the devices and processes that share the work."""
 
     devices: Annotated[
         str | None, Option(metavar="N|all", help="Share the work among N devices of one kind.")
     ] = None
     coordinator: Annotated[
-        str | None, Option(metavar="HOST:PORT", help="Of many processes: where the first listens.")
+        str | None, Option(metavar="HOST:PORT", help="The address of a job's first process.")
     ] = None
-    processes: Annotated[int | None, Option(metavar="N", help="How many processes.")] = None
-    process_id: Annotated[int | None, Option(metavar="N", help="Which this is, from 0.")] = None
-
-
-def flags(group: Any) -> dict[str, Any]:
-    """The options of a group that were given, by flag."""
-    given = (f.name for f in dataclasses.fields(group) if getattr(group, f.name) != f.default)
-    return {f"--{name.replace('_', '-')}": getattr(group, name) for name in given}
+    processes: Annotated[
+        int | None, Option(metavar="N", help="The number of processes in the job.")
+    ] = None
+    process_id: Annotated[
+        int | None, Option(metavar="N", help="This process's number in the job, from 0.")
+    ] = None
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer the fields of each group, in the place of the group."""
+    """Wrap a command so that Typer sees the fields of each group in place of the group."""
     parameters = inspect.signature(command).parameters
     groups: dict[str, Any] = {
         n: p.annotation for n, p in parameters.items() if dataclasses.is_dataclass(p.annotation)
@@ -116,16 +131,19 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
             values[name] = group(**{f.name: values.pop(f.name) for f in dataclasses.fields(group)})
         command(**values)
 
-    flat = [
-        each.replace(kind=inspect.Parameter.KEYWORD_ONLY)
-        for name, one in parameters.items()
-        for each in (
-            inspect.signature(groups[name]).parameters.values() if name in groups else [one]
-        )
-    ]
+    flat = []
+    for name, parameter in parameters.items():
+        fields = inspect.signature(groups[name]).parameters if name in groups else {name: parameter}
+        flat += [each.replace(kind=each.KEYWORD_ONLY) for each in fields.values()]
     vars(run)["__signature__"] = inspect.Signature(flat)
     run.__annotations__ = {each.name: each.annotation for each in flat}
     return run
+
+
+def flags(group: Any) -> dict[str, Any]:
+    """Return the options of a group that differ from their defaults, by flag."""
+    given = (f.name for f in dataclasses.fields(group) if getattr(group, f.name) != f.default)
+    return {f"--{name.replace('_', '-')}": getattr(group, name) for name in given}
 
 
 def refuse(given: dict[str, Any], reason: str, *excluded: str) -> None:
@@ -134,61 +152,62 @@ def refuse(given: dict[str, Any], reason: str, *excluded: str) -> None:
             raise InputError(f"{flag} does not go with {reason}; leave it out.")
 
 
-# Check the values of the shared flags before any input is opened. Nothing here imports JAX.
-
-
 def check_flags(
-    tokens: Tokens, reading: Reading | None = None, vocabulary: Vocabulary | None = None
+    tokens: Tokens, reading: Reading = Reading(), vocabulary: Vocabulary = Vocabulary()
 ) -> None:
-    from jaxlm.text.corpus import given_tokenizer
-    from jaxlm.text.normalization import Normalizer
+    """Check the shared flags, without opening a file or importing JAX."""
+    from jaxlm.io.reader import ReadOptions
 
-    if tokens.unit is not None:
-        check_choice("--unit", tokens.unit, ("word", "char", "byte", "id"))
-    Normalizer(tokens.lowercase, tokens.normalize)
-    size = MAX_VOCABULARY if tokens.vocab_size is None else tokens.vocab_size
-    check_integer("--vocab-size", size, 1, MAX_VOCABULARY)
-    check_integer("--boundary", tokens.boundary or 0, 0, size - 1)
-    check_integer("--unknown", tokens.unknown or 0, 0, size - 1)
-    if reading is not None:
-        jaxlm.read_text(**vars(reading))  # without a path, it only checks its options
-    if vocabulary is not None:
-        given_tokenizer("word", vocabulary.min_count, vocabulary.max_vocab, None)
-        if vocabulary.bpe is not None:
-            check_integer("--bpe", vocabulary.bpe, 4, 10**7)
-        if tokens.tokenizer is not None:
-            refuse(flags(vocabulary), "a tokenizer", *flags(vocabulary))
+    ReadOptions(**vars(reading))
+    if tokens.tokenizer is None:
+        _as_options(tokens, vocabulary, vocabulary=None if vocabulary.vocab is None else [])
+    else:
+        refuse(flags(tokens), "--tokenizer", "--unit", "--unknown", "--vocab-size")
+        refuse(flags(vocabulary), "a tokenizer", *flags(vocabulary))
+
+
+def tokenizer_options(
+    tokens: Tokens,
+    vocabulary: Vocabulary = Vocabulary(),
+    encoding: str | None = None,
+    split_punctuation: bool = False,
+) -> "jaxlm.TokenizerOptions":
+    """Return the library's options for these flags. This opens --tokenizer and --vocab."""
+    from jaxlm.io.shards import check_shared
+
+    check_flags(tokens, vocabulary=vocabulary)
+    if tokens.tokenizer is not None:
+        settings = {name: vars(tokens)[name] for name in ("boundary", "lowercase", "normalize")}
+        return jaxlm.TokenizerOptions(tokenizer=jaxlm.load_tokenizer(tokens.tokenizer, **settings))
+    listed = None
+    if vocabulary.vocab is not None:
+        check_shared(vocabulary.vocab)
+        listed = jaxlm.read_text(vocabulary.vocab, encoding=encoding, format="text").lines()
+    return _as_options(tokens, vocabulary, vocabulary=listed, split_punctuation=split_punctuation)
 
 
 def input_paths(corpus: list[str], *others: str | None) -> list[str]:
+    """Return all of a command's inputs, of which only one may be standard input."""
     paths = [*corpus, *filter(None, others)]
     if paths.count("-") > 1:
         raise InputError("Standard input can be read only once; give files for the rest.")
     return paths
 
 
-_SMOOTHING_HELP = f"{', '.join(SMOOTHINGS[:-1])} or {SMOOTHINGS[-1]}."
-_PARAMETER_HELP = "The smoother's k, weight, alpha or discount: one number, or one for each order."
+def integers(flag: str, text: str, example: str) -> list[int]:
+    """Parse the value of a flag that takes whole numbers, separated by commas or spaces."""
+    words = text.replace(",", " ").split()
+    if not all(word.isdecimal() and len(word) < 10 for word in words):
+        raise InputError(f"{flag} is {text!r}; give whole numbers with commas, such as {example}.")
+    return [int(word) for word in words]
 
-Smoothing = Annotated[str, Option(metavar="NAME", help=_SMOOTHING_HELP)]
-Parameter = Annotated[str | None, Option(metavar="X[,X...]", help=_PARAMETER_HELP)]
+
+def _as_options(tokens: Tokens, chosen: Vocabulary, **more: Any) -> "jaxlm.TokenizerOptions":
+    limits = {"min_count": chosen.min_count, "max_size": chosen.max_vocab, "bpe": chosen.bpe}
+    return jaxlm.TokenizerOptions(**vars(tokens) | limits | more)
 
 
-def named_smoother(name: str, parameter: str | None, order: int) -> "jaxlm.ngram.Smoother":
-    from jaxlm.ngram.estimation import is_fittable, per_order
-    from jaxlm.ngram.smoothers import SMOOTHERS
+def named_smoother(name: str, parameter: str | None, order: int) -> Any:
+    from jaxlm.pipeline import choose_smoother
 
-    check_choice("--smoothing", name, SMOOTHERS)
-    default = SMOOTHERS[name]()
-    if parameter is None:
-        return default
-    if not is_fittable(default):
-        raise InputError(f"{name} takes no --parameter; leave it out, or change --smoothing.")
-    try:
-        values = [float(value) for value in parameter.split(",")]
-    except ValueError:
-        values = []
-    if len(values) not in (1, order):
-        raise InputError(f"--parameter is {parameter!r}; give one number, or {order} with commas.")
-    setting = {dataclasses.fields(default)[0].name: values * (order // len(values))}
-    return per_order(SMOOTHERS[name](**setting), order)
+    return choose_smoother(name, parameter, order)

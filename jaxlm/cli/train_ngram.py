@@ -76,7 +76,7 @@ class Counter:
     ) -> "jaxlm.ngram.counting.count_file.Counted | None":
         """Texts and count files, in their order. Long texts wait on the disk that `out` is on."""
         from jaxlm.ngram.counting import count_file
-        from jaxlm.pipeline import joined
+        from jaxlm.applications.counted import joined
         from jaxlm.runtime.cluster import is_first
 
         def count(texts: list[str]) -> count_file.Counted:
@@ -249,7 +249,7 @@ def _added_up(
     import numpy as np
 
     from jaxlm.ngram.counting.merge import counts_of
-    from jaxlm.pipeline import ranked, restricted
+    from jaxlm.applications.counted import ranked, restricted
     from jaxlm.text.corpus import encode_corpus
 
     models.refuse(options.flags(vocabulary), "count files, whose tokens are cut already", "--bpe")
