@@ -1,9 +1,10 @@
-"""Several models on one text, and the reasons why their figures may not compare."""
+"""Evaluate models of any units on one text, and report why their results may not be comparable."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,210 +12,290 @@ import pyarrow.compute as pc
 
 from jaxlm.applications.open_vocabulary import OpenVocabulary
 from jaxlm.errors import InputError
-from jaxlm.inference.scoring import Evaluation
 from jaxlm.io.documents import Document, Records
 from jaxlm.io.encodings import end_last_line, raw_bytes
-from jaxlm.io.reader import Text, documents
+from jaxlm.io.reader import Text, TextLike, as_text, documents
 from jaxlm.streams import PAD
 from jaxlm.text import encode, words
-from jaxlm.text.corpus import _check_filled
+from jaxlm.text.corpus import check_encoded
 from jaxlm.text.encode import Rules, assemble
 from jaxlm.text.normalization import Normalizer
 from jaxlm.text.tokenizer import Tokenizer
 from jaxlm.text.words import LINE_END, is_word
-from jaxlm.text_model import TextModel
+from jaxlm.text_model import TextModel, check_text_model
 
-# One text for models of different units: what the coarsest of them can tell of it.
+# This many lines are decoded to find out whether a subword tokenizer normalises its input.
+_SAMPLE_LINES = 1000
 
 
-class CommonText(NamedTuple):
-    """`data` is all the lines of `text`, and `words` counts their ends too."""
+@dataclass(frozen=True)
+class ModelResult:
+    """One model's row in a `Comparison`.
 
+    Attributes:
+        model: The model's name.
+        unit: The kind of token that the model predicts, such as `"word"`.
+        vocabulary: The size of the model's alphabet.
+        open_vocabulary: Whether the model spells unknown words.
+        tokens: The number of tokens in the text, including the ends of sentences.
+        oov: The number of those tokens that are unknown.
+        log_likelihood: The natural log-probability of the text.
+        perplexity: The perplexity per token.
+        perplexity_per_word: The perplexity per word, or `None` if the text is an array of ids.
+        bits_per_byte: The cross-entropy per byte, or `None` if the text is an array of ids.
+    """
+
+    model: str
+    unit: str
+    vocabulary: int
+    open_vocabulary: bool
+    tokens: int
+    oov: int
+    log_likelihood: float
+    perplexity: float
+    perplexity_per_word: float | None
+    bits_per_byte: float | None
+
+
+@dataclass(frozen=True)
+class Caveat:
+    """A reason why the results in a `Comparison` are not comparable.
+
+    Attributes:
+        cause: `"units"` or `"vocabularies"`, which affect only `perplexity`, or `"unknown_tokens"`
+            or `"normalization"`, which affect every measure.
+        message: An explanation, with a remedy.
+    """
+
+    cause: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The result of `compare`. `dataclasses.asdict` converts it to JSON values.
+
+    Attributes:
+        bytes: The size of the text that every model was given, or `None` for an array of ids.
+        words: The number of words and line ends in that text, or `None` for an array of ids.
+        models: One row for each model.
+        comparable: Whether there are no caveats.
+        comparable_per_byte: Whether `bits_per_byte` and `perplexity_per_word` are comparable.
+        caveats: The reasons why some measures are not comparable.
+    """
+
+    bytes: int | None
+    words: int | None
+    models: list[ModelResult]
+    comparable: bool
+    comparable_per_byte: bool
+    caveats: list[Caveat]
+
+
+class _CommonText(NamedTuple):
     text: Text
+    # All the lines of the text, and the number of words and line ends in them.
     data: bytes
     words: int
 
 
-def common_text(text: Text, of_units: Collection[str]) -> CommonText:
-    """Only byte models see blank lines, blanks at a line's ends and the bytes of an encoding, so
-    those stay only if all models are such. Word models take any run of blanks for one space.
-    """
-    if set(of_units) != {"byte"}:
-        text = _rewritten(text, "word" if {"word", "id"} & set(of_units) else "char")
-    data = b"".join(end_last_line(raw_bytes(document)) for document in documents(text))
-    counts = (words.fields(chunk)[1] for chunk in words.chunks(data))
-    return CommonText(text, data, sum(int(words.sum()) + len(words) for words in counts))
-
-
-def _rewritten(text: Text, unit: str) -> Text:
-    """The text's tokens, spelt out again. Each file or record becomes a record."""
-    found = documents(text)
-    types, pieces = encode.discover(found, unit, Normalizer())
-    stream, sizes, _ = assemble(found, pieces, Rules(keep_blank=False))
-    _check_filled(found, sizes)
-    # Each type, then each with what parts it from a following token, then nothing for padding.
-    line_end, gap, nothing = pa.array(["\n", " " * (unit == "word"), ""], pa.large_string())
-    types = pa.concat_arrays([pa.repeat(line_end, 1), types[1:]])
-    parted = pc.binary_join_element_wise(types, gap, nothing)
-    table = pa.concat_arrays([types, parted, pa.repeat(nothing, 1)])
-    inside = (stream > LINE_END) & (np.roll(stream, -1) > LINE_END)
-    spelt = table.take(np.where(stream == PAD, len(table) - 1, stream + inside * len(types)))
-    offsets = np.frombuffer(spelt.buffers()[1], np.int64, len(spelt) + 1)
-    ends = np.setdiff1d(offsets[np.append(stream == PAD, True)], [0])
-    records = Records(ends, [*range(1, len(ends) + 1)], "record")
-    data = spelt.buffers()[2][: ends[-1]].to_pybytes()
-    return Text((Document(str(text), data, "utf-8", records=records),))
-
-
-# Several models on one text, and the reasons why their figures may not compare.
-
-Contender = TextModel | OpenVocabulary
-
-# How much of the text a subword tokenizer must give back to count as losing nothing.
-_SAMPLE_LINES = 1000
-
-
-class Entry(NamedTuple):
-    name: str
+class _Entry(NamedTuple):
+    row: ModelResult
     tokenizer: Tokenizer
-    spelt: bool
-    result: Evaluation
-    # The unknown tokens that stand for some text which the model did not have to predict.
+    # The number of unknown tokens that hide some text, which the model did not have to predict.
     hidden: int
 
 
-class Caveat(NamedTuple):
-    """Any caveat spoils `perplexity`. One that is `per_byte` spoils the other measures too."""
+def compare(
+    models: Mapping[str, TextModel | OpenVocabulary],
+    text: TextLike,
+    *,
+    spelling: TextModel | Literal["auto"] | None = None,
+    unknown_share: float | None = None,
+) -> Comparison:
+    """Evaluate several models on one text, per token, per word and per byte.
 
-    cause: str
-    per_byte: bool
-    message: str
+    The text is first reduced to what the model with the coarsest unit can distinguish, so a result
+    may differ from that of `TextModel.evaluate`. This function runs on the host.
+
+    Args:
+        models: The models by name. They may have different units and vocabularies.
+        text: Held-out text.
+        spelling: A model of characters or bytes with which every word model spells its unknown
+            words, or `"auto"` to train one on each vocabulary. See `OpenVocabulary`.
+        unknown_share: The probability of an unknown word in every context. It implies `spelling`.
+
+    Returns:
+        Each model's measures, and any caveats.
+
+    Examples:
+        >>> models = {u: jaxlm.train_ngram("names.txt", unit=u, order=1) for u in ("char", "byte")}
+        >>> result = jaxlm.compare(models, ["anna", "maria"])
+        >>> result.bytes, result.comparable, result.comparable_per_byte
+        (11, False, True)
+    """
+    if not isinstance(models, Mapping) or not models:
+        raise InputError("`models` must be a dict of one or more TextModels by name.")
+    tokenizers = {name: _tokenizer_of(model) for name, model in models.items()}
+    if spelling is not None or unknown_share is not None:
+        of_words = [name for name, tokenizer in tokenizers.items() if tokenizer.unit == "word"]
+        if not of_words:
+            raise InputError("No model is one of words; leave out `spelling` and `unknown_share`.")
+        speller, models = None if spelling == "auto" else spelling, dict(models)
+        for name in of_words:
+            if isinstance(model := models[name], TextModel):
+                models[name] = OpenVocabulary(model, speller, unknown_share=unknown_share)
+    common = _common_text(as_text(text), tokenizers.values())
+    entries = [_evaluate(name, model, common) for name, model in models.items()]
+    caveats = []
+    if len(entries) > 1:
+        caveats = [*_token_caveats(entries), *_normalization_caveats(entries, common.data)]
+    return Comparison(
+        bytes=len(common.data) or None,
+        words=common.words or None,
+        models=[entry.row for entry in entries],
+        comparable=not caveats,
+        comparable_per_byte=all(caveat.cause in ("units", "vocabularies") for caveat in caveats),
+        caveats=caveats,
+    )
 
 
-def compare(models: Mapping[str, Contender], text: Text) -> dict[str, Any]:
-    """As JSON: a row for each model, by bytes and words that are the same for all."""
-    tokenizers = {name: _tokenizer(model) for name, model in models.items()}
+def _tokenizer_of(model: TextModel | OpenVocabulary) -> Tokenizer:
+    text_model = model.words if isinstance(model, OpenVocabulary) else model
+    check_text_model("compare", text_model)
+    return text_model.tokenizer
+
+
+def _common_text(text: Text, tokenizers: Collection[Tokenizer]) -> _CommonText:
+    """Remove from the text whatever some of the tokenizers cannot see.
+
+    Only byte models see blank lines, whitespace at the ends of a line and the bytes of an encoding.
+    Word models read any run of whitespace as one space.
+    """
     if any(document.ids is not None for document in documents(text)):
-        first, *others = tokenizers.values()
+        first, *others = tokenizers
         if any(
             t.alphabet != first.alphabet or t.token_strings != first.token_strings for t in others
         ):
             raise InputError(f"{text} holds ids, which these models number differently; give text.")
-        common = CommonText(text, b"", 0)
-    else:
-        common = common_text(text, [tokenizer.unit for tokenizer in tokenizers.values()])
-    entries = [_entry(name, model, common) for name, model in models.items()]
-    caveats = [*_of_tokens(entries), *_of_text(entries, common.data)] if len(entries) > 1 else []
-    return {
-        "bytes": len(common.data) or None,
-        "words": common.words or None,
-        "models": [_row(entry, common) for entry in entries],
-        "comparable": not caveats,
-        "comparable_per_byte": not any(caveat.per_byte for caveat in caveats),
-        "caveats": [{"cause": caveat.cause, "message": caveat.message} for caveat in caveats],
-    }
+        return _CommonText(text, b"", 0)
+    if (units := {tokenizer.unit for tokenizer in tokenizers}) != {"byte"}:
+        text = _round_trip(text, "word" if {"word", "id"} & units else "char")
+    data = b"".join(end_last_line(raw_bytes(document)) for document in documents(text))
+    counts = (words.fields(chunk)[1] for chunk in words.chunks(data))
+    return _CommonText(text, data, sum(int(per_line.sum()) + len(per_line) for per_line in counts))
 
 
-def _tokenizer(model: Contender) -> Tokenizer:
-    return (model.words if isinstance(model, OpenVocabulary) else model).tokenizer
+def _round_trip(text: Text, unit: str) -> Text:
+    """Split a text into tokens and join them again. Each file or record becomes a record."""
+    found = documents(text)
+    types, pieces = encode.discover(found, unit, Normalizer())
+    stream, sizes, _ = assemble(found, pieces, Rules(keep_blank=False))
+    check_encoded(found, sizes)
+    # The table holds each type, then each type with a separator, and then "" for padding.
+    line_end, separator, empty = pa.array(
+        ["\n", " " if unit == "word" else "", ""], pa.large_string()
+    )
+    types = pa.concat_arrays([pa.repeat(line_end, 1), types[1:]])
+    separated = pc.binary_join_element_wise(types, separator, empty)
+    table = pa.concat_arrays([types, separated, pa.repeat(empty, 1)])
+    has_next = (stream > LINE_END) & (np.roll(stream, -1) > LINE_END)
+    strings = table.take(np.where(stream == PAD, len(table) - 1, stream + has_next * len(types)))
+    offsets = np.frombuffer(strings.buffers()[1], np.int64, len(strings) + 1)
+    ends = np.setdiff1d(offsets[np.append(stream == PAD, True)], [0])
+    records = Records(ends, [*range(1, len(ends) + 1)], "record")
+    data = strings.buffers()[2][: ends[-1]].to_pybytes()
+    return Text((Document(str(text), data, "utf-8", records=records),))
 
 
-def _entry(name: str, model: Contender, common: CommonText) -> Entry:
-    tokenizer, spelt = _tokenizer(model), isinstance(model, OpenVocabulary)
-    result = model.evaluate(common.text)
-    hidden = 0 if spelt else result.oov
+def _evaluate(name: str, model: TextModel | OpenVocabulary, common: _CommonText) -> _Entry:
+    tokenizer, result = _tokenizer_of(model), model.evaluate(common.text)
+    loss = -result.log_likelihood
+    with np.errstate(over="ignore"):
+        per_word = float(np.exp(loss / common.words)) if common.words else None
+    row = ModelResult(
+        model=name,
+        unit=tokenizer.unit,
+        vocabulary=tokenizer.alphabet.size,
+        open_vocabulary=isinstance(model, OpenVocabulary),
+        tokens=result.tokens,
+        oov=result.oov,
+        log_likelihood=result.log_likelihood,
+        perplexity=result.perplexity,
+        perplexity_per_word=per_word,
+        bits_per_byte=loss / math.log(2) / len(common.data) if common.data else None,
+    )
+    hidden = 0 if row.open_vocabulary else result.oov
     if hidden and tokenizer.unit == "word" and common.data:  # a literal <unk> hides nothing
         chunks = words.chunks(tokenizer.normalizer.apply(common.data))
         hidden -= sum(int(is_word(words.fields(c)[0].keys(), "<unk>").sum()) for c in chunks)
-    return Entry(name, tokenizer, spelt, result, hidden)
+    return _Entry(row, tokenizer, hidden)
 
 
-def _row(entry: Entry, common: CommonText) -> dict[str, Any]:
-    result, loss = entry.result, -entry.result.log_likelihood
-    with np.errstate(over="ignore"):
-        per_word = float(np.exp(loss / common.words)) if common.words else None
-    return {
-        "model": entry.name,
-        "unit": entry.tokenizer.unit,
-        "vocabulary": entry.tokenizer.alphabet.size,
-        "open_vocabulary": entry.spelt,
-        "tokens": result.tokens,
-        "oov": result.oov,
-        "log_likelihood": result.log_likelihood,
-        "perplexity": result.perplexity,
-        "perplexity_per_word": per_word,
-        "bits_per_byte": loss / math.log(2) / len(common.data) if common.data else None,
-    }
-
-
-def _of_tokens(entries: list[Entry]) -> Iterator[Caveat]:
-    if len(kinds := dict.fromkeys(f"{entry.tokenizer.unit}s" for entry in entries)) > 1:
+def _token_caveats(entries: list[_Entry]) -> Iterator[Caveat]:
+    if len(units := dict.fromkeys(f"{entry.row.unit}s" for entry in entries)) > 1:
         yield Caveat(
             "units",
-            False,
-            f"The models predict different units ({', '.join(kinds)}), so their perplexities are "
+            f"The models predict different units ({', '.join(units)}), so their perplexities are "
             "not comparable. Use bits_per_byte or perplexity_per_word.",
         )
-    unlike = [(a, b) for a, b in combinations(entries, 2) if not _same_tokens(a, b)]
-    if pairs := [(a, b) for a, b in unlike if a.tokenizer.unit == b.tokenizer.unit]:
+    different = [(a.row, b.row) for a, b in combinations(entries, 2) if not _same_tokens(a, b)]
+    if pairs := [(a, b) for a, b in different if a.unit == b.unit]:
         a, b = pairs[0]
+        alternative = ', or pass `spelling="auto"`' if a.unit == "word" else ""
         yield Caveat(
             "vocabularies",
-            False,
-            f"{a.name} and {b.name} have different vocabularies, so their perplexities are not "
-            "comparable. Train them with one --vocab or --tokenizer"
-            f"{', or pass --spelling auto' * (a.tokenizer.unit == 'word')}.",
+            f"{a.model} and {b.model} have different vocabularies, so their perplexities are not "
+            f"comparable. Train them with the same vocabulary or `tokenizer`{alternative}.",
         )
-    # Models that hide the same tokens have the same task.
-    if unlike and (hiding := [entry for entry in entries if entry.hidden]):
-        remedies = (
-            "pass --spelling auto, which makes a word model spell them"
-            if entry.tokenizer.unit == "word"
+    # Models with the same tokens hide the same text, so they remain comparable.
+    if different and (hiding := [entry for entry in entries if entry.hidden]):
+        counts = ", ".join(f"{entry.hidden:,} in {entry.row.model}" for entry in hiding)
+        remedies = dict.fromkeys(
+            'pass `spelling="auto"`, which makes a word model spell them'
+            if entry.row.unit == "word"
             else "use a model of bytes, which knows every character"
             for entry in hiding
         )
         yield Caveat(
             "unknown_tokens",
-            True,
-            f"Unknown tokens ({', '.join(f'{e.hidden:,} in {e.name}' for e in hiding)}) are scored "
-            "as <unk> whatever they spell, which flatters the model that knows less, so no column "
-            f"is comparable. To mend that, {'; and '.join(dict.fromkeys(remedies))}.",
+            f"Unknown tokens ({counts}) are scored as <unk> whatever their text, which favours the "
+            f"model that knows less, so no column is comparable. To fix this, "
+            f"{'; and '.join(remedies)}.",
         )
 
 
-def _same_tokens(a: Entry, b: Entry) -> bool:
-    """Whether two models predict the same tokens, in whatever numbering."""
-    one, other = a.tokenizer, b.tokenizer
-    if a.spelt or b.spelt:
-        return a.spelt == b.spelt
-    alike = (one.unit, one.alphabet.size) == (other.unit, other.alphabet.size)
-    return alike and pc.all(pc.is_in(one.token_strings, other.token_strings)).as_py()
+def _same_tokens(a: _Entry, b: _Entry) -> bool:
+    """Return whether two models predict the same tokens, in any numbering."""
+    if a.row.open_vocabulary or b.row.open_vocabulary:
+        return a.row.open_vocabulary == b.row.open_vocabulary
+    alike = (a.row.unit, a.row.vocabulary) == (b.row.unit, b.row.vocabulary)
+    return alike and pc.all(pc.is_in(a.tokenizer.token_strings, b.tokenizer.token_strings)).as_py()
 
 
-def _of_text(entries: list[Entry], data: bytes) -> Iterator[Caveat]:
-    """Whether some model is shown a simpler text than another."""
-    given = _seen(None, data)
-    seen = {entry.name: _seen(entry.tokenizer, data) for entry in entries}
-    if len(set(seen.values())) > 1:
-        names = ", ".join(name for name, digest in seen.items() if digest != given)
+def _normalization_caveats(entries: list[_Entry], data: bytes) -> Iterator[Caveat]:
+    digests = {entry.row.model: _digest(entry.tokenizer, data) for entry in entries}
+    if len(set(digests.values())) > 1:
+        original = _digest(None, data)
+        names = ", ".join(name for name, digest in digests.items() if digest != original)
         yield Caveat(
             "normalization",
-            True,
             f"The text is lower-cased or normalised for {names}, which makes it easier, so no "
-            "column is comparable. Train all models with the same --lowercase and --normalize, or "
+            "column is comparable. Train all models with the same `lowercase` and `normalize`, or "
             "give text that is already in that form.",
         )
 
 
-def _seen(tokenizer: Tokenizer | None, data: bytes) -> tuple[int, int]:
-    """Digests of the text that a model predicts. A subword tokenizer may have rules of its own,
-    which show in what it gives back of the first lines, blanks and unknown tokens aside.
+def _digest(tokenizer: Tokenizer | None, data: bytes) -> tuple[int, int]:
+    """Hash the text as a model sees it.
+
+    A subword tokenizer may have its own normalisation rules. They show when the first lines are
+    encoded and decoded, provided that no token is unknown. Whitespace is ignored there.
     """
-    whole = tokenizer.normalizer.apply(data) if tokenizer else data
-    lines = whole.split(b"\n", _SAMPLE_LINES)[:_SAMPLE_LINES]
+    normalized = tokenizer.normalizer.apply(data) if tokenizer else data
+    lines = normalized.split(b"\n", _SAMPLE_LINES)[:_SAMPLE_LINES]
     if tokenizer and tokenizer.unit == "subword" and data:
-        texts = [line.decode() for line in lines]
-        stream = tokenizer.encode(texts, keep_blank=True)
+        stream = tokenizer.encode([line.decode() for line in lines], keep_blank=True)
         if tokenizer.alphabet.unknown not in stream:
             lines = [line.encode() for line in tokenizer.decode(stream)]
-    return hash(whole), hash(b"".join(b"".join(lines).split()))
+    return hash(normalized), hash(b"".join(b"".join(lines).split()))

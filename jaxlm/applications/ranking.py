@@ -1,5 +1,6 @@
 """Score and rank the answers that continue a prompt."""
 
+import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,155 +11,35 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxlm.applications.text_scoring import Learnt, score_with_unknown_words
 from jaxlm.errors import MAX_SEED, InputError, check_integer
-from jaxlm.inference.sampling import sample_quietly
+from jaxlm.inference.sampling import sample
+from jaxlm.inference.unknown_words import Learnt, score_with_unknown_words
+from jaxlm.io import labelled
+from jaxlm.io.outputs import PathLike
 from jaxlm.io.reader import documents
 from jaxlm.model import Model
 from jaxlm.streams import PAD, Alphabet
 from jaxlm.text.corpus import tally_unknown, warn_if_unknown
 from jaxlm.text.tokenizer import Tokenizer
-from jaxlm.text_model import TextModel
+from jaxlm.text_model import TextModel, check_text_model
 
-# The ids of answers that continue a prompt, and their scores.
-
-Ids = list[int]
-
-# Stands for an unknown word that gets only its own part of a learnt `<unk>`.
+# Marks an unknown word, which unlike a literal `<unk>` gets only its own part of that token.
 _UNKNOWN_WORD = PAD - 1
-
-
-class Question(NamedTuple):
-    """A prompt, and for each answer its wordings."""
-
-    prompt: str
-    answers: list[list[str]]
-
-
-class Cut(NamedTuple):
-    """A question in ids. No wording of an answer starts with another, so their chances add up."""
-
-    context: Ids
-    answers: list[list[Ids]]
-
-
-def cut_continuations(
-    tokenizer: Tokenizer,
-    questions: Sequence[Question],
-    separator: str | None,
-    eos: bool,
-    learnt: Learnt = False,
-) -> list[Cut]:
-    """Each answer is encoded with its prompt, because a subword may span the seam. The context
-    is what the prompt and all those texts start with, so that the answers' scores compare.
-    """
-    if separator is None:
-        separator = "" if tokenizer.unit in ("char", "byte") else " "
-    texts = []
-    for prompt, answers in questions:
-        texts.append(prompt)
-        texts += [_joined(prompt, separator, text) for wordings in answers for text in wordings]
-    encoded, end = _encode(tokenizer, texts, learnt), [tokenizer.alphabet.boundary] * eos
-    cuts = []
-    for question in questions:
-        start = next(encoded)
-        whole = [[ids + end for ids in islice(encoded, len(some))] for some in question.answers]
-        shared = min(_shared(start, ids) for some in whole for ids in some)
-        endings = [_disjoint([ids[shared:] for ids in some]) for some in whole]
-        if [[]] in endings:
-            raise InputError(
-                f"An answer to {question.prompt!r:.60} is blank, and so would be certain; remove "
-                "it, or score the sentence's end with --eos."
-            )
-        cuts.append(Cut(start[:shared], endings))
-    return cuts
-
-
-def as_ids(ids: Ids, alphabet: Alphabet) -> Int[np.ndarray, " ids"]:
-    """Some ids of a `Cut`, as a model reads them."""
-    return np.array([alphabet.unknown if id == _UNKNOWN_WORD else id for id in ids], np.int32)
-
-
-def log_probs(
-    model: Model, cuts: Sequence[Cut], learnt: Learnt
-) -> Iterator[Float[np.ndarray, " _wordings"]]:
-    """Of each answer in turn. All go in one stream, where padding keeps them from each other."""
-    stream, bounds = list[int](), list[int]()
-    for context, answers in cuts:
-        read = context[max(len(context) - model.context_size, 0) :]
-        for ids in (ids for wordings in answers for ids in wordings):
-            bounds += [len(stream) + len(read), len(stream) + len(read) + len(ids)]
-            stream += [*read, *ids, PAD]
-    unknown = np.array(stream, np.int32) == _UNKNOWN_WORD
-    scores = score_with_unknown_words(model, as_ids(stream, model.alphabet), unknown, learnt)
-    totals = np.add.reduceat(scores, np.array(bounds, np.int64), dtype=np.float64)[::2]
-    sizes = [len(wordings) for each in cuts for wordings in each.answers]
-    return iter(np.split(totals, np.cumsum(sizes, dtype=np.int64)[:-1]))
-
-
-def sample_shares(model: Model, key: Array, count: int, question: Cut) -> list[float]:
-    """For each answer, the share of `count` samples that start with one of its wordings."""
-    longest = max(len(ids) for wordings in question.answers for ids in wordings)
-    length = 1 << (longest - 1).bit_length()  # so that few lengths are compiled
-    prompt = as_ids(question.context, model.alphabet)
-    drawn = jax.device_get(sample_quietly(model, key, count, prompt=prompt, max_length=length))
-    return [
-        sum(int((drawn[:, : len(ids)] == ids).all(axis=1).sum()) for ids in wordings) / count
-        for wordings in question.answers
-    ]
-
-
-def _joined(prompt: str, separator: str, answer: str) -> str:
-    present = not prompt or prompt.endswith(separator) or answer.startswith(separator)
-    return prompt + separator * (not present) + answer
-
-
-def _encode(tokenizer: Tokenizer, texts: list[str], learnt: Learnt) -> Iterator[Ids]:
-    """`encode_prompt` for many texts at once."""
-    unit = tokenizer.unit
-    if unit in ("word", "id"):
-        texts = [f"{text} ".removeprefix("<s> ") for text in texts]
-    for text in texts:
-        if "\n" in text or "\r" in text:
-            raise InputError(f"{text!r:.60} holds a line break; keep a question to one sentence.")
-        if unit == "word" and "s>" in text and {"<s>", "</s>"} & set(text.split()):
-            raise InputError(f"{text!r:.60} holds <s> or </s>; remove it. --eos scores the end.")
-    guard = "." * (unit == "char")  # keeps a last blank
-    lines = documents([text + guard for text in texts])
-    coded, unknown = tokenizer.encode_marking_unknown(lines, keep_blank=True)
-    stream = np.where(unknown & bool(learnt), _UNKNOWN_WORD, coded.stream)
-    ends = np.flatnonzero(stream == tokenizer.alphabet.boundary)
-    spans = zip(np.append(0, ends + 1), ends - len(guard), strict=False)
-    return (stream[start:stop].tolist() for start, stop in spans)
-
-
-def _shared(one: Ids, other: Ids) -> int:
-    """How many ids both start with."""
-    size = min(len(one), len(other))
-    return next((n for n in range(size) if one[n] != other[n]), size)
-
-
-def _disjoint(wordings: list[Ids]) -> list[Ids]:
-    kept: list[Ids] = []
-    for ids in sorted(wordings):  # which puts a wording just after any that it starts with
-        if not kept or ids[: len(kept[-1])] != kept[-1]:
-            kept.append(ids)
-    return kept
-
-
-# Answers to a prompt: which the model prefers, and how sure it is of each.
-
-# One wording, or several that mean the same.
-Answer = str | Sequence[str]
 
 
 @dataclass(frozen=True)
 class Ranked:
-    """An answer, by its first wording and its place in the list that was given.
+    """One answer in the result of `rank`.
 
-    `probability` is the softmax of `score` over the answers. `confidence` is the chance that the
-    model goes on with this answer and not any other text. Of several wordings, `log_prob` is that
-    of all together, `tokens` that of the likeliest, and `oov` the most that one has.
+    Attributes:
+        answer: The answer's first wording.
+        index: Its position in the list of answers that was given.
+        probability: The softmax of `score` over the given answers.
+        confidence: The probability that the model continues with this answer, out of all texts.
+        score: The value that the answers are sorted by.
+        log_prob: `log P(answer | prompt)`, summed over the wordings.
+        tokens: The number of scored tokens in the most likely wording.
+        oov: The largest number of unknown tokens in any wording.
     """
 
     answer: str
@@ -169,6 +50,27 @@ class Ranked:
     log_prob: float
     tokens: int
     oov: int
+
+
+class Question(NamedTuple):
+    """A prompt with its answers, as `read_questions` returns it.
+
+    Attributes:
+        prompt: The start of a sentence.
+        answers: The wordings of each answer.
+        correct: The index of the correct answer, if it is known.
+    """
+
+    prompt: str
+    answers: list[list[str]]
+    correct: int | None = None
+
+
+class EncodedQuestion(NamedTuple):
+    """A question as ids. No wording is a prefix of another, so their probabilities add up."""
+
+    context: list[int]
+    answers: list[list[list[int]]]
 
 
 def rank(
@@ -182,18 +84,32 @@ def rank(
     samples: int | None = None,
     seed: int = 0,
 ) -> list[Any]:
-    """The answers as `Ranked`, best first. A list of prompts, with a list of answers for each,
-    is scored in one batch and gives a list for each.
+    """Rank answers by `log P(answer | prompt)`. This function runs on the host.
 
-    An answer's score is `log P(answer | prompt)`, over its tokens if `length_normalize`. With
-    `eos` it must also end the sentence. `separator` joins it to the prompt: by default a space,
-    or nothing for characters and bytes. With `samples`, confidence is a share of that many.
+    Args:
+        model: Any model, with its tokenizer.
+        prompt: The start of a sentence, or a list of prompts to score in one batch.
+        answers: The answers, each a string or a list of paraphrases. For a list of prompts, one
+            such list for each prompt.
+        length_normalize: Whether to divide each score by the answer's number of tokens.
+        eos: Whether an answer must also end the sentence.
+        separator: The text between the prompt and an answer. The default is a space, or nothing
+            for characters and bytes.
+        samples: If given, estimate each confidence as a fraction of this many samples.
+        seed: The seed of those samples.
+
+    Returns:
+        A list of `Ranked`, best first. For a list of prompts, one such list for each prompt.
+
+    Examples:
+        >>> model = jaxlm.train_ngram("names.txt", unit="char", order=3)
+        >>> [each.answer for each in jaxlm.rank(model, "mar", ["xq", "ia"])]
+        ['ia', 'xq']
     """
-    if not isinstance(model, TextModel):
-        raise InputError(f"A {type(model).__name__} has no tokenizer; give a TextModel.")
-    check_integer("The seed", seed, 0, MAX_SEED)
+    check_text_model("rank", model)
+    check_integer("`seed`", seed, 0, MAX_SEED)
     if samples is not None:
-        check_integer("The number of samples", samples, 1)
+        check_integer("`samples`", samples, 1)
     prompts, lists = ([prompt], [answers]) if isinstance(prompt, str) else ([*prompt], [*answers])
     if len(prompts) != len(lists):
         raise InputError(
@@ -201,51 +117,101 @@ def rank(
             "list for each prompt."
         )
     questions = [as_question(*pair) for pair in zip(prompts, lists, strict=True)]
-    alphabet, learnt = model.tokenizer.alphabet, model._learnt_unknown
-    cuts = cut_continuations(model.tokenizer, questions, separator, eos, learnt)
-    scored = log_probs(model.model, cuts, learnt)
+    alphabet, learnt = model.tokenizer.alphabet, model.learnt_unknown
+    encoded = encode_questions(model.tokenizer, questions, separator, eos, learnt)
+    scored = _score_answers(model.model, encoded, learnt)
 
     def tally(ids: list[int]) -> tuple[int, int]:
-        return tally_unknown(as_ids(ids, alphabet), alphabet)
+        return tally_unknown(_model_ids(ids, alphabet), alphabet)
 
     rankings = []
-    for question, cut in zip(questions, cuts, strict=True):
-        each = [next(scored) for _ in cut.answers]
-        totals = np.array([np.logaddexp.reduce(scores) for scores in each])
-        tokens = [len(some[s.argmax()]) for some, s in zip(cut.answers, each, strict=True)]
+    for question, ids in zip(questions, encoded, strict=True):
+        by_wording = [next(scored) for _ in ids.answers]
+        totals = np.array([np.logaddexp.reduce(scores) for scores in by_wording])
+        tokens = [len(some[s.argmax()]) for some, s in zip(ids.answers, by_wording, strict=True)]
         scores = totals / tokens if length_normalize else totals
         if samples is None:
-            sure = np.exp(totals).tolist()
+            confidences = np.exp(totals).tolist()
         else:
-            sure = sample_shares(model.model, jax.random.key(seed), samples, cut)
-        oov = [max(tally(ids)[0] for ids in some) for some in cut.answers]
+            confidences = _sampled_fractions(model.model, jax.random.key(seed), samples, ids)
+        oov = [max(tally(wording)[0] for wording in wordings) for wordings in ids.answers]
         names = [wordings[0] for wordings in question.answers]
-        columns = _softmax(scores), sure, scores.tolist(), totals.tolist(), tokens, oov
+        columns = _softmax(scores), confidences, scores.tolist(), totals.tolist(), tokens, oov
         ranking = map(Ranked, names, range(len(names)), *columns)
         rankings.append(sorted(ranking, key=lambda ranked: -ranked.score))
-    warn_if_unknown(*tally([token for cut in cuts for token in cut.context]), "the prompt")
-    _warn_of_unknown_answers([r.answer for ranking in rankings for r in ranking if r.oov])
+    warn_if_unknown(*tally([token for ids in encoded for token in ids.context]), "the prompt")
+    if unknown := [each.answer for ranking in rankings for each in ranking if each.oov]:
+        others = f" and {len(unknown) - 1:,} more" if len(unknown) > 1 else ""
+        warnings.warn(
+            f"The model does not know every token of the answer {unknown[0]!r:.60}{others}. Such a "
+            "token is read as <unk>, so the rank says little; check the spelling and the case.",
+            stacklevel=2,
+        )
     return rankings[0] if isinstance(prompt, str) else rankings
 
 
 def confidence(
     model: TextModel,
     prompt: str,
-    answer: Answer,
+    answer: str | Sequence[str],
     *,
     eos: bool = False,
     separator: str | None = None,
     samples: int | None = None,
     seed: int = 0,
 ) -> float:
-    """The probability that the prompt goes on with the answer, or with any of a list of
-    paraphrases; or with `samples`, the share of that many samples that do.
+    """Return the probability that a prompt continues with an answer.
+
+    This function runs on the host.
+
+    Args:
+        model: Any model, with its tokenizer.
+        prompt: The start of a sentence.
+        answer: One wording, or a list of paraphrases whose probabilities are added.
+        eos: Whether the answer must also end the sentence.
+        separator: The text between the prompt and the answer, as in `rank`.
+        samples: If given, estimate the probability as a fraction of this many samples.
+        seed: The seed of those samples.
+
+    Returns:
+        A probability between 0 and 1.
     """
-    options: dict[str, Any] = {"eos": eos, "separator": separator, "samples": samples, "seed": seed}
-    return rank(model, [prompt], [[answer]], **options)[0][0].confidence
+    check_text_model("confidence", model)
+    ((ranked,),) = rank(
+        model, [prompt], [[answer]], eos=eos, separator=separator, samples=samples, seed=seed
+    )
+    return ranked.confidence
 
 
-def as_question(prompt: object, answers: object) -> Question:
+def read_questions(
+    path: PathLike, *, encoding: str | None = None, paraphrases: str | None = None
+) -> list[Question]:
+    """Read prompts and their answers from a file, for `rank`. This function runs on the host.
+
+    Args:
+        path: JSON Lines or Parquet with the fields `prompt`, `answers` and optionally `correct`, or
+            TSV or CSV with a prompt and its answers in each row. `"-"` is standard input.
+        encoding: The encoding of the file, if it is not UTF-8.
+        paraphrases: A mark at which each answer is split into its wordings.
+
+    Returns:
+        The questions, in order.
+    """
+    if paraphrases == "":
+        raise InputError("`paraphrases` is empty; give the mark between them, such as '|'.")
+    questions = []
+    for where, row in labelled.read_questions(os.fspath(path), encoding):
+        try:
+            questions.append(as_question(row.prompt, row.answers, row.correct, paraphrases))
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
+    return questions
+
+
+def as_question(
+    prompt: object, answers: object, correct: object = None, paraphrases: str | None = None
+) -> Question:
+    """Check the types of a question's parts. `correct` is an answer or its index."""
     if not isinstance(prompt, str):
         raise InputError(f"The prompt is {prompt!r:.40}; give a string.")
     found = [[each] if isinstance(each, str) else _items(each) for each in _items(answers)]
@@ -254,24 +220,135 @@ def as_question(prompt: object, answers: object) -> Question:
             f"The answers are {answers!r:.60}; give a list of one or more, each a string or a "
             "list of paraphrases."
         )
-    return Question(prompt, found)
+    if paraphrases is not None:
+        found = [[part for text in some for part in text.split(paraphrases)] for some in found]
+    if correct is None:
+        return Question(prompt, found)
+    for index, wordings in enumerate(found):
+        if correct in wordings or (type(correct) is int and correct == index):
+            return Question(prompt, found, index)
+    raise InputError(f'"correct" is {correct!r:.40}; give an answer, or its index from 0.')
 
 
 def _items(value: object) -> list[Any]:
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str | dict) else []
 
 
+def encode_questions(
+    tokenizer: Tokenizer,
+    questions: Sequence[Question],
+    separator: str | None,
+    eos: bool,
+    learnt: Learnt = False,
+) -> list[EncodedQuestion]:
+    """Encode each answer together with its prompt, because a subword may span the two.
+
+    The context is the longest prefix that the prompt shares with all of those texts, so that the
+    answers' scores are comparable.
+    """
+    if separator is None:
+        separator = "" if tokenizer.unit in ("char", "byte") else " "
+    texts = []
+    for prompt, answers, _ in questions:
+        texts.append(prompt)
+        texts += [_joined(prompt, separator, text) for wordings in answers for text in wordings]
+    encoded = _encode_prompts(tokenizer, texts, learnt)
+    end = [tokenizer.alphabet.boundary] if eos else []
+    results = []
+    for question in questions:
+        start = next(encoded)
+        whole = [[ids + end for ids in islice(encoded, len(some))] for some in question.answers]
+        shared = min(_common_prefix_length(start, ids) for some in whole for ids in some)
+        endings = [_prefix_free([ids[shared:] for ids in some]) for some in whole]
+        if [[]] in endings:
+            raise InputError(
+                f"An answer to {question.prompt!r:.60} is blank, and so would be certain; remove "
+                "it, or score the end of the sentence with `eos=True`."
+            )
+        results.append(EncodedQuestion(start[:shared], endings))
+    return results
+
+
+def _joined(prompt: str, separator: str, answer: str) -> str:
+    if not prompt or prompt.endswith(separator) or answer.startswith(separator):
+        return prompt + answer
+    return prompt + separator + answer
+
+
+def _encode_prompts(tokenizer: Tokenizer, texts: list[str], learnt: Learnt) -> Iterator[list[int]]:
+    """Do what `encode_prompt` does, for many texts at once."""
+    unit = tokenizer.unit
+    if unit in ("word", "id"):
+        texts = [f"{text} ".removeprefix("<s> ") for text in texts]
+    for text in texts:
+        if "\n" in text or "\r" in text:
+            raise InputError(f"{text!r:.60} holds a line break; keep a question to one sentence.")
+        if unit == "word" and "s>" in text and {"<s>", "</s>"} & set(text.split()):
+            raise InputError(
+                f"{text!r:.60} holds <s> or </s>; remove it. `eos=True` scores the end."
+            )
+    guard = "." if unit == "char" else ""  # protects trailing whitespace from being stripped
+    lines = documents([text + guard for text in texts])
+    coded, unknown = tokenizer.encode_marking_unknown(lines, keep_blank=True)
+    stream = np.where(unknown & bool(learnt), _UNKNOWN_WORD, coded.stream)
+    ends = np.flatnonzero(stream == tokenizer.alphabet.boundary)
+    spans = zip(np.append(0, ends + 1), ends - len(guard), strict=False)
+    return (stream[start:stop].tolist() for start, stop in spans)
+
+
+def _common_prefix_length(one: list[int], other: list[int]) -> int:
+    size = min(len(one), len(other))
+    return next((n for n in range(size) if one[n] != other[n]), size)
+
+
+def _prefix_free(wordings: list[list[int]]) -> list[list[int]]:
+    """Drop each wording that starts with another. Sorting puts it after that prefix."""
+    kept: list[list[int]] = []
+    for ids in sorted(wordings):
+        if not kept or ids[: len(kept[-1])] != kept[-1]:
+            kept.append(ids)
+    return kept
+
+
+def _model_ids(ids: list[int], alphabet: Alphabet) -> Int[np.ndarray, " ids"]:
+    return np.array([alphabet.unknown if id == _UNKNOWN_WORD else id for id in ids], np.int32)
+
+
+def _score_answers(
+    model: Model, questions: Sequence[EncodedQuestion], learnt: Learnt
+) -> Iterator[Float[np.ndarray, " _wordings"]]:
+    """Yield the log-probabilities of each answer's wordings, scored as one padded stream."""
+    stream, bounds = list[int](), list[int]()
+    for context, answers in questions:
+        visible = context[max(len(context) - model.context_size, 0) :]
+        for ids in (ids for wordings in answers for ids in wordings):
+            start = len(stream) + len(visible)
+            bounds += [start, start + len(ids)]
+            stream += [*visible, *ids, PAD]
+    unknown = np.array(stream, np.int32) == _UNKNOWN_WORD
+    scores = score_with_unknown_words(model, _model_ids(stream, model.alphabet), unknown, learnt)
+    totals = np.add.reduceat(scores, np.array(bounds, np.int64), dtype=np.float64)[::2]
+    sizes = [len(wordings) for each in questions for wordings in each.answers]
+    return iter(np.split(totals, np.cumsum(sizes, dtype=np.int64)[:-1]))
+
+
+def _sampled_fractions(
+    model: Model, key: Array, count: int, question: EncodedQuestion
+) -> list[float]:
+    """Return the fraction of `count` samples that start with a wording of each answer."""
+    longest = max(len(ids) for wordings in question.answers for ids in wordings)
+    length = 1 << (longest - 1).bit_length()  # a power of two, so that few lengths are compiled
+    prompt = _model_ids(question.context, model.alphabet)
+    sampled = jax.device_get(
+        sample(model, key, count, prompt=prompt, max_length=length, warn=False)
+    )
+    return [
+        sum(int((sampled[:, : len(ids)] == ids).all(axis=1).sum()) for ids in wordings) / count
+        for wordings in question.answers
+    ]
+
+
 def _softmax(scores: np.ndarray) -> list[float]:
-    """Answers that are all impossible tie."""
+    """If every answer is impossible, they all get the same probability."""
     weights = np.exp(scores - scores.max()) if scores.max() > -np.inf else np.ones(len(scores))
     return (weights / weights.sum()).tolist()
-
-
-def _warn_of_unknown_answers(answers: list[str]) -> None:
-    if answers:
-        others = f" and {len(answers) - 1:,} more" * (len(answers) > 1)
-        warnings.warn(
-            f"The model does not know every token of the answer {answers[0]!r:.60}{others}. Such a "
-            "token is read as <unk>, so its rank says little; check its spelling and case.",
-            stacklevel=3,
-        )

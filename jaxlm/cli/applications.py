@@ -1,15 +1,12 @@
 """`jaxlm train classifier`, `classify`, `rank`, `correct`, `compress` and `decompress`."""
 
 import math
-import os
-import sys
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -263,26 +260,24 @@ def _totals(pairs: list[tuple[str | None, str]], names: list[str]) -> dict[str, 
     }
 
 
-# `jaxlm rank`.
+Out = Annotated[str, Option(metavar="FILE", help="The file to write.")]
+Force = Annotated[bool, Option("--force", help="Replace the output file if it exists.")]
 
-_QUESTIONS_HELP = "Many questions: JSON Lines, or a prompt and its answers with tabs between."
+_QUESTIONS_HELP = "A file of questions: JSON Lines, or a prompt and its answers separated by tabs."
 _SEPARATOR_HELP = "Joins an answer to the prompt; by default a space, or nothing for characters."
 
 
-class _Question(NamedTuple):
-    prompt: str
-    answers: list[list[str]]
-    # The place of the right answer, if it is known.
-    correct: int | None = None
+def _note_accuracy(correct: int, total: int) -> None:
+    note(f"Accuracy {correct / total:.2%}: {correct:,} of {total:,} are right.")
 
 
 def rank(
     model: options.ModelPath,
     prompt: Annotated[
-        str | None, Argument(metavar="[PROMPT]", help="The start of a sentence; may be empty.")
+        str | None, Argument(metavar="[PROMPT]", help="The start of a sentence. It may be empty.")
     ] = None,
     answers: Annotated[
-        list[str] | None, Argument(metavar="[ANSWER...]", help="Ways in which it may go on.")
+        list[str] | None, Argument(metavar="[ANSWER...]", help="The possible continuations.")
     ] = None,
     questions: Annotated[str | None, Option(metavar="FILE", help=_QUESTIONS_HELP)] = None,
     length_normalize: Annotated[
@@ -291,10 +286,10 @@ def rank(
     eos: Annotated[bool, Option(help="Whether an answer must end the sentence.")] = False,
     separator: Annotated[str | None, Option(metavar="TEXT", help=_SEPARATOR_HELP)] = None,
     paraphrases: Annotated[
-        str | None, Option(metavar="MARK", help="Cut each answer into paraphrases at this mark.")
+        str | None, Option(metavar="MARK", help="Split each answer into paraphrases at this mark.")
     ] = None,
     samples: Annotated[
-        int | None, Option(metavar="N", help="Give confidence as a share of N samples.")
+        int | None, Option(metavar="N", help="Estimate the confidence from N samples.")
     ] = None,
     seed: options.Seed = 0,
     encoding: options.Encoding = None,
@@ -313,11 +308,13 @@ def rank(
     check_integer("--seed", seed, 0, MAX_SEED)
     check_flags(tokens, options.Reading(encoding=encoding))
     device = start_jax(device)
+    from jaxlm.applications.ranking import as_question
+
     text_model = models.load(model, tokens)
     if questions is None:
-        asked = [_question(prompt, answers, None, paraphrases)]
+        asked = [as_question(prompt, answers, paraphrases=paraphrases)]
     else:
-        asked = list(_read_questions(questions, encoding, paraphrases))
+        asked = jaxlm.read_questions(questions, encoding=encoding, paraphrases=paraphrases)
     rankings = jaxlm.rank(
         text_model,
         [question.prompt for question in asked],
@@ -337,44 +334,19 @@ def rank(
             print(f"{visible(each.answer)}\t{numbers}")
     pairs = zip(asked, rankings, strict=True)
     if right := [q.correct == ranking[0].index for q, ranking in pairs if q.correct is not None]:
-        note(f"Accuracy {sum(right) / len(right):.2%}: {sum(right):,} of {len(right):,} are right.")
-    columns = " Columns: answer, probability, confidence, score." * (not as_json)
+        _note_accuracy(sum(right), len(right))
+    columns = "" if as_json else " Columns: answer, probability, confidence, score."
     note(f"Ranked on {device}.{columns}")
-
-
-def _read_questions(path: str, encoding: str | None, mark: str | None) -> Iterator[_Question]:
-    from jaxlm.io.labelled import read_questions
-
-    for where, asked in read_questions(path, encoding):
-        try:
-            yield _question(asked.prompt, asked.answers, asked.correct, mark)
-        except InputError as error:
-            raise InputError(f"{where}: {error}") from None
-
-
-def _question(prompt: Any, answers: Any, correct: Any, mark: str | None) -> _Question:
-    from jaxlm.applications.ranking import as_question
-
-    prompt, answers = as_question(prompt, answers)
-    if mark is not None:
-        answers = [[part for text in some for part in text.split(mark)] for some in answers]
-    if correct is None:
-        return _Question(prompt, answers)
-    for index, wordings in enumerate(answers):
-        if correct in wordings or (type(correct) is int and correct == index):
-            return _Question(prompt, answers, index)
-    raise InputError(f'"correct" is {correct!r:.40}; give an answer, or its place from 0.')
-
-
-# `jaxlm correct`.
 
 
 def correct(
     model: options.ModelPath,
-    file: Annotated[str, Argument(metavar="[FILE]", help="One sentence a line; - is stdin.")] = "-",
+    file: Annotated[
+        str, Argument(metavar="[FILE]", help="One sentence per line; - is stdin.")
+    ] = "-",
     top: Annotated[int, Option(metavar="K", help="How many replacements to offer.")] = 3,
     error_rate: Annotated[
-        float, Option(metavar="P", help="The share of words thought wrong. More finds more.")
+        float, Option(metavar="P", help="The expected fraction of wrong words.")
     ] = 0.02,
     apply: Annotated[
         bool, Option("--apply", help="Print the corrected text. The file is not changed.")
@@ -385,24 +357,20 @@ def correct(
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
-    """Find the words that are probably wrong, and offer replacements."""
+    """Find probably wrong words and offer replacements."""
     check_integer("--top", top, 1)
     check_interval("--error-rate", error_rate, 0, 1, "()")
     check_flags(tokens, reading)
     device = start_jax(device)
     from jaxlm.applications.correction import rewrite
-    from jaxlm.io.documents import Rejects
-    from jaxlm.io.reader import read_parts
-    from jaxlm.io.sources import name_of
+    from jaxlm.io.reader import Reader, ReadOptions
 
-    text_model, rejects = models.load(model, tokens), Rejects(reading.skip_bad)
-    parts = [*read_parts(file, reading.encoding, reading.field, reading.format, rejects, False)]
-    text = jaxlm.Text(tuple(part.document for part in parts))
+    text_model, reader = models.load(model, tokens), Reader([file], ReadOptions(**vars(reading)))
+    text = jaxlm.Text(tuple(reader.stream()))
     if not (lines := jaxlm.correct(text_model, text, top=top, error_rate=error_rate)):
-        name = name_of(file)
-        raise InputError(f"There is nothing to correct in {name}: it is empty. Give some text.")
+        raise InputError(f"There is nothing to correct in {reader}: it is empty. Give some text.")
     if apply and not as_json:
-        print_lines(rewrite(parts, lines, reading.field or ""))
+        print_lines(rewrite(text.documents, lines, reading.field or ""))
     for number, line in enumerate(lines, 1):
         if as_json:
             row = asdict(line)
@@ -418,15 +386,9 @@ def correct(
     note(f"Checked on {device}. Suspect words: {found:,}.")
 
 
-# `jaxlm compress` and `jaxlm decompress`.
-
-Out = Annotated[str, Option(metavar="FILE", help="The file to write.")]
-Force = Annotated[bool, Option("--force", help="Replace the file if it exists.")]
-
-
 def compress(
     model: options.ModelPath,
-    file: Annotated[str, Argument(metavar="FILE", help="Any bytes, as they are; - is stdin.")],
+    file: Annotated[str, Argument(metavar="FILE", help="Any file, read as raw bytes; - is stdin.")],
     out: Out,
     force: Force = False,
     *,
@@ -435,21 +397,25 @@ def compress(
     as_json: options.Json = False,
 ) -> None:
     """Compress a file with a model of bytes."""
-    out = _check(model, file, out, force, tokens)
+    check_flags(tokens)
+    out = guard(out, BYTES, input_paths([model, file]), replace_existing=force)
     device = start_jax(device)
     from jaxlm.applications.compression.predictors import is_exact
 
     text_model = models.load(model, tokens)
-    data, source = _read_bytes(file)
-    size = _write(out, source, "compressing", partial(jaxlm.compress, text_model, data))
+    size, compressed_size = _transcode(
+        partial(jaxlm.compress, text_model), "compressing", file, out
+    )
     if not is_exact(text_model.model):
-        note("This model rounds by the device: decompress on the same kind, with the same JAX.")
-    _report(out, len(data), size, device, as_json)
+        note(
+            "This model is not exact: decompress on the same kind of device, with the same JAX."
+        )
+    _print_sizes(out, size, compressed_size, device, as_json)
 
 
 def decompress(
     model: options.ModelPath,
-    file: Annotated[str, Argument(metavar="FILE", help="What compress wrote; - is stdin.")],
+    file: Annotated[str, Argument(metavar="FILE", help="A compressed file; - is stdin.")],
     out: Out,
     force: Force = False,
     *,
@@ -458,46 +424,27 @@ def decompress(
     as_json: options.Json = False,
 ) -> None:
     """Restore a file with the model that compressed it."""
-    out = _check(model, file, out, force, tokens)
-    device = start_jax(device)
-    text_model = models.load(model, tokens)
-    data, source = _read_bytes(file)
-    size = _write(out, source, "decompressing", partial(jaxlm.decompress, text_model, data))
-    _report(out, size, len(data), device, as_json)
-
-
-def _check(model: str, file: str, out: str, force: bool, tokens: options.Tokens) -> str:
     check_flags(tokens)
-    return guard(out, BYTES, input_paths([model, file]), replace_existing=force)
+    out = guard(out, BYTES, input_paths([model, file]), replace_existing=force)
+    device = start_jax(device)
+    restore = partial(jaxlm.decompress, models.load(model, tokens))
+    compressed_size, size = _transcode(restore, "decompressing", file, out)
+    _print_sizes(out, size, compressed_size, device, as_json)
 
 
-def _read_bytes(file: str) -> tuple[bytes, os.stat_result]:
-    """Return the bytes, neither unpacked nor decoded, and their owner and permissions."""
-    from jaxlm.runtime import memory
+def _transcode(function: Callable[..., bytes], stage: str, file: str, out: str) -> tuple[int, int]:
+    """Write `function` of a file's bytes, no more readable than the file. Return both sizes."""
+    from jaxlm.applications.compression.file import read_bytes
 
-    if file == "-" and sys.stdin is None:
-        raise InputError("Standard input is closed; give the name of a file.")
-    try:
-        if file == "-":
-            return sys.stdin.buffer.read(), os.stat(0)
-        status = os.stat(file)
-        memory.require(status.st_size, f"reading {file}", "Work on it in parts.")
-        return Path(file).read_bytes(), status
-    except OSError as error:
-        raise InputError(
-            f"Cannot read {file}: {error.strerror}. Give the path of a readable file."
-        ) from None
-
-
-def _write(out: str, source: os.stat_result, task: str, work: Callable[..., bytes]) -> int:
+    data, status = read_bytes(file)
     with progress_bar() as show:
-        result = work(progress=partial(show, task))
-    with replacing(out, BYTES, source) as scratch:
+        result = function(data, progress=partial(show, stage))
+    with replacing(out, BYTES, status) as scratch:
         scratch.write_bytes(result)
-    return len(result)
+    return len(data), len(result)
 
 
-def _report(out: str, size: int, compressed_size: int, device: str, as_json: bool) -> None:
+def _print_sizes(out: str, size: int, compressed_size: int, device: str, as_json: bool) -> None:
     record = {
         "file": out,
         "bytes": size,

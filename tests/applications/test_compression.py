@@ -240,7 +240,7 @@ def test_a_sealed_header_is_not_trusted(offset, form, value, message):
 
 
 def test_only_models_of_bytes():
-    with pytest.raises(InputError, match=r"of words.*--unit byte"):
+    with pytest.raises(InputError, match=r'of words.*`unit="byte"`'):
         jaxlm.compress(TextModel(build("kneser-ney"), TOKENIZER), b"")
 
 

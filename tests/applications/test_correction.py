@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import jaxlm
 from benchmarks import typos
 from jaxlm import InputError, TextModel, correct
-from jaxlm.applications import candidates, correction
-from jaxlm.applications.candidates import Spellings
+from jaxlm.applications import correction, noisy_channel
+from jaxlm.applications.noisy_channel import EditIndex
 from tests.models import HELD_OUT, TEXT, TOKENIZER, Table, build
 
 SENTENCES = [
@@ -89,17 +89,17 @@ def test_clean_prose_is_hardly_changed_and_most_typos_are_fixed(data):
 def test_parts_do_not_change_the_result(model, monkeypatch):
     lines = ["teh cat purrs", "", "the cat stalls again", "the big elefant trumpets"]
     whole = correct(model, lines)
-    monkeypatch.setattr(correction, "_PART", 2)
+    monkeypatch.setattr(correction, "_BATCH_WORDS", 2)
     assert correct(model, lines) == whole
 
 
 def test_a_window_scores_a_change_as_the_whole_text_does():
     model, places = build("kneser-ney"), np.flatnonzero(HELD_OUT)
-    rows, tokens = candidates.windows(model, HELD_OUT)[places], np.full(len(places), 3)
-    gains = candidates.fit(model, rows, tokens) - candidates.fit(model, rows, HELD_OUT[places])
+    rows, tokens = noisy_channel.windows(model, HELD_OUT)[places], np.full(len(places), 3)
+    new, old = (noisy_channel.score_in_windows(model, rows, x) for x in (tokens, HELD_OUT[places]))
     changed = [np.where(np.arange(len(HELD_OUT)) == place, 3, HELD_OUT) for place in places]
     totals = np.array([jaxlm.score_tokens(model, each).sum() for each in [HELD_OUT, *changed]])
-    np.testing.assert_allclose(gains.sum(axis=1), totals[1:] - totals[0], atol=1e-4)
+    np.testing.assert_allclose((new - old).sum(axis=1), totals[1:] - totals[0], atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["mle", "unigram"])
@@ -123,11 +123,11 @@ WORDS = st.text("abcé", min_size=1, max_size=5)
 @given(WORDS, st.lists(WORDS, min_size=1, max_size=30), st.integers(1, 2))
 def test_near_words_are_those_of_the_recursive_definition(word, words, edits):
     ranked = sorted((distance(word, other), n) for n, other in enumerate(words))
-    found = Spellings(words).near(word.upper(), edits)
+    found = EditIndex(words).near(word.upper(), edits)
     assert list(found.items()) == [(n, d) for d, n in ranked if d <= edits]
 
 
 def test_a_model_of_characters_is_refused():
     tokenizer, _ = jaxlm.tokenize(TEXT, unit="char")
-    with pytest.raises(InputError, match="--unit word"):
+    with pytest.raises(InputError, match='`unit="word"`'):
         correct(TextModel(Table(jnp.eye(tokenizer.alphabet.size)), tokenizer), "teh")

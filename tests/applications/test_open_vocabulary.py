@@ -8,7 +8,7 @@ import pytest
 import jaxlm
 from jaxlm import OpenVocabulary, TextModel, Tokenizer
 from jaxlm.applications import open_vocabulary
-from jaxlm.inference import windows
+from jaxlm.inference import scoring
 from tests.models import TOKENIZER, Table, build
 
 # Bigram models, over </s>, <unk>, a and ab; and over </s>, <unk>, a and b.
@@ -79,7 +79,7 @@ def test_the_default_speller_learns_from_the_vocabulary():
 def test_both_ways_to_the_unknown_word_agree(monkeypatch):
     scorer = OpenVocabulary(WORD_MODEL, SPELLER)
     whole = scorer.score("ba a b\nb").log_prob
-    monkeypatch.setattr(windows, "scoring_width", lambda _: 1)
+    monkeypatch.setattr(scoring, "scoring_width", lambda _: 1)
     assert scorer.score("ba a b\nb").log_prob == pytest.approx(whole)
 
 
@@ -87,11 +87,11 @@ def test_both_ways_to_the_unknown_word_agree(monkeypatch):
     ("words", "spelling", "share", "cause"),
     [
         (SPELLER, None, None, "model of words"),
-        (WORD_MODEL, WORD_MODEL, None, "--unit char"),
-        (WORD_MODEL, text_model(LETTERS, "char", "ab", lowercase=True), None, "--lowercase"),
+        (WORD_MODEL, WORD_MODEL, None, '`unit="char"`'),
+        (WORD_MODEL, text_model(LETTERS, "char", "ab", lowercase=True), None, "`lowercase`"),
         (WORD_MODEL.model, None, None, "TextModel"),
-        (WORD_MODEL, None, 1, "unknown share"),
-        (WORD_MODEL, None, math.nan, "unknown share"),
+        (WORD_MODEL, None, 1, "`unknown_share`"),
+        (WORD_MODEL, None, math.nan, "`unknown_share`"),
     ],
 )
 def test_bad_input(words, spelling, share, cause):
@@ -101,7 +101,7 @@ def test_bad_input(words, spelling, share, cause):
 
 def test_a_model_without_room_for_unknown_words_needs_a_share():
     words = text_model([[0.5, 0, 0.5, 0]] * 4, "word", ["a", "ab"])
-    with pytest.warns(UserWarning, match="--unknown-share"):
+    with pytest.warns(UserWarning, match="`unknown_share`"):
         assert OpenVocabulary(words, SPELLER).evaluate("b").perplexity == math.inf
     shared = OpenVocabulary(words, SPELLER, unknown_share=0.1).evaluate("b")
     assert shared.log_likelihood == pytest.approx(math.log(0.1 * 0.4 * 0.8 * 0.9 * 0.5))

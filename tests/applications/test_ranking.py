@@ -6,7 +6,7 @@ import pytest
 
 import jaxlm
 from jaxlm import InputError, TextModel, confidence, rank
-from jaxlm.applications.ranking import Question, cut_continuations
+from jaxlm.applications.ranking import Question, encode_questions
 from tests import needs_subwords
 from tests.models import TEXT, TOKENIZER, Table, build
 
@@ -72,7 +72,7 @@ def test_an_unknown_answer_is_named(model):
 )
 def test_characters_join_as_typed(unit, prompt, answer, separator, scored):
     tokenizer, _ = jaxlm.tokenize(TEXT, unit=unit)
-    ((context, [[ids]]),) = cut_continuations(
+    ((context, [[ids]]),) = encode_questions(
         tokenizer, [Question(prompt, [[answer]])], separator, False
     )
     assert ["".join(tokenizer.tokens(each)) for each in (context, ids)] == [prompt, scored]
@@ -82,10 +82,9 @@ def test_a_subword_may_span_the_seam():
     needs_subwords()
     tokenizer = jaxlm.train_bpe(TEXT * 3, 300)
     questions = [Question("the ", [["cat"], ["dog"]]), Question("the ca", [["t"], ["b"]])]
-    spaced, spanned = cut_continuations(tokenizer, questions, "", False)
+    spaced, spanned = encode_questions(tokenizer, questions, "", False)
     assert (
-        spaced
-        == cut_continuations(tokenizer, [Question("the", [["cat"], ["dog"]])], None, False)[0]
+        spaced == encode_questions(tokenizer, [Question("the", [["cat"], ["dog"]])], None, False)[0]
     )
     assert spaced.context == spanned.context == tokenizer.encode("the")[:-1].tolist()
     wholes = [spanned.context + ids for (ids,) in spanned.answers]

@@ -4,11 +4,9 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
-from matplotlib.figure import Figure
 
 import jaxlm
 from jaxlm import neural
-from jaxlm.applications.plots import plot_bigrams
 from tests.cli.running import run
 from tests.models import ALPHABET, TOKENIZER, build
 
@@ -40,11 +38,9 @@ def test_a_row_averages_over_the_contexts_of_its_token(folder):
     assert table[sat, 0] == pytest.approx(3 / 4, abs=0.08)
 
 
-def test_any_token_can_be_a_label(monkeypatch):
-    shown = []
-    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: shown.extend(figure.axes))
-    plot_bigrams(["</s>", "$\\x$", "猫", " ", "a" * 99], np.zeros((5, 5)), "table.png")
-    labels = shown[0].get_yticklabels()
+def test_any_token_can_be_a_label():
+    table = jaxlm.BigramTable(["</s>", "$\\x$", "猫", " ", "a" * 99], np.zeros((5, 5)))
+    labels = jaxlm.plot_bigrams(table).axes[0].get_yticklabels()
     assert [x.get_text() for x in labels] == ["<s>", "$\\x$", "\\u732b", "' '", "a" * 19 + "…"]
     assert not any(label.get_parse_math() for label in labels)
 

@@ -1,9 +1,13 @@
-"""A range coder, its integer frequencies, and the lanes that run it in parallel."""
+"""A range coder (Martin 1979) in 32-bit integers, which codes many lanes of data in parallel.
+
+A lane's code is a fraction in base 256, and each byte narrows the interval in which it lies. One
+function both encodes and decodes, so both directions run the same compiled model. The model's
+log-probabilities become frequencies by integer arithmetic that no device can round differently.
+All of this arithmetic is part of the file format.
+"""
 
 import decimal
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import cache
 from typing import NamedTuple, Protocol
 
@@ -14,27 +18,36 @@ from jax import lax
 from jaxtyping import Array, Float, Int, UInt8, UInt32
 from numpy.lib.stride_tricks import sliding_window_view
 
-from jaxlm.model import Ids
+from jaxlm.inference.blocks import map_in_threads
+from jaxlm.model import Ids, signature
 from jaxlm.runtime import tuning
 from jaxlm.streams import PAD
 
-# From log-probabilities to a coder's frequencies, with nothing that a device could round its own
-# way. These numbers are part of the format of compressed files.
-
-# Logarithms are rounded to whole ticks, of which this many make a nat.
+# Logarithms are rounded to whole ticks. This many ticks make one nat.
 TICKS = 256
 # The weights are halved until their sum has this many bits.
 TOTAL_BITS = 18
-# The likeliest byte's weight. The sum of 256 such fits in 32 bits.
+# The weight of the most likely byte. The sum of 256 such weights fits in 32 bits.
 _TOP = 1 << 23
-# Float32 holds every whole number of ticks up to this many nats.
+# Float32 represents every whole number of ticks up to this many nats.
 _EXACT = 1 << 15
-# Unlike libm's, its `exp` and `ln` are correctly rounded, and so the same everywhere.
+# Unlike libm, `decimal` rounds `exp` and `ln` correctly, so its results are the same everywhere.
 _DECIMAL = decimal.Context(prec=20, rounding=decimal.ROUND_HALF_EVEN, traps=[])
+
+# Marks a byte that is to be decoded.
+UNKNOWN = -1
+# The maximum number of code digits that one byte takes, and the number that one step reads.
+MAX_DIGITS, WORD = 3, 4
+# One compiled call codes this many bytes of each lane, and may read this many digits.
+_STEPS = 256
+_WINDOW = MAX_DIGITS * _STEPS + WORD
+
+# Called with the number of finished lanes and the total number of lanes.
+Callback = Callable[[int, int], object]
 
 
 def frequencies(log_probs: Float[Array, "parts 256"]) -> UInt32[Array, " 256"]:
-    """Integers of at least 1, in proportion to `sum(exp(log_probs), axis=0)`.
+    """Return integers of at least 1, in proportion to `sum(exp(log_probs), axis=0)`.
 
     They add up to less than `2^TOTAL_BITS + 256`. NaN counts as minus infinity.
     """
@@ -47,37 +60,26 @@ def frequencies(log_probs: Float[Array, "parts 256"]) -> UInt32[Array, " 256"]:
 
 
 def rounded(log_weights: Float[np.ndarray, "*n"]) -> Float[np.ndarray, "*n"]:
-    """Whole ticks within 128 nats of zero. Any sum of up to 256 of them is exact in float32."""
+    """Round to whole ticks within 128 nats of zero, so that sums of 256 are exact in float32."""
     finite = np.clip(np.nan_to_num(log_weights.astype(np.float32), nan=-128), -128, 128)
     return np.round(finite * TICKS) / TICKS
 
 
 def rounded_log(weight: float) -> float:
-    """The logarithm of a weight, in whole ticks."""
+    """Return the logarithm of a weight, rounded to whole ticks."""
     return float(rounded(np.array([float(_DECIMAL.ln(decimal.Decimal.from_float(weight)))]))[0])
 
 
 @cache
 def _exponentials() -> UInt32[np.ndarray, " ticks"]:
-    """`floor(2^23 exp(-tick / 256))`, down to the first 0."""
+    """Tabulate `floor(2^23 exp(-tick / 256))`, up to and including the first 0."""
     powers = (_DECIMAL.exp(_DECIMAL.divide(-tick, TICKS)) for tick in range(16 * TICKS))
     table = np.array([int(_DECIMAL.multiply(power, _TOP)) for power in powers], np.uint32)
     return table[: np.count_nonzero(table) + 1]
 
 
-# Arithmetic coding of bytes in 32-bit integers: the range coder of Martin (1979).
-#
-# A lane's code is a fraction in base 256, and each byte narrows the interval in which it lies. One
-# function serves for encoding and decoding, so both run the very same compiled model.
-
-# In the place of a byte that is to be decoded.
-UNKNOWN = -1
-# The most digits that a byte takes, and how many a step reads.
-MAX_DIGITS, WORD = 3, 4
-
-
 class Part(Protocol):
-    """What the coder needs of a model."""
+    """The part of the `Model` interface that the coder uses."""
 
     @property
     def context_size(self) -> int: ...
@@ -101,7 +103,7 @@ class Predictor(NamedTuple):
 
 
 class State(NamedTuple):
-    """Each lane's interval, as the four digits that it has reached, and its last bytes."""
+    """The last four digits of each lane's interval, and the lane's most recent bytes."""
 
     low: Array | np.ndarray
     width: Array | np.ndarray
@@ -109,7 +111,7 @@ class State(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """For each lane and step: the byte, its rise in `low`, and the digits left behind after it."""
+    """For each lane and step: the byte, the increase in `low`, and the digits then shifted out."""
 
     byte: Array | np.ndarray
     rise: Array | np.ndarray
@@ -121,7 +123,7 @@ def start_coder(lanes: int, context_size: int) -> State:
     return State(low, ~low, np.full((lanes, context_size), PAD, np.int32))
 
 
-# Tuning picks a GPU's kernels by their times, so two processes might round differently.
+# Autotuning picks GPU kernels by timing them, so with it two processes might round differently.
 @jax.jit(static_argnums=0, compiler_options={"xla_gpu_autotune_level": 0})
 def advance_coder(
     _signature: int,
@@ -130,7 +132,7 @@ def advance_coder(
     given: Int[Array, "lanes steps"],
     codes: UInt8[Array, "lanes digits"],
 ) -> tuple[State, Steps]:
-    """Code the given bytes, and read the `UNKNOWN` ones from what is left of the codes."""
+    """Encode the given bytes, and decode the `UNKNOWN` ones from the remainder of the codes."""
 
     def lane(state: State, given: Array, code: Array) -> tuple[State, Steps]:
         def step(carry: tuple[State, Array], byte: Array) -> tuple[tuple[State, Array], Steps]:
@@ -148,21 +150,21 @@ def advance_coder(
 
 
 def code_of(rises: UInt32[np.ndarray, " steps"], digits: UInt8[np.ndarray, " steps"]) -> bytes:
-    """A point of the last interval, given that zeros follow it.
+    """Return a code that lies in the final interval when zeros are appended to it.
 
-    The rises are added as one long integer, which does all the carrying.
+    The increases in `low` are added as one Python integer, which propagates the carries.
     """
     ends = np.cumsum(digits, dtype=np.int64)
     size = int(ends[-1]) + 1
-    # The rises at one position stay within one interval, so their sum fits a word.
+    # The increases at one position stay within one interval, so their sum fits in a word.
     words = np.bincount(ends - digits, rises, size).astype(">u4")[::-1]
     low = sum(int.from_bytes(words[n::WORD][::-1].tobytes()) << 8 * n for n in range(WORD))
     return (-(-low >> 24)).to_bytes(size)
 
 
 def _narrow(predictor: Predictor, state: State, given: Array, word: Array) -> tuple[State, Steps]:
-    """The width is at least 2^24 before and after. `low` may wrap, since `word` does too."""
-    # A byte is found a half at a time: two running sums of 16 cost far less than one of 256.
+    """Code one byte. The width stays at least 2^24. `low` may wrap around, as `word` does."""
+    # A byte is found four bits at a time: two cumulative sums of 16 cost far less than one of 256.
     sizes = predictor.frequencies(jnp.asarray(state.context)).reshape(16, 16)
     totals = sizes.sum(axis=1, dtype=jnp.uint32)
     unit = state.width // totals.sum(dtype=jnp.uint32)
@@ -177,30 +179,22 @@ def _narrow(predictor: Predictor, state: State, given: Array, word: Array) -> tu
 
 
 def _choose(sizes: Array, point: Array, given: Array, unknown: Array) -> tuple[Array, Array]:
-    """The given one of adjacent intervals, or else that which holds the point; and its start."""
+    """Return the index and start of the given interval, or if unknown, of the one at `point`."""
     starts = jnp.cumsum(sizes, dtype=jnp.uint32) - sizes
     chosen = jnp.where(unknown, jnp.sum(starts[1:] <= point, dtype=jnp.int32), given)
     return chosen, starts[chosen]
 
 
-# Code many pieces of data side by side, in calls of one shape.
-#
-# A lane that its code would not shorten is kept as it is, and is known by its length.
-
+# Advances a batch of lanes by `_STEPS` bytes. A state of `None` starts the lanes.
 Advance = Callable[[State | None, np.ndarray, np.ndarray], tuple[State, Steps]]
-# Hears how many lanes are done, and how many there are.
-Progress = Callable[[int, int], None]
-
-_STEPS = 256
-_WINDOW = MAX_DIGITS * _STEPS + WORD
 
 
-class AstrayError(ValueError):
-    """A lane read past the end of its code, which was thus made with other frequencies."""
+class OverrunError(ValueError):
+    """A lane read past the end of its code, so the code was made with other frequencies."""
 
 
 def batch_size(predictor: Predictor, lanes: int) -> int:
-    """How many lanes a call takes: a power of 4, so that few shapes are compiled."""
+    """Return the number of lanes per call. It is a power of 4, so that few shapes are compiled."""
     tuned = tuning.current()
     few, many = tuned.coder_lanes
     most = many if lanes >= 2 * many * tuned.threads else few
@@ -212,9 +206,9 @@ def batch_size(predictor: Predictor, lanes: int) -> int:
 
 
 def encode(
-    predictor: Predictor, batch: int, pieces: Sequence[bytes], progress: Progress | None = None
+    predictor: Predictor, batch: int, pieces: Sequence[bytes], progress: Callback | None = None
 ) -> list[bytes]:
-    """The code of each piece. None may be empty."""
+    """Return the code of each non-empty piece, or the piece itself if its code is no shorter."""
 
     def work(advance: Advance, lanes: slice) -> list[bytes]:
         given = _matrix(pieces[lanes], batch, max(map(len, pieces[lanes]))).astype(np.int16)
@@ -236,9 +230,9 @@ def decode(
     batch: int,
     codes: Sequence[bytes],
     lengths: Sequence[int],
-    progress: Progress | None = None,
+    progress: Callback | None = None,
 ) -> list[bytes]:
-    """The pieces of these lengths. Unless the predictor is exact, `batch` must be the encoder's."""
+    """Restore pieces of the given lengths. An inexact predictor needs the encoder's `batch`."""
 
     def work(advance: Advance, lanes: slice) -> list[bytes]:
         some, span = codes[lanes], max(lengths[lanes])
@@ -256,7 +250,7 @@ def decode(
             part[:] = steps.byte[:, : part.shape[1]]
             positions += np.sum(steps.digits[:, : part.shape[1]], 1, np.int64, where=reading)
             if np.any(positions >= np.maximum(sizes, 1)):
-                raise AstrayError
+                raise OverrunError
         rows = given.astype(np.uint8)
         return [row[:length].tobytes() for row, length in zip(rows, lengths[lanes], strict=False)]
 
@@ -268,39 +262,31 @@ def _in_batches(
     batch: int,
     lanes: int,
     work: Callable[[Advance, slice], list[bytes]],
-    progress: Progress | None,
+    progress: Callback | None,
 ) -> list[bytes]:
-    """Each thread takes whole batches. An error or Ctrl-C stops all at their next call."""
+    """Run `work` on each batch of lanes, on several threads, and join the results in order."""
     if not lanes:
         return []
-    start, stopped = start_coder(batch, predictor.context_size), threading.Event()
+    start = start_coder(batch, predictor.context_size)
     blank = np.zeros((batch, _STEPS), np.int16), np.zeros((batch, _WINDOW), np.uint8)
-    # Compiled here, because JAX's settings, the default device among them, belong to one thread.
-    signature = hash(jax.tree.structure(predictor))  # see `jaxlm.model.signature`
-    compiled = advance_coder.lower(signature, predictor, start, *blank).compile()
+    # Compile on this thread, because JAX's settings, such as the default device, are thread-local.
+    compiled = advance_coder.lower(signature(predictor), predictor, start, *blank).compile()
 
     def advance(state: State | None, given: np.ndarray, codes: np.ndarray) -> tuple[State, Steps]:
-        if stopped.is_set():
-            raise CancelledError
         given = np.pad(given[:, :_STEPS], [(0, 0), (0, max(_STEPS - given.shape[1], 0))])
         state, steps = compiled(predictor, state or start, given, codes)
         return state, jax.device_get(steps)
 
     results: list[bytes] = []
-    with ThreadPoolExecutor(tuning.current().threads) as pool:
-        try:
-            for some in pool.map(
-                lambda n: work(advance, slice(n, n + batch)), range(0, lanes, batch)
-            ):
-                results += some
-                if progress:
-                    progress(len(results), lanes)
-        finally:
-            stopped.set()
+    starts = range(0, lanes, batch)
+    for some in map_in_threads(advance, lambda call, n: work(call, slice(n, n + batch)), starts):
+        results += some
+        if progress:
+            progress(len(results), lanes)
     return results
 
 
 def _matrix(rows: Sequence[bytes], height: int, width: int) -> np.ndarray:
-    """Padded with zeros."""
+    """Stack byte strings into a matrix, padded with zeros."""
     padded = b"".join(row.ljust(width, b"\0") for row in rows).ljust(height * width, b"\0")
     return np.frombuffer(padded, np.uint8).reshape(height, width)

@@ -1,11 +1,13 @@
-"""The envelope of a compressed file, and the model fingerprint that it records."""
+"""The format of a compressed file, which `docs/formats.md` specifies, and its model fingerprint."""
 
 import itertools
 import json
+import os
 import re
 import struct
+import sys
 import zlib
-from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -16,22 +18,24 @@ from jaxlm.applications.compression.predictors import sorted_tables
 from jaxlm.errors import InputError
 from jaxlm.model import Model
 from jaxlm.ngram.model import BackoffModel
+from jaxlm.runtime import memory
 from jaxlm.storage import codecs
 
-# The envelope of a compressed file. `docs/compression.md` describes the format.
-
 FORMAT_VERSION = 1
-# The most bytes in a lane, and the most lanes in a batch. They bound what a header can ask for.
+# The maximum bytes per lane and lanes per batch, which bound the memory that a header can request.
 MAX_LANE, MAX_BATCH = 8192, 4096
-# In the place of a batch size, where the frequencies are exact and so depend on none.
+# Stored as the batch size if the frequencies are exact, and so do not depend on the batch size.
 EXACT = 0
 
 _MAGIC = b"\x89JLZ"
 _HEADER = struct.Struct("<4sBQIH8s8s")
 _CRC_BYTES = 4
+_NGRAM_ARRAY = re.compile(r"(.*/)?\d+/(log_probs|log_backoffs|tokens|starts|buckets)")
 
 
 class Envelope(NamedTuple):
+    """The contents of a compressed file. The length and checksum are of the original data."""
+
     length: int
     batch: int
     fingerprint: bytes
@@ -39,12 +43,28 @@ class Envelope(NamedTuple):
     codes: list[bytes]
 
 
+def read_bytes(path: str) -> tuple[bytes, os.stat_result]:
+    """Read a file or standard input without unpacking or decoding it. Also return its status."""
+    if path == "-" and sys.stdin is None:
+        raise InputError("Standard input is closed; give the name of a file.")
+    try:
+        if path == "-":
+            return sys.stdin.buffer.read(), os.stat(0)
+        status = os.stat(path)
+        memory.require(status.st_size, f"reading {path}", "Work on it in parts.")
+        return Path(path).read_bytes(), status
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {path}: {error.strerror}. Give the path of a readable file."
+        ) from None
+
+
 def checksum(data: bytes) -> bytes:
     return xxhash.xxh3_64_digest(data)
 
 
 def lane_lengths(length: int, lanes: int) -> list[int]:
-    """As equal as they can be, the longer ones first."""
+    """Split a length as evenly as possible, with the longer lanes first."""
     return [length // lanes + (lane < length % lanes) for lane in range(lanes)]
 
 
@@ -56,7 +76,7 @@ def pack(envelope: Envelope) -> bytes:
 
 
 def unpack(data: bytes) -> Envelope:
-    """Every size is checked against the bytes that are there before it is used."""
+    """Parse a compressed file. Every size is checked against the actual bytes before it is used."""
     if not data.startswith(_MAGIC):
         raise InputError("The data was not compressed by jaxlm; give what `compress` wrote.")
     body = data[:-_CRC_BYTES]
@@ -91,27 +111,27 @@ def _damaged(cause: str) -> InputError:
     return InputError(f"The compressed data is damaged: {cause}. Copy it again.")
 
 
-# Eight bytes that tell models apart. Compressed files record them, so they can never change.
-
-_NGRAM_ARRAY = re.compile(r"(.*/)?\d+/(log_probs|log_backoffs|tokens|starts|buckets)")
-
-
 def fingerprint(model: Model) -> bytes:
-    """A hash of what a model file holds of the model, with n-grams in an order of their own."""
+    """Hash a model's settings and weights, ignoring the layout of its n-gram indexes.
+
+    Compressed files record these eight bytes, so the result for a given model must never change.
+    """
     try:
         settings, named = codecs.encode(model)
         arrays = [named[name] for name in sorted(named) if not _NGRAM_ARRAY.fullmatch(name)]
-    except InputError:  # a user's own kind of model
-        settings, arrays = {}, [x for x in _parts(model) if not isinstance(x, BackoffModel)]
+    except InputError:  # a user-defined model, which a model file cannot hold
+        settings, arrays = {}, [x for x in _leaves(model) if not isinstance(x, BackoffModel)]
     digest = xxhash.xxh3_64(json.dumps(_without_indexes(settings), sort_keys=True).encode())
-    for array in _columns(model, arrays):
+    ngrams = [leaf for leaf in _leaves(model) if isinstance(leaf, BackoffModel)]
+    columns = (column for part in ngrams for table in sorted_tables(part) for column in table)
+    for array in itertools.chain(arrays, columns):
         array = np.asarray(array)
         digest.update(array.size.to_bytes(8, "little"))
         digest.update(array.astype(array.dtype.newbyteorder("<")).tobytes())
     return digest.digest()
 
 
-def _parts(model: Model) -> list[Any]:
+def _leaves(model: Model) -> list[Any]:
     return jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, BackoffModel))
 
 
@@ -122,11 +142,3 @@ def _without_indexes(settings: Any) -> Any:
         return settings
     kept = ("kind", "alphabet") if settings.get("kind") == "ngram" else settings
     return {name: _without_indexes(settings[name]) for name in kept}
-
-
-def _columns(model: Model, arrays: list[Any]) -> Iterator[Any]:
-    """The arrays, then the columns of each n-gram model's tables."""
-    yield from arrays
-    for part in _parts(model):
-        if isinstance(part, BackoffModel):
-            yield from itertools.chain(*sorted_tables(part))

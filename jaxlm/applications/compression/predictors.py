@@ -1,4 +1,8 @@
-"""Count models whose coding frequencies are exact on any device."""
+"""Predictors whose coding frequencies are the same, bit for bit, on every device.
+
+A count model only looks up weights and adds them. Once the weights are rounded so that every sum is
+exact, neither the hardware nor the order of the additions can change a result.
+"""
 
 import math
 from collections.abc import Iterator
@@ -22,24 +26,62 @@ from jaxlm.ngram.tables import Table, tables_of
 from jaxlm.runtime import devices
 from jaxlm.streams import PAD, Alphabet
 
-# A back-off model of a small alphabet, laid out for building whole distributions.
-#
-# Each context has one bit for each token that continues it, and its children are adjacent and in
-# order of their tokens. Counting bits thus finds all children at once, where the index would
-# scatter them one by one.
-
-# The node of a context that is not stored. It has no children, and backs off for nothing.
+# The trie node of any context that is not stored. It has no children, and a back-off weight of 1.
 _ABSENT = 0
 _BITS = 32
+
+
+def is_exact(model: Model) -> bool:
+    """Return whether `exact_predictor` accepts the model."""
+    return {_only_adds(part) for part, _ in _parts(model, 0.0)} == {True}
+
+
+def exact_predictor(model: Model) -> Predictor:
+    """Round a model's weights, and flatten any mixture so that the coder mixes it in integers."""
+    parts, log_weights = zip(*_parts(model, 0.0), strict=True)
+    parts = jax.tree.map(_as_trie, parts, is_leaf=lambda node: isinstance(node, BackoffModel))
+    return Predictor(jax.tree.map(_rounded, parts), np.array(log_weights, np.float32))
+
+
+def _parts(model: Model, log_weight: float) -> Iterator[tuple[Model, float]]:
+    if type(model) is not Mixture:
+        yield model, log_weight
+        return
+    weights = np.asarray(model.weights, np.float32).tolist()
+    total = math.fsum(weights)
+    for part, weight in zip(model.models, weights, strict=True):
+        if weight > 0:
+            yield from _parts(part, log_weight + rounded_log(weight / total))
+
+
+def _only_adds(model: Model) -> bool:
+    """Compare exact types, because a subclass might compute anything."""
+    if type(model) is ClassModel:
+        return _only_adds(model.base)
+    return type(model) in (BackoffModel, SkipGram)
+
+
+def _as_trie(node: Any) -> Any:
+    return trie_of(node) if isinstance(node, BackoffModel) else node
+
+
+def _rounded(leaf: jax.Array | np.ndarray) -> jax.Array | np.ndarray:
+    return rounded(np.asarray(leaf)) if leaf.dtype.kind == "f" else leaf
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Trie:
-    """The nodes are `_ABSENT`, then the n-grams by order. Bit `b` of word `w` is `32w + b`."""
+    """A back-off model of a small alphabet, laid out for computing whole distributions.
+
+    Each context has a mask with one bit for each token that follows it: token `32w + b` is bit `b`
+    of word `w`. A context's children are adjacent and sorted by token, so counting bits finds all
+    of them at once, whereas the model's index would scatter them one by one. The nodes are
+    `_ABSENT` and then the n-grams by order.
+    """
 
     masks: UInt32[Array, "contexts words"]
-    # The first of the children that each word stands for.
+    # The node of the first child in each word of a mask.
     firsts: Int[Array, "contexts words"]
     log_backoffs: Float[Array, " contexts"]
     log_probs: Float[Array, " nodes"]
@@ -47,8 +89,7 @@ class Trie:
     alphabet: Alphabet = field(metadata={"static": True})
 
     def next_log_probs(self, context: Ids) -> Float[Array, " vocabulary"]:
-        """The distribution of the token after `context`."""
-        ends = self._ends(context)
+        ends = self._suffix_nodes(context)
         # The barriers keep XLA from repeating these few look-ups for every token.
         masks, firsts = lax.optimization_barrier((take(self.masks, ends), take(self.firsts, ends)))
         # A token found at one order pays the back-off weights of all the orders above it.
@@ -63,8 +104,8 @@ class Trie:
         nodes, penalty = lax.optimization_barrier((nodes, penalty))
         return (take(self.log_probs, nodes) + penalty).ravel()[: self.alphabet.size]
 
-    def _ends(self, context: Ids) -> Int[Array, " orders"]:
-        """The nodes of the context's ends, from the shortest."""
+    def _suffix_nodes(self, context: Ids) -> Int[Array, " orders"]:
+        """Return the node of each suffix of the context, shortest first."""
         tokens = last_tokens(context, self.context_size)
         nodes = 1 + jnp.where(tokens == PAD, self.alphabet.boundary, tokens)
         ends = [nodes[-1:]]
@@ -77,7 +118,7 @@ class Trie:
 
 
 def trie_of(model: BackoffModel) -> Trie:
-    """With its arrays on the host."""
+    """Lay out a model as a trie whose arrays are on the host."""
     tables, words = [*sorted_tables(model)], -(-model.alphabet.size // _BITS)
     starts = np.cumsum([1, *(len(table.tokens) for table in tables)])
     contexts, nodes = capacity(int(starts[-2])), capacity(int(starts[-1]))
@@ -95,7 +136,7 @@ def trie_of(model: BackoffModel) -> Trie:
 
 
 def sorted_tables(model: BackoffModel) -> Iterator[Table]:
-    """Each order with its n-grams in lexicographic order, whatever the layout of the index."""
+    """Yield each order's n-grams in lexicographic order, whatever the layout of the index."""
     ranks = np.zeros(1, np.int32)
     for table in tables_of(model):
         table = table._replace(contexts=ranks[table.contexts])
@@ -114,47 +155,3 @@ def _child(mask: Array, first: Array, bit: Array) -> Array:
 def _column(orders: list[np.ndarray], size: int) -> Any:
     joined = np.concatenate([[0], *orders], dtype=np.float32)
     return np.pad(joined, (0, size - len(joined)))
-
-
-# Count models whose coding frequencies are the same, bit for bit, on any device.
-#
-# Such a model only looks weights up and adds them. Once they are rounded so that every sum is
-# exact, neither the hardware nor the order of the additions can change a result.
-
-
-def is_exact(model: Model) -> bool:
-    """Whether `exact_predictor` takes the model."""
-    return {_only_adds(part) for part, _ in _parts(model, 0.0)} == {True}
-
-
-def exact_predictor(model: Model) -> Predictor:
-    """A mixture is taken apart, to be mixed in integers."""
-    parts, log_weights = zip(*_parts(model, 0.0), strict=True)
-    parts = jax.tree.map(_laid_out, parts, is_leaf=lambda node: isinstance(node, BackoffModel))
-    return Predictor(jax.tree.map(_rounded, parts), np.array(log_weights, np.float32))
-
-
-def _parts(model: Model, log_weight: float) -> Iterator[tuple[Model, float]]:
-    if type(model) is not Mixture:
-        yield model, log_weight
-        return
-    weights = np.asarray(model.weights, np.float32).tolist()
-    total = math.fsum(weights)
-    for part, weight in zip(model.models, weights, strict=True):
-        if weight > 0:
-            yield from _parts(part, log_weight + rounded_log(weight / total))
-
-
-def _only_adds(model: Model) -> bool:
-    """A subclass might do anything."""
-    if type(model) is ClassModel:
-        return _only_adds(model.base)
-    return type(model) in (BackoffModel, SkipGram)
-
-
-def _laid_out(node: Any) -> Any:
-    return trie_of(node) if isinstance(node, BackoffModel) else node
-
-
-def _rounded(leaf: jax.Array | np.ndarray) -> jax.Array | np.ndarray:
-    return rounded(np.asarray(leaf)) if leaf.dtype.kind == "f" else leaf
