@@ -141,9 +141,12 @@ def _opened(path: PathLike, envelope: Envelope) -> Iterator[tuple[Header, Any]]:
 
 def _as_list(value: Any) -> Any:
     """Convert a NumPy or JAX value for JSON."""
-    if (array := np.asarray(value)).dtype.kind in "biufU" or isinstance(value, np.ndarray):
-        return array.tolist()
-    raise InputError(f"A model file cannot hold {value!r}; keep notes to what JSON can hold.")
+    try:
+        return value.tolist()
+    except AttributeError:
+        raise InputError(
+            f"A model file cannot hold {value!r}; keep notes to what JSON can hold."
+        ) from None
 
 
 def _checksum(header: Header, arrays: Arrays) -> str:

@@ -98,3 +98,15 @@ def test_a_number_is_a_column_though_a_label_equals_it(read):
 def test_what_is_ambiguous_or_cut_is_refused(read, name, data, field, message):
     with pytest.raises(jaxlm.InputError, match=message):
         read(name, data, field)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 1000])
+@pytest.mark.parametrize("end", ["\n", "\r", "\r\n"])
+@pytest.mark.parametrize(("encoding", "bad"), [("cp1252", b"\x81"), ("utf-16-le", b"\0\xd8")])
+def test_an_undecodable_row_is_named_in_any_blocks(tmp_path, monkeypatch, encoding, bad, end, size):
+    monkeypatch.setattr("jaxlm.io.sources._HEAD_BYTES", 4)
+    monkeypatch.setattr("jaxlm.io.rows._BLOCK_BYTES", size)
+    above, below = (text.encode(encoding) for text in (f"text{end}é{end}{end}", f"a{end}b"))
+    (tmp_path / "t.csv").write_bytes(above + bad + below)
+    with pytest.raises(jaxlm.InputError, match=f"line 4: not valid {encoding.upper()}"):
+        jaxlm.read_text(tmp_path / "t.csv", field="text", encoding=encoding)
