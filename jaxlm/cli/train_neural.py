@@ -1,7 +1,8 @@
 """`jaxlm train mlp` and `jaxlm train loglinear`."""
 
 import contextlib
-import math
+import logging
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -11,184 +12,58 @@ from typer import Option
 
 import jaxlm
 from jaxlm.cli import models, options
-from jaxlm.cli.corpus import input_paths, read_training_data
-from jaxlm.cli.models import check_flags
 from jaxlm.cli.output import note, print_record, progress_bar
 from jaxlm.cli.startup import start_cluster
-from jaxlm.errors import MAX_SEED, check_integer
-from jaxlm.io.formats import PLOT
-from jaxlm.io.outputs import CHECKPOINTS, guard
-
-# What `jaxlm train mlp` and `jaxlm train loglinear` share: their options, and the run.
 
 
-def chosen(meaning: str, metavar: str = "N") -> Any:
-    """An option whose default the library chooses, once the corpus has been read."""
-    return Option(metavar=metavar, help=f"{meaning}  [default: to suit the corpus]")
+def _option(metavar: str, meaning: str, default: str = "") -> Any:
+    shown = f"{meaning}  [default: {default}]" if default else meaning
+    return Option(metavar=metavar, help=shown)
 
+
+# The library chooses the default of such an option once the corpus has been read.
+_chosen = partial(_option, default="to suit the corpus")
 
 Valid = Annotated[
-    str | None,
-    Option(metavar="FILE", help="Text that picks the best epoch, in place of --holdout."),
+    str | None, _option("FILE", "Validation text that picks the best epoch, instead of --holdout.")
 ]
 
 
 @dataclass(frozen=True)
-class Training:
-    """The options of a run. One that is `None` is left to `neural.default_recipe`."""
+class RecipeOptions:
+    """The arguments of `neural.Recipe` that both commands have."""
 
     optimizer: Annotated[
-        str | None,
-        Option(metavar="adam|sgd", help="The optimizer.  [default: adam; sgd for loglinear]"),
+        str | None, _option("adam|sgd", "The optimizer.", "adam; sgd for loglinear")
     ] = None
-    epochs: Annotated[int | None, chosen("Passes over the corpus.")] = None
-    batch_size: Annotated[int | None, chosen("Tokens in each step.")] = None
-    learning_rate: Annotated[float | None, chosen("The peak learning rate.", "X")] = None
+    epochs: Annotated[int | None, _chosen("N", "The number of passes over the corpus.")] = None
+    batch_size: Annotated[int | None, _chosen("N", "The number of tokens in each step.")] = None
+    learning_rate: Annotated[float | None, _chosen("X", "The peak learning rate.")] = None
     warmup: Annotated[
-        float | None,
-        Option(metavar="X", help="The share of steps before the peak.  [default: 0.05]"),
+        float | None, _option("X", "The fraction of steps before the peak learning rate.", "0.05")
     ] = None
-    weight_decay: Annotated[float | None, chosen("Decoupled decay of the matrices.", "X")] = None
-    clip_norm: Annotated[float | None, Option(metavar="X", help="The largest gradient.")] = None
+    weight_decay: Annotated[float | None, _chosen("X", "Decoupled weight decay.")] = None
+    clip_norm: Annotated[float | None, _option("X", "Clip gradients to this global norm.")] = None
     holdout: Annotated[
-        float | None, chosen("Without --valid, the share of the corpus to validate on.", "X")
+        float | None, _chosen("X", "Without --valid, validate on this fraction of the corpus.")
     ] = None
     patience: Annotated[
-        int, Option(metavar="N", help="Stop after N epochs without a better validation loss.")
+        int, _option("N", "Stop after N epochs with no better validation loss.")
     ] = 3
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """The seed of a run, and the files that it writes besides the model."""
+
     seed: options.Seed = 0
-    plot: Annotated[str | None, Option(metavar="PNG", help="Draw the loss history.")] = None
+    plot: Annotated[str | None, _option("PNG", "Plot the loss history in this file.")] = None
     checkpoint: Annotated[
-        str | None, Option(metavar="DIR", help="Save the run here. The same command resumes it.")
+        str | None, _option("DIR", "Save the run in this folder. The same command resumes it.")
     ] = None
     checkpoint_every: Annotated[
-        float | None, Option(metavar="SECONDS", help="Between saves.  [default: about 60]")
+        float | None, _option("SECONDS", "The time between checkpoints.", "about 60")
     ] = None
-
-    def settings(self) -> dict[str, Any]:
-        """The arguments of a `Recipe`."""
-        others = "seed", "plot", "checkpoint", "checkpoint_every"
-        return {name: x for name, x in vars(self).items() if name not in others}
-
-
-def train_and_save(
-    make: Callable[[Any, "jaxlm.Alphabet", int, str | None], Any],
-    corpus: list[str],
-    out: str,
-    valid: str | None,
-    tokens: options.Tokens,
-    vocabulary: options.Vocabulary,
-    reading: options.Reading,
-    training: Training,
-    device: str,
-    cluster: options.Cluster,
-    as_json: bool,
-    **more_settings: Any,
-) -> None:
-    """Train the model that `make(key, alphabet, tokens, checkpoint)` gives."""
-    check_integer("--seed", training.seed, 0, MAX_SEED)
-    check_flags(tokens, reading, vocabulary)
-    settings = training.settings() | more_settings
-    inputs = input_paths(corpus, valid, vocabulary.vocab)
-    device, mesh = start_cluster(device, cluster)
-    import jax
-
-    from jaxlm import neural
-    from jaxlm.neural.recipe import checked
-    from jaxlm.neural.steps import plan
-    from jaxlm.neural.training import check_saving
-    from jaxlm.runtime.cluster import is_first
-    from jaxlm.storage import codecs
-
-    plot = training.plot if is_first() else None
-    out = models.check_output(out, inputs, tokens, arpa=False)
-    if plot is not None:
-        plot = guard(plot, PLOT, [*inputs, out])
-    init_key, train_key = jax.random.split(jax.random.key(training.seed))
-    complete = partial(
-        neural.default_recipe, recipe=neural.Recipe(**settings), has_valid=valid is not None
-    )
-    # Check every flag before the corpus is read, on the shapes of a model of two tokens.
-    complete(jax.eval_shape(partial(make, init_key, jaxlm.Alphabet(2), 1, None)), 1)
-    check_saving(training.checkpoint, training.checkpoint_every)
-    folder = training.checkpoint if is_first() else None
-    if folder is not None:
-        _check_folder(folder, inputs, [out, plot or out])
-    with _resumable(folder), progress_bar() as show:
-        show("reading", 0, 1)
-        data = read_training_data(corpus, valid, reading, tokens, vocabulary, beside=out)
-        alphabet, length = data.tokenizer.alphabet, len(data.stream)
-        start = partial(make, init_key, alphabet, length, training.checkpoint)
-        recipe = complete(outline := jax.eval_shape(start), length, checkpoint=training.checkpoint)
-        plan(outline, length, checked(recipe), made=False, mesh=mesh)
-        if recipe.holdout:
-            note(f"Holding out about {100 * recipe.holdout:.2g}% of the corpus for validation.")
-        show("compiling", 0, 1)
-        run = neural.train(
-            start(), data.stream, train_key, recipe, data.valid,
-            report=_reporter(show, recipe.epochs), mesh=mesh,
-            checkpoint=training.checkpoint, checkpoint_every=training.checkpoint_every,
-        )  # fmt: skip
-    notes = codecs.summarize(run.model) | {"training_tokens": data.tokens}
-    del notes["kind"], notes["parameters"]  # what remains of the summary is the model's settings
-    notes |= {name: getattr(recipe, name) for name in settings} | {"seed": training.seed}
-    notes |= {"epochs_run": int(run.epochs), "best_epoch": int(run.best_epoch)}
-    if data.valid is not None or recipe.holdout:
-        notes["valid_perplexity"] = _exp(float(run.valid_loss[run.best_epoch - 1]))
-    text_model = jaxlm.TextModel(run.model, data.tokenizer, notes)
-    with _resumable(folder):
-        models.save(text_model, out, tokens)
-        if plot is not None:
-            from jaxlm.applications.plots import plot_history
-
-            plot_history(run, plot)
-    print_record(models.describe(text_model, out) | {"device": device}, as_json)
-
-
-def _check_folder(folder: str, inputs: list[str], outputs: list[str]) -> None:
-    """Before the corpus is read. Inside a corpus's folder, checkpoints would become its text."""
-    from jaxlm.neural.checkpoint import last_step
-
-    step = last_step(folder)
-    guard(folder, CHECKPOINTS, [*inputs, *outputs])
-    if step is not None:
-        note(f"Found a checkpoint of step {step:,} in {folder}.")
-
-
-@contextlib.contextmanager
-def _resumable(folder: str | None) -> Iterator[None]:
-    """After Ctrl-C or SIGTERM, say how to go on."""
-    from jaxlm.neural.checkpoint import last_step
-
-    try:
-        yield
-    except (KeyboardInterrupt, SystemExit):
-        if folder is not None and (step := last_step(folder)) is not None:
-            note(f"Stopped. Step {step:,} is saved in {folder}; run the same command to resume.")
-        raise
-
-
-def _reporter(
-    show: Callable[[str, int, int], None], epochs: int
-) -> Callable[["jaxlm.neural.Progress"], None]:
-    """Move the bar after every call, and leave one line for each epoch."""
-
-    def report(progress: "jaxlm.neural.Progress") -> None:
-        line = f"epoch {progress.epoch}/{epochs}  loss {progress.loss:.4f}"
-        show(line, progress.step, progress.steps)
-        if progress.valid_loss is not None:
-            line += f"  validation perplexity {_exp(progress.valid_loss):.6g}"
-        if progress.step * epochs == progress.steps * progress.epoch:
-            note(line)
-
-    return report
-
-
-def _exp(loss: float) -> float:
-    return math.exp(loss) if loss < 700 else math.inf
-
-
-# `jaxlm train mlp`.
 
 
 def train_mlp(
@@ -199,56 +74,37 @@ def train_mlp(
     tokens: options.Tokens,
     vocabulary: options.Vocabulary,
     reading: options.Reading,
-    context: Annotated[int | None, chosen("Tokens of context.")] = None,
-    embedding: Annotated[int | None, chosen("The size of an embedding.")] = None,
+    context: Annotated[int | None, _chosen("N", "The number of tokens of context.")] = None,
+    embedding: Annotated[int | None, _chosen("N", "The size of an embedding.")] = None,
     hidden: Annotated[
-        list[int] | None, chosen("A hidden layer's width. Repeat it for more layers.")
+        list[int] | None, _chosen("N", "The width of a hidden layer. Repeat it for more layers.")
     ] = None,
-    activation: Annotated[str, Option(metavar="relu|tanh", help="Of the hidden layers.")] = "relu",
+    activation: Annotated[str, _option("relu|tanh", "The hidden layers' activation.")] = "relu",
     tied: Annotated[
         bool | None,
         Option(
             "--tied/--untied",
-            help="Reuse the embeddings for the output.  [default: to suit the corpus]",
+            help="Reuse the embeddings as output weights.  [default: to suit the corpus]",
         ),
     ] = None,
-    dropout: Annotated[float | None, chosen("On embeddings and hidden layers.", "X")] = None,
-    initializer: Annotated[str, Option(metavar="lecun|xavier", help="Of the weights.")] = "lecun",
-    dtype: Annotated[
-        str, Option(metavar="float32|bfloat16", help="Of the layers' arithmetic.")
-    ] = "float32",
+    dropout: Annotated[float | None, _chosen("X", "The dropout rate.")] = None,
+    initializer: Annotated[str, _option("lecun|xavier", "How weights are initialised.")] = "lecun",
+    dtype: Annotated[str, _option("float32|bfloat16", "The type to compute in.")] = "float32",
     negatives: Annotated[
-        int | None, chosen("Train on a softmax over N sampled tokens, or over all with 0.")
+        int | None, _chosen("N", "Train on a softmax over N sampled tokens; 0 uses all tokens.")
     ] = None,
-    training: Training,
+    recipe: RecipeOptions,
+    run: RunOptions,
     device: options.Device = "auto",
     cluster: options.Cluster,
     as_json: options.Json = False,
 ) -> None:
     """Train a feed-forward network."""
-    flags: dict[str, Any] = {
-        "context": context,
-        "embedding": embedding,
-        "hidden": hidden or None,
-        "activation": activation,
-        "tied": tied,
-        "dropout": dropout,
-        "initializer": initializer,
-        "dtype": dtype,
-    }
-    given = {name: value for name, value in flags.items() if value is not None}
-
-    def make(key: Any, alphabet: "jaxlm.Alphabet", length: int, checkpoint: str | None) -> Any:
-        from jaxlm.neural import default_network, feed_forward
-
-        settings = default_network(alphabet, length, checkpoint=checkpoint) | given
-        return feed_forward(key, alphabet, **settings)
-
-    groups = tokens, vocabulary, reading, training, device, cluster
-    train_and_save(make, corpus, out, valid, *groups, as_json, negatives=negatives)
-
-
-# `jaxlm train loglinear`.
+    settings: dict[str, Any] = {"context": context, "embedding": embedding, "tied": tied}
+    settings |= {"hidden": hidden or None, "activation": activation, "dropout": dropout}
+    settings |= {"initializer": initializer, "dtype": dtype}
+    shared = corpus, out, valid, tokens, vocabulary, reading, run, device, cluster, as_json
+    _train("mlp", settings, vars(recipe) | {"negatives": negatives}, *shared)
 
 
 def train_loglinear(
@@ -259,18 +115,124 @@ def train_loglinear(
     tokens: options.Tokens,
     vocabulary: options.Vocabulary,
     reading: options.Reading,
-    context: Annotated[int, Option(metavar="N", help="Tokens of context.")] = 3,
-    training: Training,
+    context: Annotated[int, _option("N", "The number of tokens of context.")] = 3,
+    recipe: RecipeOptions,
+    run: RunOptions,
     device: options.Device = "auto",
     cluster: options.Cluster,
     as_json: options.Json = False,
 ) -> None:
-    """Train a log-linear model: a row of weights for each token at each place of the context."""
+    """Train a log-linear model.
 
-    def make(_key: Any, alphabet: "jaxlm.Alphabet", *_: Any) -> Any:
-        from jaxlm.neural import log_linear
+    The model has a row of weights for each token at each position of the context.
+    """
+    shared = corpus, out, valid, tokens, vocabulary, reading, run, device, cluster, as_json
+    _train("loglinear", {"context": context}, vars(recipe), *shared)
 
-        return log_linear(alphabet, context=context)
 
-    groups = tokens, vocabulary, reading, training, device, cluster
-    train_and_save(make, corpus, out, valid, *groups, as_json)
+def _train(
+    kind: str,
+    settings: dict[str, Any],
+    recipe: dict[str, Any],
+    corpus: list[str],
+    out: str,
+    valid: str | None,
+    tokens: options.Tokens,
+    vocabulary: options.Vocabulary,
+    reading: options.Reading,
+    run: RunOptions,
+    device: str,
+    cluster: options.Cluster,
+    as_json: bool,
+) -> None:
+    options.check_flags(tokens, reading, vocabulary)
+    inputs = options.input_paths(corpus, valid, vocabulary.vocab)
+    device, mesh = start_cluster(device, cluster)
+    from jaxlm import neural
+    from jaxlm.applications import plots
+    from jaxlm.cli.corpus import read_training_data
+    from jaxlm.neural.checkpoint import check_checkpoint_interval
+
+    out = models.check_output(out, inputs, tokens, arpa=False)
+    settings = settings | {"recipe": neural.Recipe(**recipe), "has_valid": valid is not None}
+    make_plan = partial(neural.plan_training, kind, seed=run.seed, **settings)
+    make_plan(jaxlm.Alphabet(2), 1)  # Check the flags before the corpus is read.
+    check_checkpoint_interval(run.checkpoint, run.checkpoint_every)
+    plot, folder = _check_other_outputs(run, [*inputs, out])
+
+    with _resumable(folder):
+        with progress_bar() as show:
+            show("reading", 0, 1)
+            data = read_training_data(corpus, valid, reading, tokens, vocabulary, beside=out)
+            plan = make_plan(data.tokenizer.alphabet, len(data.stream), checkpoint=run.checkpoint)
+            show("compiling", 0, 1)
+            model = plan.init_model(mesh)
+            if holdout := plan.recipe.holdout:
+                note(f"Holding out about {100 * holdout:.2g}% of the corpus for validation.")
+            result = neural.train(
+                model, data.stream, plan.key, plan.recipe, data.valid,
+                report=partial(_report, show, plan.recipe.epochs), mesh=mesh,
+                checkpoint=run.checkpoint, checkpoint_every=run.checkpoint_every,
+            )  # fmt: skip
+        del model
+        text_model = jaxlm.TextModel(result.model, data.tokenizer, plan.notes(result, data.tokens))
+        models.save(text_model, out, tokens)
+        if plot is not None:
+            plots.plot_history(result, plot)
+    print_record(models.describe(text_model, out) | {"device": device}, as_json)
+
+
+def _check_other_outputs(run: RunOptions, others: list[str]) -> tuple[str | None, str | None]:
+    """Check and return the plot's path and the checkpoint folder, which the first process owns."""
+    from jaxlm.io.formats import PLOT
+    from jaxlm.io.outputs import CHECKPOINTS, guard
+    from jaxlm.neural.checkpoint import last_step
+    from jaxlm.runtime.cluster import is_first
+
+    if not is_first():
+        return None, None
+    plot = None if run.plot is None else guard(run.plot, PLOT, others)
+    if run.checkpoint is not None:
+        step = last_step(run.checkpoint)
+        # Inside the folder of a corpus, checkpoints would be read as its text.
+        guard(run.checkpoint, CHECKPOINTS, others if plot is None else [*others, plot])
+        if step is not None:
+            note(f"Found a checkpoint of step {step:,} in {run.checkpoint}.")
+        _silence_orbax()
+    return plot, run.checkpoint
+
+
+def _silence_orbax() -> None:
+    """A failed save has one error message, to which orbax would add a traceback for each array."""
+    previous = sys.unraisablehook
+
+    def hook(unraisable: Any) -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            previous(unraisable)
+
+    logging.getLogger("absl").disabled, sys.unraisablehook = True, hook
+
+
+@contextlib.contextmanager
+def _resumable(folder: str | None) -> Iterator[None]:
+    """After Ctrl-C or SIGTERM, say how to resume."""
+    from jaxlm.neural.checkpoint import last_step
+
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        if folder is not None and (step := last_step(folder)) is not None:
+            note(f"Stopped. Step {step:,} is saved in {folder}; run the same command to resume.")
+        raise
+
+
+def _report(show: Callable[..., None], epochs: int, progress: "jaxlm.neural.Progress") -> None:
+    """Update the progress bar, and print one line at the end of each epoch."""
+    from jaxlm.neural.plan import perplexity
+
+    line = f"epoch {progress.epoch}/{epochs}  loss {progress.loss:.4f}"
+    show(line, progress.step, progress.steps)
+    if progress.valid_loss is not None:
+        line += f"  validation perplexity {perplexity(progress.valid_loss):.6g}"
+    if progress.step * epochs == progress.steps * progress.epoch:
+        note(line)

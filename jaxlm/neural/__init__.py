@@ -1,20 +1,26 @@
-"""Neural models: make one with `feed_forward` or `log_linear`, then `train` it."""
+"""Neural language models. Create one with `feed_forward` or `log_linear`, and then `train` it."""
 
 from jaxlm.neural.batches import Examples, examples
 from jaxlm.neural.defaults import default_network, default_recipe
 from jaxlm.neural.feedforward import FeedForward, feed_forward, neighbours
 from jaxlm.neural.loglinear import LogLinear, log_linear
+from jaxlm.neural.plan import TrainingPlan, plan_training
 from jaxlm.neural.recipe import Recipe
-from jaxlm.neural.steps import loss, step
+from jaxlm.neural.softmax import OutputLayer, SoftmaxModel, Trainable, loss
+from jaxlm.neural.steps import step
 from jaxlm.neural.training import Progress, Run, train, train_pure
 
 __all__ = [
     "Examples",
     "FeedForward",
     "LogLinear",
+    "OutputLayer",
     "Progress",
     "Recipe",
     "Run",
+    "SoftmaxModel",
+    "Trainable",
+    "TrainingPlan",
     "default_network",
     "default_recipe",
     "examples",
@@ -22,6 +28,7 @@ __all__ = [
     "log_linear",
     "loss",
     "neighbours",
+    "plan_training",
     "step",
     "train",
     "train_pure",

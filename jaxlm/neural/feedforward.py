@@ -1,4 +1,4 @@
-"""The feed-forward model of Bengio et al. (2003), with its dropout and its embeddings."""
+"""The feed-forward model of Bengio et al. (2003), "A neural probabilistic language model"."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,16 +12,32 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxlm.errors import InputError, check_choice, check_integer, check_interval
-from jaxlm.model import Model, is_traced
-from jaxlm.neural.softmax import Head, Softmax
+from jaxlm.model import Model, check_model, is_traced
+from jaxlm.neural.softmax import OutputLayer, SoftmaxModel
 from jaxlm.runtime import devices, forks
 from jaxlm.streams import Alphabet
 
-# Dropout for steps so cheap that its random bits would show.
+MAX_CONTEXT = 1024
+SETTINGS = "context", "embedding", "hidden", "activation", "tied", "dropout", "initializer", "dtype"
+
+_ACTIVATIONS = {"relu": nn.relu, "tanh": nn.tanh}
+_INITIALIZERS = {
+    "lecun": nn.initializers.lecun_normal(),
+    "xavier": nn.initializers.xavier_uniform(),
+}
+CHOICES: dict[str, Collection[str]] = {
+    "activation": _ACTIVATIONS,
+    "initializer": _INITIALIZERS,
+    "dtype": ("float32", "bfloat16"),
+}
 
 
 class ByteDropout(nn.Module):
-    """Spends 8 random bits on a unit where Flax spends 32, so the rate is rounded to 256ths."""
+    """Dropout with 8 random bits per unit instead of 32, which rounds the rate to 256ths.
+
+    A sampled-softmax step is so cheap that random bits take a measurable part of its time. Flax
+    derives the key from this class's name, so renaming it would change every run's masks.
+    """
 
     rate: float
     deterministic: bool
@@ -36,24 +52,8 @@ class ByteDropout(nn.Module):
         return jnp.where(noise >= dropped, x * (256 / (256 - dropped)), 0)
 
 
-# The feed-forward model of Bengio et al. (2003), "A neural probabilistic language model".
-
-MAX_CONTEXT = 1024
-
-_ACTIVATIONS = {"relu": nn.relu, "tanh": nn.tanh}
-_INITIALIZERS = {
-    "lecun": nn.initializers.lecun_normal(),
-    "xavier": nn.initializers.xavier_uniform(),
-}
-CHOICES: dict[str, Collection[str]] = {
-    "activation": _ACTIVATIONS,
-    "initializer": _INITIALIZERS,
-    "dtype": ("float32", "bfloat16"),
-}
-
-
 class Network(nn.Module):
-    """Embed each token of a window, concatenate, apply the hidden layers, give logits."""
+    """Embeds the tokens of a window, concatenates them, and applies the dense layers."""
 
     vocabulary: int
     context: int
@@ -64,46 +64,46 @@ class Network(nn.Module):
     dropout: float
     initializer: str
     dtype: str
+    dropout_layer: Any = nn.Dropout
 
     @nn.compact
     def __call__(
-        self,
-        windows: Int[Array, "*n size"],
-        training: bool = False,
-        factored: bool = False,
-        dropout_layer: Any = nn.Dropout,
+        self, windows: Int[Array, "*n size"], training: bool = False, factored: bool = False
     ) -> Any:
-        """If `factored`, stop before the last product: give its input, weights and bias."""
+        """Return the logits or, if `factored`, the input, kernel and bias of the last layer."""
         init = _INITIALIZERS[self.initializer]
-        dropout = dropout_layer(self.dropout, deterministic=not training)
+        dropout = self.dropout_layer(self.dropout, deterministic=not training)
 
         def dense(features: int, name: str) -> nn.Dense:
             return nn.Dense(features, dtype=self.dtype, kernel_init=init, name=name)
 
-        # A token's row has one input, so LeCun's rule would read the vocabulary as the fan-in.
+        # An embedding has one input, but LeCun's rule would take the vocabulary for its fan-in.
         embed_init = init if self.initializer == "xavier" else nn.linear.default_embed_init
         table = self.param("embedding", embed_init, (self.vocabulary, self.embedding), jnp.float32)
-        x = dropout(
-            table[windows]
-            .reshape(*windows.shape[:-1], self.context * self.embedding)
-            .astype(self.dtype)
-        )
+        x = table[windows].reshape(*windows.shape[:-1], self.context * self.embedding)
+        x = dropout(x.astype(self.dtype))
         for n, features in enumerate(self.hidden):
             x = dropout(_ACTIVATIONS[self.activation](dense(features, f"hidden_{n}")(x)))
         if self.tied:
             bias = self.param("bias", nn.initializers.zeros, self.vocabulary, jnp.float32)
             x = dense(self.embedding, "projection")(x)
-            return (x, table, bias) if factored else x @ table.T.astype(self.dtype) + bias
+            return (x, table.T, bias) if factored else x @ table.T.astype(self.dtype) + bias
         if factored:
             output: Any = self.get_variable("params", "output")
-            return x, output["kernel"].T, output["bias"]
+            return x, output["kernel"], output["bias"]
         return dense(self.vocabulary, "output")(x).astype(jnp.float32)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class FeedForward(Softmax):
-    """A Flax network with its float32 parameters. `feed_forward` makes one."""
+class FeedForward(SoftmaxModel):
+    """A feed-forward network with its parameters. Create one with `feed_forward`.
+
+    Attributes:
+        params: The float32 parameters, as a nested dictionary in Flax's layout.
+        network: The Flax module, which is internal to jaxlm. `settings` has its hyperparameters.
+        alphabet: The size of the vocabulary and its special ids.
+    """
 
     params: dict[str, Any] = field(repr=False)
     network: Network = field(metadata={"static": True})
@@ -115,42 +115,42 @@ class FeedForward(Softmax):
 
     @property
     def scoring_width(self) -> int:
+        """The number of activations that the model computes for each token."""
         network = self.network
         return network.context * network.embedding + sum(network.hidden) + network.vocabulary
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {name: getattr(self.network, name) for name in SETTINGS}
 
     def logits(
         self, contexts: Int[Array, "*n size"], key: PRNGKeyArray | None = None
     ) -> Float[Array, "*n vocabulary"]:
-        """Unnormalised scores after windows made by `examples`. A key turns dropout on."""
-        rngs = None if key is None else {"dropout": key}
-        logits: Any = self.network.apply({"params": self.params}, contexts, bool(rngs), rngs=rngs)
-        return logits
+        return self._apply(contexts, key, factored=False)
+
+    def output_layer(
+        self, contexts: Int[Array, "*n size"], key: PRNGKeyArray | None = None
+    ) -> OutputLayer:
+        def dense(features: Array, columns: tuple[Array, Array]) -> Array:
+            dtype = self.network.dtype
+            return features.astype(dtype) @ columns[0].astype(dtype) + columns[1]
+
+        features, kernel, bias = self._apply(contexts, key, factored=True)
+        return OutputLayer(Partial(dense), features, (kernel, bias))
 
     def with_bias(self, function: Callable[[Array], Array]) -> "FeedForward":
-        """Return the same model with `function` applied to the bias of its logits."""
         if self.network.tied:
             return replace(self, params=self.params | {"bias": function(self.params["bias"])})
         output = self.params["output"] | {"bias": function(self.params["output"]["bias"])}
         return replace(self, params=self.params | {"output": output})
 
-    def _factors(self, contexts: Int[Array, "*n size"], key: PRNGKeyArray) -> Any:
-        """`x`, `weights` and `bias`, where the logits under dropout are `x @ weights.T + bias`."""
-        variables, rngs = {"params": self.params}, {"dropout": key}
-        return self.network.apply(
-            variables, contexts, training=True, factored=True, dropout_layer=ByteDropout, rngs=rngs
-        )
-
-    def _head(self, contexts: Int[Array, "*n size"], key: PRNGKeyArray | None) -> Head:
-        """`logits` before its last product. The features' gradient adds up in float32."""
+    def _apply(self, contexts: Any, key: Any, factored: bool) -> Any:
         variables, rngs = {"params": self.params}, None if key is None else {"dropout": key}
-        factors: Any = self.network.apply(variables, contexts, bool(rngs), True, rngs=rngs)
-        x, weights, bias = factors
+        return self.network.apply(variables, contexts, key is not None, factored, rngs=rngs)
 
-        def apply(features: Array, columns: tuple[Array, Array]) -> Array:
-            dtype = self.network.dtype
-            return features.astype(dtype) @ columns[0].astype(dtype) + columns[1]
 
-        return Head(Partial(apply), x.astype(jnp.float32), (weights.T, bias))
+def with_byte_dropout(model: FeedForward) -> FeedForward:
+    return replace(model, network=model.network.clone(dropout_layer=ByteDropout))
 
 
 def feed_forward(
@@ -166,27 +166,41 @@ def feed_forward(
     initializer: str = "lecun",
     dtype: jax.typing.DTypeLike = "float32",
 ) -> FeedForward:
-    """An untrained model. `vmap` over the key gives an ensemble.
+    """Create an untrained network. This function is pure, so `vmap` over keys gives an ensemble.
 
-    `hidden` is the width of one layer, or of each. `tied` reuses the embeddings as output weights,
-    through a projection. Dropout acts on the embeddings and on every hidden layer. `dtype` is
-    that of the layers' arithmetic; parameters and the softmax stay in float32. `default_network`
-    gives the settings that suit a particular corpus.
+    Args:
+        key: The key for the initial weights.
+        alphabet: The size of the vocabulary and its special ids.
+        context: The number of tokens in the window, from 1 to 1,024.
+        embedding: The size of each token's embedding.
+        hidden: The width of the hidden layer, or of each of several.
+        activation: `"relu"` or `"tanh"`.
+        tied: Whether the embeddings are also the output weights, behind a projection.
+        dropout: The dropout rate of the embeddings and of every hidden layer.
+        initializer: `"lecun"` or `"xavier"`.
+        dtype: The type that the layers compute in, `"float32"` or `"bfloat16"`. The parameters and
+            the softmax are always float32.
+
+    Returns:
+        The model. To suit it to a corpus, take the settings from `default_network`.
+
+    Examples:
+        >>> model = neural.feed_forward(jax.random.key(0), jaxlm.Alphabet(28), embedding=8)
+        >>> model.params["embedding"].shape
+        (28, 8)
     """
     layers = tuple(hidden) if isinstance(hidden, Sequence) else (hidden,)
-    check_integer("The context", context, 1, MAX_CONTEXT)
-    check_integer("The embedding size", embedding, 1)
-    check_integer("The number of hidden layers", len(layers), 1)
+    check_integer("`context`", context, 1, MAX_CONTEXT)
+    check_integer("`embedding`", embedding, 1)
+    check_integer("The number of layers in `hidden`", len(layers), 1)
     for width in layers:
-        check_integer("The hidden size", width, 1)
-    check_interval("The dropout rate", dropout, 0, 1, "[)")
+        check_integer("`hidden`", width, 1)
+    check_interval("`dropout`", dropout, 0, 1, "[)")
     dtype = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
     for name, value in ("activation", activation), ("initializer", initializer), ("dtype", dtype):
-        check_choice(f"The {name}", value, CHOICES[name])
-    network = Network(
-        alphabet.size, int(context), int(embedding), tuple(map(int, layers)), activation,
-        bool(tied), float(dropout), initializer, dtype,
-    )  # fmt: skip
+        check_choice(f"`{name}`", value, CHOICES[name])
+    sizes = alphabet.size, int(context), int(embedding), tuple(map(int, layers))
+    network = Network(*sizes, activation, bool(tied), float(dropout), initializer, dtype)
     size = sum(leaf.size for leaf in jax.tree.leaves(parameter_shapes(network)))
     remedy = "Use a smaller vocabulary, embedding or hidden layer."
     devices.require_memory(8 * size, f"a model of {size:,} parameters", remedy)
@@ -202,21 +216,26 @@ def parameter_shapes(network: Network) -> Any:
     return jax.eval_shape(lambda: _init(network, jax.random.key(0)))
 
 
-# What a model's embeddings say about its tokens.
-
-
 @forks.checked
 def neighbours(
     model: Model, token: jax.typing.ArrayLike, *, top: int = 10
 ) -> tuple[Int[Array, " top"], Float[Array, " top"]]:
-    """The ids of the `top` other tokens whose embeddings are nearest to that of the id `token`,
-    and their cosines, nearest first. It is pure, so `vmap` runs over tokens.
+    """Find the tokens whose embeddings are most similar to a token's. This function is pure.
+
+    Args:
+        model: A `FeedForward` model.
+        token: One id. Use `vmap` for several.
+        top: The number of neighbours, which do not include `token` itself.
+
+    Returns:
+        The ids and their cosine similarities, each of shape `[top]`, with the nearest first.
     """
+    check_model(model)
     if not isinstance(model, FeedForward):
         raise InputError(f"A {type(model).__name__} has no embeddings; give a feed-forward model.")
-    check_integer("The number of neighbours", top, 1)
+    check_integer("`top`", top, 1)
     if not is_traced(token):
-        check_integer("The token's id", np.asarray(token)[()], 0, model.alphabet.size - 1)
+        check_integer("The `token` id", np.asarray(token)[()], 0, model.alphabet.size - 1)
     return _nearest(model.params["embedding"], jnp.asarray(token), int(top))
 
 

@@ -1,4 +1,4 @@
-"""The log-linear model: softmax(b + Σ_j W_j[x_(t-j)])."""
+"""The log-linear model, softmax(b + Σ_j W_j[x_(t-j)])."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -9,7 +9,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxlm.errors import check_integer
-from jaxlm.neural.softmax import Head, Softmax
+from jaxlm.neural.softmax import OutputLayer, SoftmaxModel
 from jaxlm.runtime import devices
 from jaxlm.streams import Alphabet
 
@@ -18,9 +18,14 @@ MAX_CONTEXT = 64
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class LogLinear(Softmax):
-    """`weights[j, x]` is added to the logits when place `j` of the window holds the token `x`.
-    The last place is the nearest. `log_linear` makes one.
+class LogLinear(SoftmaxModel):
+    """A model whose logits are a bias plus one row of weights for each token of the context.
+
+    Attributes:
+        weights: Shape `[context, vocabulary, vocabulary]`. The row `weights[j, x]` is added when
+            position `j` of the window holds token `x`. The last position is the most recent.
+        bias: Shape `[vocabulary]`.
+        alphabet: The size of the vocabulary and its special ids.
     """
 
     weights: Array = field(repr=False)
@@ -31,31 +36,40 @@ class LogLinear(Softmax):
     def context_size(self) -> int:
         return self.weights.shape[-3]
 
+    @property
+    def min_blocked_batch(self) -> int:
+        # Blocks read every weight, so they help only when the logits outnumber the weights.
+        return self.weights.size // self.alphabet.size + 1
+
     def logits(
         self, contexts: Int[Array, "*n size"], key: PRNGKeyArray | None = None
     ) -> Float[Array, "*n vocabulary"]:
-        """Unnormalised scores after windows made by `examples`. There is no dropout to key."""
-        # Gathers that are added fuse into one loop; one gather and a sum would hold every row.
+        # A sum of gathers fuses into one loop, whereas a single gather would hold every row.
         rows = (self.weights[j, contexts[..., j]] for j in range(self.context_size))
         return sum(rows, start=self.bias)
 
+    def output_layer(
+        self, contexts: Int[Array, "*n size"], key: PRNGKeyArray | None = None
+    ) -> OutputLayer:
+        # The whole model is one layer, so it has no features and all of its leaves are columns.
+        apply = Partial(lambda contexts, _, columns: columns.logits(contexts), contexts)
+        return OutputLayer(apply, (), self)
+
     def with_bias(self, function: Callable[[Array], Array]) -> "LogLinear":
-        """Return the same model with `function` applied to its bias."""
         return replace(self, bias=function(self.bias))
-
-    def _block_width(self, examples: int) -> int:
-        """Blocks read every weight, so they pay only when the logits outnumber those."""
-        size = self.alphabet.size
-        return super()._block_width(examples) if examples * size > self.weights.size else size
-
-    def _head(self, contexts: Int[Array, "*n size"], key: PRNGKeyArray | None) -> Head:
-        """The whole model is one layer."""
-        return Head(Partial(lambda contexts, _, part: part.logits(contexts), contexts), (), self)
 
 
 def log_linear(alphabet: Alphabet, *, context: int = 3) -> LogLinear:
-    """An untrained model, which is uniform. Its loss is convex, so it needs no random start."""
-    check_integer("The context", context, 1, MAX_CONTEXT)
+    """Create an untrained log-linear model. This function is pure.
+
+    Args:
+        alphabet: The size of the vocabulary and its special ids.
+        context: The number of tokens in the window, from 1 to 64.
+
+    Returns:
+        A uniform model. Its loss is convex, so it needs no random initialisation.
+    """
+    check_integer("`context`", context, 1, MAX_CONTEXT)
     context, size = int(context), alphabet.size
     count = (context * size + 1) * size
     remedy = "Use a smaller vocabulary or context."

@@ -1,54 +1,110 @@
-"""The training step: the losses, the updates, and the choice among them."""
+"""One training step: the optimizer, the gradient update, and what the step costs.
+
+On a mesh, every device holds the whole model and takes a shard of each batch, and XLA adds up the
+gradients. The losses are in `softmax`.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.sharding import Mesh
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxlm.errors import InputError
-from jaxlm.model import Ids, Model, scoring_width
-from jaxlm.neural import replicas
-from jaxlm.neural.batches import ROUND, Examples, examples_at, in_batches
-from jaxlm.neural.feedforward import FeedForward
+from jaxlm.model import scoring_width
+from jaxlm.neural import softmax
+from jaxlm.neural.batches import ROUND_TOKENS, Examples, Rounds, examples_at
+from jaxlm.neural.feedforward import with_byte_dropout
 from jaxlm.neural.loglinear import LogLinear
-from jaxlm.neural.recipe import Recipe, make_optimizer
-from jaxlm.neural.replicas import in_parallel
-from jaxlm.neural.softmax import logits_held, scoring_batch, target_log_probs, total_log_prob
-from jaxlm.runtime import devices, forks, tuning
+from jaxlm.neural.recipe import Recipe
+from jaxlm.neural.softmax import Trainable
+from jaxlm.runtime import devices, forks, meshes, tuning
 from jaxlm.streams import PAD
-
-# The pure pieces of training: the loss, one step, and many steps in one scan.
-
-
-@runtime_checkable
-class Trainable(Model, Protocol):
-    """A model whose leaves are all parameters, and which scores windows of context."""
-
-    def logits(self, contexts: Array, key: Array | None = None) -> Array: ...
-
 
 M = TypeVar("M", bound=Trainable)
 
+# The largest number of losses that `train` records for one epoch.
+MAX_HISTORY = 1 << 20
+# Even a tiny step takes tens of microseconds on one device, and about a millisecond on a mesh.
+_MAX_STEPS_PER_CALL, _MAX_STEPS_PER_CALL_ON_MESH = 1 << 15, 1 << 10
+# Fetching a weight from memory for one token takes as long as using this many in a matrix product.
+_FETCH_COST = 64
+# For each token of a round, a device holds the id, its position and scratch space for shuffling.
+_NUMBERS_PER_TOKEN = 8
 
-@forks.checked
-def loss(model: Trainable, batch: Examples, key: PRNGKeyArray | None = None) -> Float[Array, ""]:
-    """The mean cross-entropy of the real targets, in nats. A key turns dropout on."""
-    total = total_log_prob(model, batch, key)
-    return -total / jnp.maximum(jnp.count_nonzero(batch.targets != PAD), 1)
+
+@jax.jit(static_argnames=("size", "mesh"), donate_argnums=(0, 1))
+def take_steps(
+    model: M,
+    state: Any,
+    tokens: Array,
+    positions: Array,
+    keys: Array,
+    counts: Array | None,
+    recipe: Recipe,
+    rounds: Rounds,
+    first: int | Array,
+    size: int,
+    mesh: Mesh | None = None,
+) -> tuple[M, Any, Array]:
+    """Take `size` steps of a round from step `first`, and return the model, state and losses.
+
+    Each step has one row of `positions` in `tokens`, and one of the `keys`.
+    """
+    update = choose_step(model, counts, recipe, recipe.epochs * rounds.steps_per_epoch, mesh)
+    positions, keys = (jax.lax.dynamic_slice_in_dim(x, first, size) for x in (positions, keys))
+    # If it fits in memory, one gather for all steps is faster than a small gather in each.
+    gather_first = positions.size * model.context_size <= tuning.current().working_set
+    gather = partial(examples_at, model, tokens)
+
+    def body(carry: tuple[M, Any], inputs: tuple[Any, Array]) -> tuple[tuple[M, Any], Array]:
+        batch, key = inputs
+        model, state, loss = update(*carry, batch if gather_first else gather(batch), key)
+        return (model, state), loss
+
+    inputs = gather(positions) if gather_first else positions, keys
+    (model, state), losses = jax.lax.scan(body, (model, state), inputs)
+    return meshes.constrain_replicated((model, state, losses), mesh)
 
 
-def cross_entropy(
-    logits: Float[Array, "*n vocabulary"], targets: Int[Array, "*n"]
-) -> Float[Array, ""]:
-    log_probs = target_log_probs(logits, targets)
-    return -log_probs.sum() / jnp.maximum(jnp.count_nonzero(targets != PAD), 1)
+def choose_step(
+    model: Trainable, counts: Any, recipe: Recipe, steps: int, mesh: Mesh | None = None
+) -> Callable[..., Any]:
+    """Return the fastest form of `step` for a run. A sampled softmax needs the tokens' `counts`."""
+    optimizer, loss = make_optimizer(recipe, steps), softmax.loss
+    if _is_sparse(model, recipe):
+        only_scales = recipe.weight_decay is None and recipe.clip_norm is None
+        blocked = softmax.needs_blocks(model, int(recipe.batch_size))
+        plain = recipe.optimizer == "sgd" and only_scales and not blocked
+        return partial(sparse_sgd_step if plain else sparse_step, optimizer=optimizer, mesh=mesh)
+    if 0 < (negatives := int(recipe.negatives or 0)) < model.alphabet.size:
+        inclusion = softmax.inclusion_probabilities(counts, negatives)
+
+        def loss(model: Any, batch: Examples, key: Any = None) -> Array:
+            return softmax.sampled_loss(with_byte_dropout(model), batch, key, inclusion, negatives)
+
+    return partial(dense_step, optimizer=optimizer, mesh=mesh, loss=loss)
+
+
+def make_optimizer(recipe: Recipe, steps: int) -> optax.GradientTransformation:
+    if not isinstance(recipe.optimizer, str | None):
+        return recipe.optimizer
+    schedule = optax.warmup_cosine_decay_schedule(0.0, 1.0, int(recipe.warmup * steps), steps)
+    chain = []
+    if recipe.clip_norm is not None:
+        chain.append(optax.clip_by_global_norm(recipe.clip_norm))
+    if recipe.optimizer != "sgd":
+        chain.append(optax.scale_by_adam())
+    if recipe.weight_decay is not None:
+        is_matrix = partial(jax.tree.map, lambda leaf: leaf.ndim > 1)
+        chain.append(optax.add_decayed_weights(recipe.weight_decay, is_matrix))
+    chain.append(optax.scale_by_learning_rate(lambda step: recipe.learning_rate * schedule(step)))
+    return optax.chain(*chain)
 
 
 @forks.checked
@@ -59,25 +115,35 @@ def step(
     key: PRNGKeyArray | None,
     optimizer: optax.GradientTransformation,
 ) -> tuple[M, Any, Float[Array, ""]]:
-    """One update. Returns the new model, the optimiser's new state, and the loss before it.
+    """Take one gradient step on `loss`. This function is pure.
 
-    The first state is `optimizer.init(model)`.
+    Args:
+        model: A `Trainable` model.
+        state: The optimizer's state, which starts as `optimizer.init(model)`.
+        batch: The examples to train on.
+        key: The key for dropout, or `None` for no dropout.
+        optimizer: An optax optimizer. Under `jit` it must be a static argument.
+
+    Returns:
+        The new model, the new state of the optimizer, and the loss before the update.
     """
-    return descend(loss, model, state, batch, key, optimizer)
+    softmax.check_trainable(model)
+    return dense_step(model, state, batch, key, optimizer)
 
 
-def descend(
-    loss: Callable[..., Array],
+def dense_step(
     model: M,
     state: Any,
     batch: Examples,
     key: PRNGKeyArray | None,
     optimizer: optax.GradientTransformation,
+    mesh: Mesh | None = None,
+    loss: Callable[..., Array] = softmax.loss,
 ) -> tuple[M, Any, Float[Array, ""]]:
-    """`step`, down any function that is called as `loss` is."""
+    """Update every parameter."""
 
     def objective(model: M) -> Array:
-        return loss(model, batch, key)
+        return loss(model, meshes.constrain_split(batch, mesh), key)
 
     value, grads = jax.value_and_grad(objective)(model)
     updates, state = optax.with_extra_args_support(optimizer).update(
@@ -86,50 +152,7 @@ def descend(
     return optax.apply_updates(model, updates), state, value
 
 
-def scan_steps(
-    model: M,
-    state: Any,
-    stream: Ids,
-    positions: Int[Array, "steps batch"],
-    keys: Array,
-    step: Callable[[M, Any, Examples, Array], tuple[M, Any, Array]],
-) -> tuple[M, Any, Float[Array, " steps"]]:
-    """One step for each row of positions in the stream."""
-    # One gather for all the steps is faster than a small one in each, where it fits.
-    early = positions.size * model.context_size <= tuning.current().working_set
-    gather = partial(examples_at, model, stream)
-
-    def body(carry: tuple[M, Any], inputs: tuple[Any, Array]) -> tuple[tuple[M, Any], Array]:
-        batch, key = inputs
-        model, state, value = step(*carry, batch if early else gather(batch), key)
-        return (model, state), value
-
-    inputs = gather(positions) if early else positions, keys
-    (model, state), losses = jax.lax.scan(body, (model, state), inputs)
-    return model, state, losses
-
-
-def stream_loss(
-    model: Trainable, stream: Ids, batch_size: int, mesh: Mesh | None = None
-) -> Float[Array, ""]:
-    """The mean cross-entropy of a stream, holding at most one batch of logits."""
-    stream = jnp.asarray(stream)
-
-    def total(positions: Array) -> Array:
-        contexts, targets = examples_at(model, stream, replicas.split(positions, mesh))
-        return target_log_probs(model.logits(contexts), targets).sum()
-
-    batch_size = scoring_batch(int(batch_size), model.alphabet.size)
-    totals = jax.lax.map(total, in_batches(jnp.arange(len(stream)), batch_size))
-    return -totals.sum() / jnp.count_nonzero(stream != PAD)
-
-
-# Steps of a log-linear model that cost only the rows which the batch reads.
-#
-# On a mesh, only those rows' gradients cross between devices, and each device writes them all.
-
-
-def lazy_step(
+def sparse_step(
     model: LogLinear,
     state: Any,
     batch: Examples,
@@ -137,17 +160,19 @@ def lazy_step(
     optimizer: optax.GradientTransformation,
     mesh: Mesh | None = None,
 ) -> tuple[LogLinear, Any, Float[Array, ""]]:
-    """`step` on the small model that the batch's rows make, with their share of the state.
+    """Update only the rows of a log-linear model that the batch reads, and their optimizer state.
 
-    The other rows wait: they neither decay nor coast on their momentum.
+    The other rows get neither weight decay nor momentum. On a mesh, only the gradients of the
+    batch's rows cross between devices, and every device writes all of those rows.
     """
-    size, batch = model.alphabet.size, replicas.whole(batch, mesh)
-    distinct = partial(
+    replicated = partial(meshes.constrain_replicated, mesh=mesh)
+    size, batch = model.alphabet.size, replicated(batch)
+    unique = partial(
         jnp.unique, size=min(len(batch.targets), size), fill_value=size, return_inverse=True
     )
-    # Padding reads as the id past the end, and what is written there is dropped.
+    # Padding reads the row after the last, and writes to that row are dropped.
     contexts = jnp.where(batch.targets[:, None] == PAD, size, batch.contexts)
-    tokens, renumbered = jax.vmap(distinct, in_axes=1, out_axes=(0, 1))(contexts)
+    tokens, renumbered = jax.vmap(unique, in_axes=1, out_axes=(0, 1))(contexts)
     rows = jnp.arange(model.context_size)[:, None], tokens
 
     def read(whole: Array) -> Array:
@@ -156,15 +181,14 @@ def lazy_step(
     def write(whole: Array, part: Array) -> Array:
         return whole.at[rows].set(part, mode="drop") if whole.ndim == 3 else part
 
-    part, part_state = replicas.whole(jax.tree.map(read, (model, state)), mesh)
-    batch = batch._replace(contexts=replicas.whole(renumbered, mesh))
-    after = descend(replicas.in_parallel(loss, mesh), part, part_state, batch, key, optimizer)
-    part, part_state, value = replicas.whole(after, mesh)
+    part, part_state = replicated(jax.tree.map(read, (model, state)))
+    batch = batch._replace(contexts=replicated(renumbered))
+    part, part_state, loss = replicated(dense_step(part, part_state, batch, key, optimizer, mesh))
     model, state = jax.tree.map(write, (model, state), (part, part_state))
-    return model, state, value
+    return model, state, loss
 
 
-def plain_step(
+def sparse_sgd_step(
     model: LogLinear,
     state: Any,
     batch: Examples,
@@ -172,152 +196,69 @@ def plain_step(
     optimizer: optax.GradientTransformation,
     mesh: Mesh | None = None,
 ) -> tuple[LogLinear, Any, Float[Array, ""]]:
-    """`step` for an optimiser that only scales the gradient, so that updates add up.
+    """Do the same as `sparse_step` for an optimizer that only scales the gradient.
 
-    Each row that an example reads has the gradient of its logits, and gets it without a copy.
+    Every row that an example reads has the gradient of the example's logits. Such updates can be
+    added straight to the rows, which are therefore never copied.
     """
-    contexts, targets = replicas.split(batch, mesh)
-    value, slopes = jax.value_and_grad(cross_entropy)(model.logits(contexts), targets)
-    slopes, batch = replicas.whole((slopes, batch), mesh)
-    updates, state = optimizer.update(slopes, state)
+    contexts, targets = meshes.constrain_split(batch, mesh)
+    loss, grads = jax.value_and_grad(softmax.cross_entropy)(model.logits(contexts), targets)
+    grads, batch = meshes.constrain_replicated((grads, batch), mesh)
+    updates, state = optimizer.update(grads, state)
     weights = model.weights
-    for place, tokens in enumerate(batch.contexts.T):
-        weights = weights.at[place, tokens].add(updates)
-    return replace(model, weights=weights, bias=model.bias + jnp.sum(updates, 0)), state, value
+    for position, tokens in enumerate(batch.contexts.T):
+        weights = weights.at[position, tokens].add(updates)
+    return replace(model, weights=weights, bias=model.bias + jnp.sum(updates, 0)), state, loss
 
 
-# The sampled softmax, which trains on a few of the vocabulary's logits (Jean et al. 2015, "On
-# using very large target vocabulary for neural machine translation").
+def _is_sparse(model: Trainable, recipe: Recipe) -> bool:
+    """An optax optimizer may need the whole gradient, as L-BFGS does."""
+    return isinstance(model, LogLinear) and not recipe.has_optax_optimizer
 
 
-def inclusion(counts: Float[Array, " vocabulary"], negatives: int) -> Float[Array, " vocabulary"]:
-    """Each token's chance to be drawn: min(1, c · weight), with the c that sums to `negatives`.
-
-    A weight is count^0.75 plus an eighth of the mean, so that unseen tokens are pushed down too.
-    """
-    weights = counts**0.75
-    weights += weights.mean() / 8
-    # If the k heaviest are certain, the others share what is left; the right k gives the most.
-    rest = jnp.cumsum(jnp.sort(weights))[::-1]
-    return jnp.minimum(weights * jnp.max((negatives - jnp.arange(len(counts))) / rest), 1)
+def steps_per_call(model: Trainable, tokens: int, recipe: Recipe, mesh: Mesh | None) -> int:
+    """Return how many steps take a few seconds, after which the host regains control."""
+    batch_size = int(min(recipe.batch_size, tokens))
+    work = batch_size * _step_costs(model, recipe, batch_size)[2]
+    limit = _MAX_STEPS_PER_CALL if mesh is None else _MAX_STEPS_PER_CALL_ON_MESH
+    return min(max(tuning.current().work_per_call // work, 1), limit)
 
 
-def draw(
-    key: PRNGKeyArray, chances: Float[Array, " vocabulary"], negatives: int
-) -> Int[Array, " negatives"]:
-    """Distinct tokens, each with its chance: a comb laid at random over the running sum."""
-    teeth = jax.random.uniform(key) + jnp.arange(negatives)
-    return jnp.searchsorted(jnp.cumsum(chances)[:-1], teeth, side="right")
-
-
-def sampled_loss(
-    model: FeedForward,
-    batch: Examples,
-    key: PRNGKeyArray,
-    chances: Float[Array, " vocabulary"],
-    negatives: int,
-) -> Float[Array, ""]:
-    """An estimate of `loss`, in which each target competes with one set of drawn tokens.
-
-    The gradient is that of a softmax over the target and the set, each logit less the log of its
-    chance. The value leaves the target's logit alone, and so estimates the whole softmax.
-    """
-    draw_key, dropout_key = jax.random.split(key)
-    drawn, targets = draw(draw_key, chances, negatives), batch.targets
-    x, weights, bias = model._factors(batch.contexts, dropout_key)
-    own = jnp.sum(x * weights[targets], axis=-1) + bias[targets]
-    others = x @ weights[drawn].T.astype(x.dtype) + (bias - jnp.log(chances))[drawn]
-    others = jnp.where(drawn == targets[..., None], jnp.finfo(jnp.float32).min, others)
-    odds = jax.nn.logsumexp(others, axis=-1) - own
-    corrected = jax.nn.softplus(odds + jnp.log(chances[targets]))
-    losses = corrected + jax.lax.stop_gradient(jax.nn.softplus(odds) - corrected)
-    return jnp.sum(losses, where=targets != PAD) / jnp.maximum(jnp.sum(targets != PAD), 1)
-
-
-# Which step a model and a recipe call for, and what that step costs.
-
-# The most losses that `train` keeps of one epoch.
-HISTORY = 1 << 20
-# However small, a step takes tens of microseconds, and a millisecond or so on many devices.
-_STEPS_PER_CALL = 1 << 15
-_SHARED_STEPS_PER_CALL = 1 << 10
-# A weight that is fetched from memory for one token takes as long as this many in a matrix product.
-_FETCH = 64
-# Held for each token of a round: the token, its position, and a GPU's scratch space for shuffling.
-_TOKEN_NUMBERS = 8
-
-
-def choose_step(
-    model: Trainable, counts: Array | None, recipe: Recipe, steps: int, mesh: Mesh | None = None
-) -> Callable[..., Any]:
-    """A function of the model, the optimiser's state, a batch and a key, like `step`.
-
-    A sampled softmax needs the `counts` of the ids.
-    """
-    optimizer = make_optimizer(recipe, steps)
-    if recipe.negatives and not isinstance(model, FeedForward):
-        raise InputError("Only a feed-forward model can sample its softmax; leave out negatives.")
-    if recipe.negatives and recipe.negatives < model.alphabet.size:
-        assert counts is not None
-        chances = inclusion(counts, int(recipe.negatives))
-        sampled = partial(sampled_loss, chances=chances, negatives=int(recipe.negatives))
-        return partial(descend, in_parallel(sampled, mesh), optimizer=optimizer)
-    if _by_rows(model, recipe):
-        extras = recipe.weight_decay is not None or recipe.clip_norm is not None
-        whole = logits_held(model, int(recipe.batch_size)) == model.alphabet.size
-        plain = recipe.optimizer == "sgd" and not extras and whole
-        return partial(plain_step if plain else lazy_step, optimizer=optimizer, mesh=mesh)
-    return partial(descend, in_parallel(loss, mesh), optimizer=optimizer)
-
-
-def plan(
-    model: Trainable, tokens: int, recipe: Recipe, made: bool = True, mesh: Mesh | None = None
-) -> int:
-    """Refuse a run that cannot fit in memory, and say how many steps one call should take.
-
-    A model that is yet to be `made` is given as its shapes, and needs room too.
-    """
-    parameters, batch = count_parameters(model), min(recipe.batch_size, tokens)
+def check_memory(
+    model: Trainable, tokens: int, recipe: Recipe, mesh: Mesh | None = None, allocated: bool = True
+) -> None:
+    """Refuse a run that cannot fit. A model that is not yet `allocated` needs memory itself."""
+    parameters = count_parameters(model)
     devices.require_memory(
-        planned_bytes(model, tokens, recipe, mesh) + 4 * (not made) * parameters,
-        f"training {parameters:,} parameters on batches of {batch:,}",
+        planned_bytes(model, tokens, recipe, mesh) + (0 if allocated else 4 * parameters),
+        f"training {parameters:,} parameters on batches of {min(recipe.batch_size, tokens):,}",
         "Use a smaller batch, vocabulary, context or model.",
     )
-    work = _costs(model, recipe, int(batch))[2]
-    # Between calls the host reports progress, sees a divergence, and hears Ctrl-C.
-    most = _STEPS_PER_CALL if mesh is None else _SHARED_STEPS_PER_CALL
-    return min(max(tuning.current().work_per_call // (work * batch), 1), most)
 
 
 def planned_bytes(model: Trainable, tokens: int, recipe: Recipe, mesh: Mesh | None = None) -> int:
-    """The peak of training on one device, beyond the model that the caller holds."""
-    batch = min(recipe.batch_size, tokens)
-    copies, width, _ = _costs(model, recipe, int(batch))
-    history, held = recipe.epochs * min(tokens // batch, HISTORY), min(tokens, 2 * ROUND)
-    share = -(-batch // (1 if mesh is None else mesh.size))
-    numbers = (
-        copies * count_parameters(model) + 3 * share * width + _TOKEN_NUMBERS * held + 2 * history
-    )
-    windows = min(min(tokens, ROUND) * model.context_size, tuning.current().working_set)
-    return int(4 * (numbers + 2 * windows))
+    """Estimate the peak memory of training on one device, not counting the caller's model."""
+    batch_size = int(min(recipe.batch_size, tokens))
+    copies, width, _ = _step_costs(model, recipe, batch_size)
+    parameters = copies * count_parameters(model)
+    activations = 3 * width * -(-batch_size // (1 if mesh is None else mesh.size))
+    stream = _NUMBERS_PER_TOKEN * min(tokens, 2 * ROUND_TOKENS)
+    windows = 2 * min(min(tokens, ROUND_TOKENS) * model.context_size, tuning.current().working_set)
+    history = 2 * recipe.epochs * min(tokens // batch_size, MAX_HISTORY)
+    return int(4 * (parameters + activations + stream + windows + history))
 
 
-def _costs(model: Trainable, recipe: Recipe, batch: int) -> tuple[int, int, int]:
-    """How many copies of the parameters a step holds, and an example's activations and work."""
+def _step_costs(model: Trainable, recipe: Recipe, batch_size: int) -> tuple[int, int, int]:
+    """Return the copies of the parameters in a step, and the activations and work per example."""
     copies, width, work = 8, scoring_width(model), count_parameters(model)
-    if spared := model.alphabet.size - logits_held(model, batch):
-        width -= spared
-    elif _by_rows(model, recipe):
-        # The model in training, the best so far, and Adam's two moments.
-        copies, read = 2 if recipe.optimizer == "sgd" else 4, model.context_size * width
-        width, work = width + 2 * read, _FETCH * read
+    if softmax.needs_blocks(model, batch_size):
+        width -= model.alphabet.size - softmax.block_width(batch_size, model.alphabet.size)
+    elif _is_sparse(model, recipe):
+        # The copies are the current model, the best model so far, and Adam's two moments.
+        copies, fetched = 2 if recipe.optimizer == "sgd" else 4, model.context_size * width
+        width, work = width + 2 * fetched, _FETCH_COST * fetched
     return copies, width, work
 
 
 def count_parameters(model: Trainable) -> int:
     return sum(map(np.size, jax.tree.leaves(model)))
-
-
-def _by_rows(model: Trainable, recipe: Recipe) -> bool:
-    """A caller's own optimiser may need the whole gradient, as L-BFGS does."""
-    return isinstance(model, LogLinear) and not recipe.has_own_optimizer

@@ -1,7 +1,11 @@
-"""The training loop: pure epochs, and the host code that drives them."""
+"""The training loop: epochs, validation and early stopping.
 
-import math
+`train` drives the loop from the host, in compiled calls of a few seconds. `train_pure` runs the
+same functions as one program. The step itself is in `steps`.
+"""
+
 import os
+import warnings
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -15,29 +19,41 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxlm.errors import InputError, check_integer, check_interval, check_tokens
-from jaxlm.model import Ids, is_traced
-from jaxlm.neural import batches, replicas
-from jaxlm.neural.batches import Rounds, deal, shuffle
-from jaxlm.neural.checkpoint import describe_run, saving
+from jaxlm import streams
+from jaxlm.errors import InputError, check_integer, check_tokens
+from jaxlm.model import Ids, check_host_call, is_traced
+from jaxlm.neural import batches
+from jaxlm.neural.batches import Rounds
+from jaxlm.neural.checkpoint import check_checkpoint_interval, checkpointing, describe_run
 from jaxlm.neural.defaults import default_recipe
-from jaxlm.neural.feedforward import FeedForward
-from jaxlm.neural.loglinear import LogLinear
-from jaxlm.neural.recipe import Recipe, checked, make_optimizer, warn_if_patience_is_unused
-from jaxlm.neural.steps import HISTORY, M, choose_step, plan, scan_steps, stream_loss
+from jaxlm.neural.recipe import Recipe
+from jaxlm.neural.softmax import SoftmaxModel, check_trainable, stream_loss
+from jaxlm.neural.steps import (
+    MAX_HISTORY,
+    M,
+    check_memory,
+    make_optimizer,
+    steps_per_call,
+    take_steps,
+)
 from jaxlm.runtime import cluster, meshes
 from jaxlm.runtime.transfers import checked_corpus
-
-# Epochs, validation and early stopping, as pure functions.
+from jaxlm.text.encode import histogram
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Run(Generic[M]):
-    """The best model of a run, and its history. Losses are in nats, and NaN where none was taken.
+    """The result of training. Losses are in nats, and are NaN where none was measured.
 
-    Epochs and steps count from 1. `diverged_at` is the first step whose loss or result was not
-    finite, or 0.
+    Attributes:
+        model: The model of the best epoch, or of the last epoch if nothing was validated.
+        train_loss: The loss of each step, of shape `[epochs, steps]`. If an epoch has over 2^20
+            steps, `train` records the means of equal groups of steps.
+        valid_loss: The validation loss after each epoch, of shape `[epochs]`.
+        epochs: The number of epochs that were run.
+        best_epoch: The epoch of `model`, counted from 1.
+        diverged_at: The first step, counted from 1, whose loss or result was not finite, or 0.
     """
 
     model: M
@@ -48,137 +64,16 @@ class Run(Generic[M]):
     diverged_at: Int[Array, "*runs"]
 
 
-def train_pure(
-    model: M, stream: Ids, key: PRNGKeyArray, recipe: Recipe | None = None, valid: Any = None
-) -> Run[M]:
-    """`train` as one pure program, so that `vmap` trains many seeds or rates at once.
-
-    It cannot raise: ids go unchecked, and a divergence ends the run and sets `diverged_at`.
-    """
-    recipe = checked(default_recipe(model, np.size(stream), recipe, has_valid=valid is not None))
-    warn_if_patience_is_unused(recipe, valid is not None or bool(recipe.holdout))
-    rounds = Rounds.of(np.size(stream), recipe.batch_size)
-    return _train(model, stream, key, recipe, valid, rounds)
-
-
-@jax.jit
-def _train(
-    model: M, stream: Array, key: Array, recipe: Recipe, valid: Array | None, rounds: Rounds
-) -> Run[M]:
-    if recipe.holdout:
-        stream, places = stream.astype(jnp.int32), batches.passages(len(stream), recipe.holdout)
-        rest, valid = batches.split(stream[places], model.alphabet.boundary)
-        stream = stream.at[places].set(rest)
-    counts = jnp.zeros(model.alphabet.size, jnp.int32)
-    counts = counts.at[stream].add(1, wrap_negative_indices=False).astype(jnp.float32)
-
-    def epoch(carry: tuple[Run[M], Any, M]) -> tuple[Run[M], Any, M]:
-        run, state, model = carry
-
-        def one_round(carry: tuple[M, Any], turn: Array) -> tuple[tuple[M, Any], Array]:
-            starts = deal(rounds, key, run.epochs, turn) * rounds.block
-            order = shuffle(rounds, key, run.epochs, turn, starts if rounds.count > 1 else None)
-            *after, losses = advance(
-                *carry, stream, *order, counts, recipe, rounds, 0, rounds.steps
-            )
-            return tuple(after), losses
-
-        (model, state), losses = jax.lax.scan(one_round, (model, state), jnp.arange(rounds.count))
-        return record(run, model, losses.ravel(), valid, recipe), state, model
-
-    first = start_run(model, counts, recipe, rounds, rounds.steps_per_epoch)
-    return jax.lax.while_loop(lambda carry: continues(carry[0], recipe), epoch, first)[0]
-
-
-@jax.jit(static_argnames=("width", "mesh"))
-def start_run(
-    model: M,
-    counts: Array | None,
-    recipe: Recipe,
-    rounds: Rounds,
-    width: int,
-    mesh: Mesh | None = None,
-) -> tuple[Run[M], Any, M]:
-    """An empty run, the optimiser's state and the model: copies, for later calls to write over.
-
-    The run has room for `width` losses an epoch. `unigram_start` needs the `counts` of the ids.
-    """
-    if recipe.unigram_start and isinstance(model, FeedForward | LogLinear):
-        model = cast(M, model.with_bias(partial(_unigram_bias, counts)))
-    history, zero = jnp.full((recipe.epochs, width), jnp.nan, jnp.float32), jnp.int32(0)
-    run = Run(model, history, history[:, 0], zero, zero, zero)
-    state = make_optimizer(recipe, recipe.epochs * rounds.steps_per_epoch).init(model)
-    return replicas.whole(jax.tree.map(jnp.copy, (run, state, model)), mesh)
-
-
-def _unigram_bias(counts: Any, bias: Array) -> Array:
-    """Replace an untrained bias, which descent would take many steps to move this far."""
-    logits = jnp.log(jnp.maximum(counts, 0.5))
-    return jnp.where(bias.any(), bias, logits - logits.mean()).astype(bias.dtype)
-
-
-@jax.jit(static_argnames=("size", "mesh"), donate_argnums=(0, 1))
-def advance(
-    model: M,
-    state: Any,
-    tokens: Array,
-    positions: Array,
-    keys: Array,
-    counts: Array | None,
-    recipe: Recipe,
-    rounds: Rounds,
-    first: int | Array,
-    size: int,
-    mesh: Mesh | None = None,
-) -> tuple[M, Any, Array]:
-    """Take `size` of a round's steps."""
-    step = choose_step(model, counts, recipe, recipe.epochs * rounds.steps_per_epoch, mesh)
-    positions, keys = (jax.lax.dynamic_slice_in_dim(x, first, size) for x in (positions, keys))
-    return replicas.whole(scan_steps(model, state, tokens, positions, keys, step), mesh)
-
-
-@jax.jit(static_argnames="mesh", donate_argnums=0)
-def record(
-    run: Run[M],
-    model: M,
-    losses: Array,
-    valid: Array | None,
-    recipe: Recipe,
-    mesh: Mesh | None = None,
-) -> Run[M]:
-    """Close an epoch: validate, and keep the model if it is sound and the best so far."""
-    sound = jnp.all(jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(model)]))
-    best, valid_loss = jnp.bool(True), jnp.float32(jnp.nan)
-    if valid is not None:
-        valid_loss = stream_loss(model, valid, recipe.batch_size, mesh)
-        sound &= jnp.isfinite(valid_loss)
-        best = (run.best_epoch == 0) | (valid_loss < run.valid_loss[run.best_epoch - 1])
-    finite = jnp.isfinite(losses.at[-1].add(jnp.where(sound, 0, jnp.nan)))
-    best &= finite.all()
-    failed_step = run.epochs * len(losses) + finite.argmin().astype(jnp.int32) + 1
-    run = replace(
-        run,
-        model=optax.tree.where(best, model, run.model),
-        train_loss=run.train_loss.at[run.epochs].set(losses),
-        valid_loss=run.valid_loss.at[run.epochs].set(valid_loss),
-        epochs=run.epochs + 1,
-        best_epoch=jnp.where(best, run.epochs + 1, run.best_epoch),
-        diverged_at=jnp.where(finite.all(), 0, failed_step),
-    )
-    return replicas.whole(run, mesh)
-
-
-@jax.jit
-def continues(run: Run[M], recipe: Recipe) -> Array:
-    patient = recipe.patience is None or run.epochs - run.best_epoch < recipe.patience
-    return (run.epochs < recipe.epochs) & (run.diverged_at == 0) & patient
-
-
-# Training as the host watches it: in calls of a few seconds, between which it can stop.
-
-
 class Progress(NamedTuple):
-    """Where `train` is. `loss` is the epoch's mean so far; `valid_loss` comes at its end."""
+    """What `train` passes to `report` after each compiled call.
+
+    Attributes:
+        epoch: The current epoch, counted from 1.
+        step: The number of steps taken in the whole run.
+        steps: The number of steps that the run takes unless it stops early.
+        loss: The mean training loss of the current epoch so far.
+        valid_loss: The validation loss at the end of an epoch, and otherwise `None`.
+    """
 
     epoch: int
     step: int
@@ -187,13 +82,16 @@ class Progress(NamedTuple):
     valid_loss: float | None
 
 
-class State(NamedTuple):
-    """All that the rest of a run depends on. Order and dropout follow from the key and `step`."""
+class TrainState(NamedTuple):
+    """The contents of a checkpoint, whose arrays are named after these fields and those of `Run`.
+
+    The order of the examples and the dropout masks follow from the run's key and `step`.
+    """
 
     run: Run
     optimizer: Any
     model: Any
-    # The open epoch's losses, summed into the entries of its history.
+    # The losses of the current epoch, summed for each entry of its history.
     sums: np.ndarray
     step: int
 
@@ -210,120 +108,272 @@ def train(
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_every: float | None = None,
 ) -> Run[M]:
-    """Train on a stream, in a new order each epoch. It may be an `np.memmap` of any length.
+    """Train a model on a stream, in a new order each epoch. This function runs on the host.
 
-    `default_recipe` chooses the settings that `recipe` leaves open. The result holds the model of
-    the epoch that did best on `valid`, or else on a small part of the stream that is held out. If
-    nothing is held out either, it holds the model of the last epoch.
+    Args:
+        model: The `Trainable` model to start from.
+        stream: The training ids, of shape `[tokens]`. It may be an `np.memmap` of any length.
+        key: The key for the order of the examples, for dropout and for a sampled softmax.
+        recipe: The settings. `default_recipe` chooses those that are left open.
+        valid: Ids that pick the best epoch. By default a small part of `stream` is held out.
+        report: A function that is called with a `Progress` every few seconds.
+        mesh: A `jax.sharding.Mesh` whose devices each take a shard of every batch.
+        checkpoint: A folder in which the run is saved periodically, and on Ctrl-C or SIGTERM. The
+            same call resumes the run.
+        checkpoint_every: The number of seconds between checkpoints, which is about 60 by default.
 
-    A loss that stops being finite raises an error that names the step. The devices of a `mesh`
-    share each batch. The run is saved in the folder `checkpoint`, once in `checkpoint_every`
-    seconds and on Ctrl-C or SIGTERM, and the same call resumes it.
+    Returns:
+        The best model and the history of the losses.
+
+    Raises:
+        InputError: If the loss stops being finite. The message names the step.
+
+    Examples:
+        >>> tokenizer, stream = jaxlm.tokenize(["a b c"] * 50)
+        >>> run = neural.train(neural.log_linear(tokenizer.alphabet), stream, jax.random.key(0))
+        >>> bool(run.train_loss[-1, -1] < run.train_loss[0, 0])
+        True
     """
-    if is_traced((model, stream, key, recipe, valid)):
-        raise InputError("train watches from the host; under jit or vmap, call train_pure.")
-    mesh = meshes.flat(mesh)
-    check_saving(checkpoint, checkpoint_every)
-    stream = batches.checked_stream(stream, model.alphabet)
+    check_host_call("train", "call `train_pure`", model, stream, key, recipe, valid)
+    check_trainable(model)
+    check_checkpoint_interval(checkpoint, checkpoint_every)
+    mesh, alphabet = meshes.flat(mesh), model.alphabet
+    stream = batches.checked_training_stream(stream, alphabet)
     if valid is not None:
         check_tokens(np.size(valid))
-        valid = checked_corpus(valid, model.alphabet)
-    recipe = checked(
-        default_recipe(
-            model, len(stream), recipe, has_valid=valid is not None, checkpoint=checkpoint
-        )
-    )
-    held_out = batches.NOWHERE
-    if recipe.holdout:
-        held_out, valid = batches.hold_out(stream, recipe.holdout, model.alphabet.boundary)
-    warn_if_patience_is_unused(recipe, valid is not None)
+        valid = checked_corpus(valid, alphabet)
+    recipe = _complete(recipe, model, len(stream), valid is not None, checkpoint)
     rounds = Rounds.of(len(stream), recipe.batch_size)
     check_integer("The number of steps", rounds.steps_per_epoch * recipe.epochs, 1)
-    per_call = plan(model, len(stream), recipe, mesh=mesh)
-    counts: Any = None
-    if recipe.negatives or recipe.unigram_start:
-        counts = batches.count_ids(stream, model.alphabet.size)
-        if recipe.holdout:
-            counts -= batches.count_ids(valid, model.alphabet.size)
+    check_memory(model, len(stream), recipe, mesh)
+    per_call = steps_per_call(model, len(stream), recipe, mesh)
 
-    sums = np.zeros(-(-rounds.steps_per_epoch // _steps_per_entry(rounds)), np.float32)
+    held_out, counts = batches.NO_POSITIONS, None
+    if recipe.holdout:
+        held_out, valid = batches.hold_out(stream, recipe.holdout, alphabet.boundary)
+    if recipe.negatives or recipe.unigram_start:
+        counts = _count_ids(stream, alphabet.size)
+        if recipe.holdout:
+            counts -= _count_ids(valid, alphabet.size)
+
+    def initial_state() -> TrainState:
+        sums = np.zeros(-(-rounds.steps_per_epoch // _steps_per_entry(rounds)), np.float32)
+        start = start_run(meshes.replicate(model, mesh), counts, recipe, rounds, len(sums), mesh)
+        return TrainState._make((*start, sums, 0))
+
     with ExitStack() as stack:
         if mesh is not None:
-            stack.enter_context(jax.set_mesh(None))  # one that the caller has set would clash
-        counts = replicas.place(counts, mesh)
-        start = start_run(replicas.place(model, mesh), counts, recipe, rounds, len(sums), mesh)
-        now, saver = State._make((*start, sums, 0)), None
-        if checkpoint is not None:
+            stack.enter_context(jax.set_mesh(None))  # The caller's own mesh would conflict.
+        counts = meshes.replicate(counts, mesh)
+        if checkpoint is None:
+            checkpointer, state = None, initial_state()
+        else:
             describe = partial(describe_run, model, stream, key, recipe, valid)
-            saver = stack.enter_context(saving(os.fspath(checkpoint), checkpoint_every, describe))
-            now = saver.resume(now, mesh)
-        turn = now.step // rounds.steps
-        feed = batches.feed(stream, rounds, model.context_size, key, turn, mesh, held_out)
-        with closing(_calls(now, feed, counts, recipe, valid, rounds, per_call, mesh)) as calls:
-            for now, progress in calls:
+            checkpointer = stack.enter_context(
+                checkpointing(checkpoint, checkpoint_every, describe)
+            )
+            state = checkpointer.restore_or_start(initial_state, mesh)
+        first = state.step // rounds.steps_per_round
+        data = batches.load_rounds(stream, rounds, model.context_size, key, first, mesh, held_out)
+        calls = _run_calls(state, data, counts, recipe, valid, rounds, per_call, mesh)
+        with closing(data), closing(calls):
+            for state, progress in calls:
                 if report:
                     report(progress)
-                if saver and saver.stops(now):
-                    break
-        if saver:
-            saver.save(now)
-        return replicas.local(now.run, mesh)
+                if checkpointer:
+                    if checkpointer.is_interrupted():
+                        break
+                    checkpointer.save_if_due(state)
+        if checkpointer:
+            checkpointer.save(state)
+        return meshes.local_copy(state.run, mesh)
 
 
-def check_saving(checkpoint: object, every: float | None) -> None:
-    if every is not None:
-        check_interval("The time between checkpoints", every, 0, math.inf, "[)")
-        if checkpoint is None:
-            raise InputError("A time between checkpoints needs a checkpoint folder; name one.")
-
-
-def _calls(
-    now: State,
-    feed: Generator[tuple[Array, ...], None, None],
+def _run_calls(
+    state: TrainState,
+    data: Generator[tuple[Array, ...], None, None],
     counts: Array | None,
     recipe: Recipe,
     valid: Any,
     rounds: Rounds,
     per_call: int,
     mesh: Mesh | None,
-) -> Generator[tuple[State, Progress], None, None]:
-    """Train on from `now`, and pause after each call. A state is written over by the next."""
-    run, state, model, sums, step = now
+) -> Generator[tuple[TrainState, Progress], None, None]:
+    """Continue from `state`, and yield after each call. Each call reuses the last one's buffers."""
+    run, optimizer, model, sums, step = state
     steps, group = rounds.steps_per_epoch, _steps_per_entry(rounds)
-    sizes = np.diff(np.arange(0, steps, group), append=steps).astype(np.float32)
-    valid = replicas.place(valid, mesh)
-    with closing(feed):
-        while continues(run, recipe):
-            batches = next(feed)
-            if mesh is not None:
-                cluster.wait()  # each has read its stream, at its own pace
-            for first in range(step % rounds.steps, rounds.steps, per_call):
-                size = min(per_call, rounds.steps - first)
-                model, state, values = advance(
-                    model, state, *batches, counts, recipe, rounds, first, size, mesh
-                )
-                if not (finite := np.isfinite(losses := np.asarray(values))).all():
-                    raise _divergence(step + int(finite.argmin()) + 1, steps)
-                epoch, done = divmod(step, steps)
-                np.add.at(sums, np.arange(done, done + size) // group, losses)
-                step, loss, valid_loss = step + size, float(sums.sum()) / (done + size), None
-                if step % steps == 0:
-                    means, sums = replicas.place(sums / sizes, mesh), np.zeros_like(sums)
-                    run = record(run, model, means, valid, recipe, mesh)
-                    if run.diverged_at:
-                        raise _divergence(step, steps)
-                    valid_loss = None if valid is None else float(np.asarray(run.valid_loss)[epoch])
-                progress = Progress(epoch + 1, step, steps * recipe.epochs, loss, valid_loss)
-                yield State(run, state, model, sums, step), progress
+    group_sizes = np.diff(np.arange(0, steps, group), append=steps).astype(np.float32)
+    valid = meshes.replicate(valid, mesh)
+    while should_continue(run, recipe):
+        inputs = next(data)
+        if mesh is not None:
+            cluster.wait()  # The processes read their streams at different speeds.
+        for first in range(step % rounds.steps_per_round, rounds.steps_per_round, per_call):
+            size = min(per_call, rounds.steps_per_round - first)
+            model, optimizer, values = take_steps(
+                model, optimizer, *inputs, counts, recipe, rounds, first, size, mesh
+            )
+            if not (finite := np.isfinite(losses := np.asarray(values))).all():
+                raise _divergence(step + int(finite.argmin()) + 1, steps)
+            epoch, done = divmod(step, steps)
+            np.add.at(sums, np.arange(done, done + size) // group, losses)
+            step, loss, valid_loss = step + size, float(sums.sum()) / (done + size), None
+            if step % steps == 0:
+                means, sums = meshes.replicate(sums / group_sizes, mesh), np.zeros_like(sums)
+                run = end_epoch(run, model, means, valid, recipe, mesh)
+                if run.diverged_at:
+                    raise _divergence(step, steps)
+                valid_loss = None if valid is None else float(np.asarray(run.valid_loss)[epoch])
+            progress = Progress(epoch + 1, step, steps * recipe.epochs, loss, valid_loss)
+            yield TrainState(run, optimizer, model, sums, step), progress
+
+
+def train_pure(
+    model: M, stream: Ids, key: PRNGKeyArray, recipe: Recipe | None = None, valid: Any = None
+) -> Run[M]:
+    """Run `train` as one compiled program. This function is pure.
+
+    Under `vmap` it trains many seeds or learning rates at once. It does not check the ids, and a
+    loss that stops being finite ends the run and sets `diverged_at` instead of raising an error.
+
+    Args:
+        model: The `Trainable` model to start from.
+        stream: The training ids, of shape `[tokens]`.
+        key: The key for the order of the examples, for dropout and for a sampled softmax.
+        recipe: The settings. `default_recipe` chooses those that are left open.
+        valid: Ids that pick the best epoch. By default a small part of `stream` is held out.
+
+    Returns:
+        The best model and the history of the losses.
+    """
+    recipe = _complete(recipe, model, np.size(stream), valid is not None)
+    return _train(model, stream, key, recipe, valid, Rounds.of(np.size(stream), recipe.batch_size))
+
+
+@jax.jit
+def _train(
+    model: M, stream: Array, key: Array, recipe: Recipe, valid: Array | None, rounds: Rounds
+) -> Run[M]:
+    if recipe.holdout:
+        stream, passages = stream.astype(jnp.int32), batches.passages(len(stream), recipe.holdout)
+        rest, valid = batches.split_passages(stream[passages], model.alphabet.boundary)
+        stream = stream.at[passages].set(rest)
+    counts = jnp.zeros(model.alphabet.size, jnp.int32)
+    counts = counts.at[stream].add(1, wrap_negative_indices=False).astype(jnp.float32)
+
+    def epoch(carry: tuple[Run[M], Any, M]) -> tuple[Run[M], Any, M]:
+        run, state, model = carry
+
+        def one_round(carry: tuple[M, Any], index: Array) -> tuple[tuple[M, Any], Array]:
+            starts = None
+            if rounds.count > 1:
+                starts = batches.choose_blocks(rounds, key, run.epochs, index) * rounds.block_size
+            inputs = stream, *batches.shuffle(rounds, key, run.epochs, index, starts), counts
+            *after, losses = take_steps(*carry, *inputs, recipe, rounds, 0, rounds.steps_per_round)
+            return tuple(after), losses
+
+        (model, state), losses = jax.lax.scan(one_round, (model, state), jnp.arange(rounds.count))
+        return end_epoch(run, model, losses.ravel(), valid, recipe), state, model
+
+    start = start_run(model, counts, recipe, rounds, rounds.steps_per_epoch)
+    return jax.lax.while_loop(lambda carry: should_continue(carry[0], recipe), epoch, start)[0]
+
+
+@jax.jit(static_argnames=("entries", "mesh"))
+def start_run(
+    model: M,
+    counts: Any,
+    recipe: Recipe,
+    rounds: Rounds,
+    entries: int,
+    mesh: Mesh | None = None,
+) -> tuple[Run[M], Any, M]:
+    """Return an empty run with `entries` losses per epoch, the optimizer's state and the model.
+
+    The results are copies, so that they can be donated to later calls.
+    """
+
+    def unigram_bias(bias: Array) -> Array:
+        # Gradient descent would take many steps to move an untrained bias this far.
+        logits = jnp.log(jnp.maximum(counts, 0.5))
+        return jnp.where(bias.any(), bias, logits - logits.mean()).astype(bias.dtype)
+
+    if recipe.unigram_start and isinstance(model, SoftmaxModel):
+        model = cast(M, model.with_bias(unigram_bias))
+    history, zero = jnp.full((recipe.epochs, entries), jnp.nan, jnp.float32), jnp.int32(0)
+    run = Run(model, history, history[:, 0], zero, zero, zero)
+    state = make_optimizer(recipe, recipe.epochs * rounds.steps_per_epoch).init(model)
+    return meshes.constrain_replicated(jax.tree.map(jnp.copy, (run, state, model)), mesh)
+
+
+@jax.jit(static_argnames="mesh", donate_argnums=0)
+def end_epoch(
+    run: Run[M],
+    model: M,
+    losses: Array,
+    valid: Array | None,
+    recipe: Recipe,
+    mesh: Mesh | None = None,
+) -> Run[M]:
+    """Validate the model, record the losses, and keep the model if it is finite and the best."""
+    model_is_finite = jnp.all(jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves(model)]))
+    is_best, valid_loss = jnp.bool(True), jnp.float32(jnp.nan)
+    if valid is not None:
+        valid_loss = stream_loss(model, valid, recipe.batch_size, mesh)
+        model_is_finite &= jnp.isfinite(valid_loss)
+        is_best = (run.best_epoch == 0) | (valid_loss < run.valid_loss[run.best_epoch - 1])
+    finite = jnp.isfinite(losses.at[-1].add(jnp.where(model_is_finite, 0, jnp.nan)))
+    is_best &= finite.all()
+    failed_step = run.epochs * len(losses) + finite.argmin().astype(jnp.int32) + 1
+    run = Run(
+        model=optax.tree.where(is_best, model, run.model),
+        train_loss=run.train_loss.at[run.epochs].set(losses),
+        valid_loss=run.valid_loss.at[run.epochs].set(valid_loss),
+        epochs=run.epochs + 1,
+        best_epoch=jnp.where(is_best, run.epochs + 1, run.best_epoch),
+        diverged_at=jnp.where(finite.all(), 0, failed_step),
+    )
+    return meshes.constrain_replicated(run, mesh)
+
+
+@jax.jit
+def should_continue(run: Run[M], recipe: Recipe) -> Array:
+    patient = recipe.patience is None or run.epochs - run.best_epoch < recipe.patience
+    return (run.epochs < recipe.epochs) & (run.diverged_at == 0) & patient
+
+
+def _complete(
+    recipe: Recipe | None, model: M, tokens: int, has_valid: bool, checkpoint: Any = None
+) -> Recipe:
+    """Return the recipe that the compiled functions take, in which no setting is open."""
+    recipe = default_recipe(model, tokens, recipe, has_valid=has_valid, checkpoint=checkpoint)
+    custom_patience = is_traced(recipe.patience) or recipe.patience not in (None, Recipe.patience)
+    if custom_patience and not (has_valid or recipe.holdout):
+        warnings.warn(
+            "`patience` has no effect, because the run has no validation text; give `valid`, or "
+            "hold out a part of the corpus with `holdout`.",
+            stacklevel=3,
+        )
+    # Under `jit` a decay of 0 is just a number, whereas `None` selects the faster SGD step.
+    if recipe.optimizer == "sgd" and not is_traced(recipe.weight_decay) and not recipe.weight_decay:
+        return replace(recipe, weight_decay=None)
+    return recipe
+
+
+def _count_ids(stream: Any, vocabulary: int) -> Float[np.ndarray, " vocabulary"]:
+    counts = (histogram(part, vocabulary) for _, part in streams.parts(np.asarray(stream)))
+    return sum(counts, np.zeros(vocabulary, np.int64)).astype(np.float32)
 
 
 def _steps_per_entry(rounds: Rounds) -> int:
-    """The history of a long epoch holds means of equal runs of steps."""
-    return -(-rounds.steps_per_epoch // HISTORY)
+    return -(-rounds.steps_per_epoch // MAX_HISTORY)
 
 
 def _divergence(step: int, steps_per_epoch: int) -> InputError:
     return InputError(
         f"The loss stopped being finite at step {step} (epoch {-(-step // steps_per_epoch)}); "
-        "lower the learning rate, or clip the gradients."
+        "lower `learning_rate`, or clip the gradients with `clip_norm`."
     )
+
+
+advance = take_steps

@@ -23,13 +23,13 @@ TRAIN = "train", "loglinear", "text", "--epochs", "30", "--device", "cpu"
 def interrupted(*command):
     """Run a command that gets Ctrl-C as its first epoch ends."""
 
-    def record(*arguments, real=training.record):
+    def end_epoch(*arguments, real=training.end_epoch):
         signal.raise_signal(signal.SIGINT)
         return real(*arguments)
 
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        with mock.patch.object(training, "record", record):
+        with mock.patch.object(training, "end_epoch", end_epoch):
             return run(*command)
     finally:
         signal.signal(signal.SIGINT, before)
@@ -76,7 +76,7 @@ def test_a_run_that_began_with_other_defaults_keeps_them(folder):
         ("--checkpoint new", "lies at or in new"),
         ("--checkpoint gs://bucket/run", "on a mounted disk"),
         ("--checkpoint-every 5", "needs a checkpoint folder"),
-        ("--checkpoint saved --checkpoint-every nan", "between checkpoints is nan"),
+        ("--checkpoint saved --checkpoint-every nan", "--checkpoint-every is nan"),
     ],
 )
 def test_refusals(flags, message):

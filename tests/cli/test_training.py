@@ -51,22 +51,23 @@ def test_flags_reach_the_recipe(flags, expected, monkeypatch):
         ("loglinear --optimizer lion", "choose one of adam, sgd"),
         ("loglinear --context 65", "from 1 to 64"),
         ("loglinear --learning-rate nan", "rate is nan"),
-        ("loglinear --holdout 1", "held-out share is 1"),
+        ("loglinear --holdout 1", "--holdout is 1"),
         ("loglinear --holdout 0.1 --valid text", "none is held out"),
-        ("mlp --negatives 1", "negatives is 1"),
-        ("mlp --context 0", "context is 0"),
-        ("mlp --embedding 0", "embedding size is 0"),
-        ("mlp --hidden 8 --hidden 0", "hidden size is 0"),
+        ("mlp --negatives 1", "--negatives is 1"),
+        ("mlp --context 0", "--context is 0"),
+        ("mlp --embedding 0", "--embedding is 0"),
+        ("mlp --hidden 8 --hidden 0", "--hidden is 0"),
         ("mlp --activation gelu", "choose one of relu, tanh"),
         ("mlp --initializer he", "choose one of lecun, xavier"),
-        ("mlp --dropout 1", "dropout rate is 1"),
+        ("mlp --dropout 1", "--dropout is 1"),
         ("mlp --dtype int8", "float32, bfloat16"),
         ("mlp --epochs 0", "epochs is 0"),
-        ("mlp --batch-size 0", "batch size is 0"),
-        ("mlp --warmup 1", "warm-up share is 1"),
+        ("mlp --batch-size 0", "--batch-size is 0"),
+        ("mlp --warmup 1", "--warmup is 1"),
         ("mlp --weight-decay -1", "decay is -1"),
         ("mlp --clip-norm 0", "norm is 0"),
         ("mlp --patience 0", "patience is 0"),
+        ("mlp --seed -1", "--seed is -1"),
     ],
 )
 def test_flags_are_refused_before_the_corpus_is_read(flags, message):
@@ -94,6 +95,21 @@ def test_the_command_trains_as_the_library_does_and_records_its_choices(folder, 
     expected = settings | {name: x for name, x in recipe.items() if name != "unigram_start"}
     assert {name: saved.notes[name] for name in expected} == expected
     assert saved.notes["valid_perplexity"] == pytest.approx(np.exp(trained.valid_loss.min()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "settings"), [("mlp", {"hidden": 8}), ("loglinear", {})])
+def test_a_plan_gives_the_commands_file(kind, settings, folder, on_cpu):
+    (folder / "long").write_text(150 * TEXT)
+    flags = [f"--{name}={value}" for name, value in (settings | {"epochs": 2, "seed": 5}).items()]
+    assert run("train", kind, "long", "--out", "command", "--device", "cpu", *flags).status == 0
+
+    tokenizer, stream = jaxlm.tokenize(jaxlm.read_text("long"))
+    recipe = neural.Recipe(epochs=2)
+    plan = neural.plan_training(kind, tokenizer.alphabet, len(stream), recipe, seed=5, **settings)
+    trained = neural.train(plan.init_model(), stream, plan.key, plan.recipe)
+    jaxlm.TextModel(trained.model, tokenizer, plan.notes(trained)).save("library")
+    assert (folder / "library").read_bytes() == (folder / "command").read_bytes()
 
 
 def test_long_work_logs_its_progress_when_there_is_no_terminal(monkeypatch, capsys):
@@ -135,7 +151,7 @@ def test_a_model_that_fits_but_cannot_be_trained_is_never_made(folder, monkeypat
         assert isinstance(model.weights, jax.core.Tracer)
         return model
 
-    monkeypatch.setattr(neural, "log_linear", make)
+    monkeypatch.setattr("jaxlm.neural.plan.log_linear", make)
     monkeypatch.setattr(memory, "_free_on_host", lambda: 2 * 10**9)
     (folder / "words").write_text(" ".join(map(str, range(9998))))
     done = run("train", "loglinear", "words", "--out", "new", "--device", "cpu")

@@ -142,7 +142,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(folder):
             r"the learning rate \(was 0.03, now 0.5\)",
         ),
         (
-            lambda: {"model": replace(build("mlp"), _network=build("mlp").network.copy(dropout=0))},
+            lambda: {"model": replace(build("mlp"), network=build("mlp").network.copy(dropout=0))},
             r"the dropout \(was 0.1, now 0\)",
         ),
         (lambda: {"model": jax.tree.map(np.negative, build("mlp"))}, "the starting parameters"),
@@ -198,5 +198,5 @@ def test_what_cannot_be_resumed_is_refused_and_left_alone(damage, message, folde
 
 
 def test_two_runs_do_not_share_a_folder(folder):
-    with checkpoint.claimed(str(folder)), pytest.raises(InputError, match="Another run"):
+    with checkpoint.locked(str(folder)), pytest.raises(InputError, match="Another run"):
         train(checkpoint=folder)

@@ -52,15 +52,15 @@ def test_an_optax_optimizer_gets_no_settings_that_it_would_ignore():
 
 
 def test_whole_sentences_are_held_out_where_a_passage_has_any():
-    rest, valid = batches.split(np.int32([[2, 0, 3, 4, 0, 5], [2, 3, 0, _, 5, 6]]), 0)
+    rest, valid = batches.split_passages(np.int32([[2, 0, 3, 4, 0, 5], [2, 3, 0, _, 5, 6]]), 0)
     assert rest.tolist() == [[2, 0, _, _, _, 5], [2, _, _, _, _, _]]
     assert valid.tolist() == [_, _, 3, 4, 0, _, _, 3, 0, _, 5, 6]
 
 
 @pytest.mark.parametrize("round_size", [1 << 24, 1000])
 def test_each_token_of_a_map_is_either_trained_on_or_held_out(round_size, tmp_path, monkeypatch):
-    monkeypatch.setattr(batches, "ROUND", round_size)
-    monkeypatch.setattr(batches, "BLOCK", 100)
+    monkeypatch.setattr(batches, "ROUND_TOKENS", round_size)
+    monkeypatch.setattr(batches, "BLOCK_TOKENS", 100)
     ids = np.arange(3000, dtype=np.uint16)
     ids[::7] = 0
     ids.tofile(tmp_path / "ids")
@@ -68,7 +68,7 @@ def test_each_token_of_a_map_is_either_trained_on_or_held_out(round_size, tmp_pa
     held_out, valid = batches.hold_out(stream, 0.3, 0)
     assert np.histogram(held_out, 3, (0, 3000))[0] == pytest.approx([300] * 3, abs=14)
 
-    feed = batches.feed(stream, layout, 2, KEY, 0, None, held_out)
+    feed = batches.load_rounds(stream, layout, 2, KEY, 0, None, held_out)
     epoch = [jax.device_get(next(feed)[:2]) for _ in range(layout.count)]
     feed.close()
     seen = np.concatenate([valid, *(tokens[places[places >= 0]] for tokens, places in epoch)])

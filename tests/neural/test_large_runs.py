@@ -19,8 +19,8 @@ LONG = np.random.default_rng(0).integers(0, ALPHABET.size, 63).astype(np.int32)
 
 @pytest.fixture
 def short_rounds(monkeypatch):
-    monkeypatch.setattr(batches, "ROUND", 24)
-    monkeypatch.setattr(batches, "BLOCK", 4)
+    monkeypatch.setattr(batches, "ROUND_TOKENS", 24)
+    monkeypatch.setattr(batches, "BLOCK_TOKENS", 4)
 
 
 @pytest.mark.parametrize(
@@ -36,12 +36,12 @@ def test_a_mesh_trains_as_one_device_does(name, recipe, mesh, monkeypatch):
     """With dropout and early stopping; then sampled and by rows, on batches that split unevenly."""
     alone, calls = neural.train(build(name), STREAM, KEY, recipe, HELD_OUT), []
 
-    def advance(model, *arguments, real=training.advance):
+    def take_steps(model, *arguments, real=training.take_steps):
         if not calls:
             calls.append(real.lower(model, *arguments).compile().as_text())
         return real(model, *arguments)
 
-    monkeypatch.setattr(training, "advance", advance)
+    monkeypatch.setattr(training, "take_steps", take_steps)
     model = build(name)
     with jax.set_mesh(mesh):
         shared = neural.train(model, STREAM, KEY, recipe, HELD_OUT, mesh=mesh)
@@ -53,7 +53,7 @@ def test_a_mesh_trains_as_one_device_does(name, recipe, mesh, monkeypatch):
 def test_an_epoch_of_many_rounds_holds_each_example_once(short_rounds):
     model, layout = build("loglinear"), Rounds.of(len(LONG), 6)
     stream = np.arange(1, len(LONG) + 1)
-    feed = batches.feed(stream, layout, model.context_size, KEY, 0, None)
+    feed = batches.load_rounds(stream, layout, model.context_size, KEY, 0, None)
     cut = jax.jit(examples_at)
     six = [np.dstack(cut(model, *next(feed)[:2])).reshape(-1, 3) for _ in range(6)]
     feed.close()
@@ -68,7 +68,7 @@ def test_a_map_trains_as_an_array_does_and_resumes(short_rounds, mesh, tmp_path,
     """In narrow ids, on a mesh, and with a history of one entry to four steps."""
     LONG.astype(np.uint16).tofile(tmp_path / "ids")
     mapped = np.memmap(tmp_path / "ids", np.uint16, "r")
-    monkeypatch.setattr(training, "HISTORY", 3)
+    monkeypatch.setattr(training, "MAX_HISTORY", 3)
     model = build("loglinear")
 
     def train(**options):
@@ -87,23 +87,19 @@ def test_a_map_trains_as_an_array_does_and_resumes(short_rounds, mesh, tmp_path,
 
 
 def test_blocks_are_read_past_two_billion_tokens(tmp_path):
-    length, size = 2**32 + 5, batches.BLOCK
+    length, size = 2**32 + 5, batches.BLOCK_TOKENS
     sparse = np.memmap(tmp_path / "ids", np.uint8, "w+", shape=length)
     sparse[-7:] = range(1, 8)
     layout = Rounds.of(length, 512)
-    dealt = np.ravel([batches.deal(layout, KEY, 0, turn) for turn in range(layout.count)])
+    dealt = np.ravel([batches.choose_blocks(layout, KEY, 0, n) for n in range(layout.count)])
     np.testing.assert_array_equal(np.sort(dealt), np.arange(len(dealt)))
-    assert layout.tokens <= batches.ROUND < length <= len(dealt) * size
-    tokens = batches.read_blocks(sparse, [length // size], size, 2)
+    assert layout.blocks * size <= batches.ROUND_TOKENS < length <= len(dealt) * size
+    tokens = batches.read_blocks(sparse, [length // size], size, 2, batches.NO_POSITIONS)
     assert tokens[:8].tolist() == [*range(1, 8), PAD]
 
 
 def test_ids_are_checked_and_counted_in_any_width():
-    assert batches.count_ids(np.int8([3, PAD, 3, 0, 127]), 128)[[0, 1, 3, 127]].tolist() == [
-        1,
-        0,
-        2,
-        1,
-    ]
+    counts = training._count_ids(np.int8([3, PAD, 3, 0, 127]), 128)
+    assert counts[[0, 1, 3, 127]].tolist() == [1, 0, 2, 1]
     with pytest.raises(InputError, match="The id 4294967297 at position 1"):
         neural.train(build("mlp"), np.int64([1, 2**32 + 1]), KEY)

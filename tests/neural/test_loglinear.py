@@ -7,8 +7,8 @@ import pytest
 
 import jaxlm
 from jaxlm import PAD, neural
-from jaxlm.neural.recipe import checked
-from jaxlm.neural.steps import choose_step, lazy_step, plain_step
+from jaxlm.neural.steps import choose_step, sparse_sgd_step, sparse_step
+from jaxlm.neural.training import _complete
 from jaxlm.runtime import memory
 from tests.models import ALPHABET, STREAM
 
@@ -43,11 +43,13 @@ def test_equals_the_formula():
 
 
 @pytest.mark.parametrize(
-    ("decay", "clip", "path"), [(0, None, plain_step), (0.2, None, lazy_step), (0, 0.1, lazy_step)]
+    ("decay", "clip", "path"),
+    [(0, None, sparse_sgd_step), (0.2, None, sparse_step), (0, 0.1, sparse_step)],
 )
 def test_sgd_moves_the_rows_that_were_read(decay, clip, path):
     recipe = neural.Recipe(optimizer="sgd", learning_rate=0.5, weight_decay=decay, clip_norm=clip)
-    step = choose_step(MODEL, BATCH.targets, checked(replace(recipe, warmup=0, batch_size=512)), 10)
+    recipe = _complete(replace(recipe, warmup=0, batch_size=512), MODEL, 100, has_valid=False)
+    step = choose_step(MODEL, BATCH.targets, recipe, 10)
     assert step.func is path
     model, *_ = jax.jit(step)(MODEL, step.keywords["optimizer"].init(MODEL), BATCH, None)
     weights, bias = gradient()
@@ -59,7 +61,7 @@ def test_sgd_moves_the_rows_that_were_read(decay, clip, path):
 
 def test_adam_keeps_each_rows_moments_while_it_waits():
     optimizer = optax.adam(0.1)
-    step = jax.jit(lazy_step, static_argnums=4)
+    step = jax.jit(sparse_step, static_argnums=4)
     first, state, _ = step(MODEL, optimizer.init(MODEL), BATCH, None, optimizer)
     np.testing.assert_allclose(first.weights, WEIGHTS - 0.1 * np.sign(gradient()[0]), atol=1e-4)
     second, state, _ = step(
@@ -92,7 +94,7 @@ def test_training_reaches_the_counts_under_vmap():
 def test_refusals(monkeypatch):
     with pytest.raises(jaxlm.InputError, match="Only a feed-forward model can sample"):
         neural.train_pure(MODEL, STREAM, jax.random.key(0), neural.Recipe(negatives=4))
-    with pytest.raises(jaxlm.InputError, match="context is 0"):
+    with pytest.raises(jaxlm.InputError, match="`context` is 0"):
         neural.log_linear(ALPHABET, context=0)
     monkeypatch.setattr(memory, "_free_on_host", lambda: 10**9)
     with pytest.raises(jaxlm.InputError, match=r"3,000,001,000,000 parameters .* 12,000.0 GB"):

@@ -5,7 +5,7 @@ import pytest
 
 from jaxlm import PAD, neural
 from jaxlm.neural.feedforward import ByteDropout
-from jaxlm.neural.steps import draw, inclusion, sampled_loss
+from jaxlm.neural.softmax import inclusion_probabilities, sample_negatives, sampled_loss
 from tests.models import ALPHABET, STREAM
 
 KEY = jax.random.key(0)
@@ -17,9 +17,9 @@ def network(**settings):
 
 def test_tokens_are_drawn_once_with_their_chances():
     counts = np.float32([16, 0, 625, 81, 0])  # weights of 12, 4, 129, 31 and 4
-    chances = jax.jit(inclusion, static_argnums=1)(counts, 3)
+    chances = jax.jit(inclusion_probabilities, static_argnums=1)(counts, 3)
     np.testing.assert_allclose(chances, [0.6, 0.2, 1, 1, 0.2], rtol=1e-5)
-    many = jax.jit(jax.vmap(lambda key: draw(key, chances, 3)))
+    many = jax.jit(jax.vmap(lambda key: sample_negatives(key, chances, 3)))
     drawn = np.asarray(many(jax.random.split(KEY, 4000)))
     assert (np.diff(drawn) > 0).all()
     np.testing.assert_allclose(np.bincount(drawn.ravel()) / 4000, chances, atol=0.02)

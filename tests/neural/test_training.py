@@ -1,3 +1,4 @@
+import inspect
 from dataclasses import replace
 
 import chex
@@ -9,7 +10,7 @@ import pytest
 
 import jaxlm
 from jaxlm import neural
-from jaxlm.neural.recipe import make_optimizer
+from jaxlm.neural.steps import make_optimizer
 from jaxlm.runtime import devices
 from tests.models import ALPHABET, HELD_OUT, STREAM, build
 
@@ -104,17 +105,39 @@ def test_the_default_optimizer_warms_up_and_decays():
 @pytest.mark.parametrize("name", ["learning_rate", "weight_decay", "clip_norm", "warmup"])
 def test_a_setting_that_an_optax_optimizer_would_ignore_is_refused(name, trainer):
     recipe = neural.Recipe(optimizer=optax.adam(0.1), **{name: 0.01})
-    with pytest.raises(jaxlm.InputError, match=f"would ignore the recipe's {name}"):
+    with pytest.raises(jaxlm.InputError, match=f"would ignore the recipe's `{name}`"):
         trainer(build("mlp"), STREAM, KEY, recipe)
 
 
 def test_an_optimizer_that_was_not_made_is_refused():
-    with pytest.raises(jaxlm.InputError, match="optimizer is a function"):
+    with pytest.raises(jaxlm.InputError, match="`optimizer` is a function"):
         neural.train(build("mlp"), STREAM, KEY, neural.Recipe(optimizer=optax.adam))
 
 
+@pytest.mark.parametrize(
+    ("function", "arguments"),
+    [
+        (neural.train, (STREAM, KEY)),
+        (neural.default_recipe, (100,)),
+        (neural.examples, (STREAM,)),
+        (neural.loss, (None,)),
+        (neural.step, ((), None, None, optax.sgd(1))),
+        (neural.neighbours, (0,)),
+    ],
+)
+def test_a_text_model_is_not_taken_for_its_model(function, arguments):
+    text_model = jaxlm.TextModel(build("mlp"), jaxlm.id_tokenizer(ALPHABET))
+    with pytest.raises(jaxlm.InputError, match=r"`\.model`"):
+        inspect.unwrap(function)(text_model, *arguments)  # without the tests' own type checks
+
+
+def test_a_count_model_cannot_be_trained():
+    with pytest.raises(jaxlm.InputError, match="has no `logits`"):
+        inspect.unwrap(neural.train)(build("mle"), STREAM, KEY)
+
+
 def test_patience_without_validation_gets_a_warning():
-    with pytest.warns(UserWarning, match="patience has no effect"):
+    with pytest.warns(UserWarning, match="`patience` has no effect"):
         assert neural.train(build("mlp"), STREAM, KEY, replace(RECIPE, patience=1)).epochs == 20
 
 
@@ -169,5 +192,5 @@ def test_vmap_trains_many_seeds_and_rates():
             jax.tree.map(lambda x, n=n: np.asarray(x)[n], runs),
             train(neural.train, keys[n], rates[n]),
         )
-    with pytest.raises(jaxlm.InputError, match="call train_pure"):
+    with pytest.raises(jaxlm.InputError, match="call `train_pure`"):
         jax.vmap(lambda key: train(neural.train, key, 0.1))(keys)
