@@ -41,6 +41,7 @@ from .inference.scoring import evaluate as evaluate
 from .inference.scoring import next_log_probs as next_log_probs
 from .inference.scoring import score_sentences as score_sentences
 from .inference.scoring import score_tokens as score_tokens
+from .io.reader import ReadOptions as ReadOptions
 from .io.reader import Text as Text
 from .io.reader import read_text as read_text
 from .model import Model as Model
@@ -49,10 +50,12 @@ from .streams import Alphabet as Alphabet
 from .streams import Batch as Batch
 from .streams import batches as batches
 from .text.corpus import TokenizerOptions as TokenizerOptions
+from .text.corpus import TokenizerOptions as TokenizerOptions
 from .text.corpus import tokenize as tokenize
 from .text.pretrained import load_tokenizer as load_tokenizer
 from .text.pretrained import save_tokenizer as save_tokenizer
 from .text.pretrained import train_bpe as train_bpe
+from .text.splits import split_files as split_files
 from .text.splits import split_text as split_text
 from .text.tokenizer import Tokenizer as Tokenizer
 from .text.tokenizer import id_tokenizer as id_tokenizer

@@ -1,11 +1,12 @@
-"""Token streams: the ids in them, their sentences, and padded views of them.
+"""Token streams: their alphabet, their sentences, and passes over them in bounded memory.
 
-A stream is one flat int32 array. Each sentence ends with the boundary id, and none leads the
-stream. `PAD` scores zero, separates documents, and reads as a boundary in a context.
+A stream is one flat int32 array. Each sentence ends with the boundary id, and no boundary precedes
+the first sentence. `PAD` separates documents, scores zero, and acts as a boundary in a context.
 """
 
 import math
 import mmap
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,15 +18,21 @@ from numpy.lib.array_utils import byte_bounds
 from jaxlm.errors import MAX_VOCABULARY, InputError, check_integer
 
 PAD = -1
-# The ids that a pass over a mapped stream holds at once.
+# The number of ids that a pass over a memory-mapped stream holds at once.
 PART = 1 << 22
-# Reading one page of a map may bring in its neighbours, as far as a huge page reaches.
+# Reading one page of a map may load its neighbours too, up to the size of a huge page.
 _HUGE_PAGE = 1 << 21
 
 
 @dataclass(frozen=True)
 class Alphabet:
-    """The ids that a model predicts: `0 <= id < size`, two of them with a special meaning."""
+    """The ids that a model predicts, of which up to two have a special meaning.
+
+    Attributes:
+        size: The number of ids. They run from 0 to `size - 1`.
+        boundary: The id that ends a sentence. In a context, it also stands for a sentence's start.
+        unknown: The id of tokens outside the vocabulary, or None if there is no such id.
+    """
 
     size: int
     boundary: int = 0
@@ -38,29 +45,32 @@ class Alphabet:
             check_integer("The unknown id", self.unknown, 0, int(self.size) - 1)
         if self.unknown == self.boundary:
             raise InputError("The unknown id is the boundary id; give another, or None.")
-        for name, value in vars(self).items():  # a NumPy integer would leak its width
+        for name, value in vars(self).items():  # A narrow NumPy integer could overflow later.
             object.__setattr__(self, name, None if value is None else int(value))
 
 
 class Batch(NamedTuple):
-    """One sentence a row, its boundary included. `mask` is false where `ids` is `PAD`."""
+    """A padded batch with one sentence in each row, as `batches` yields it.
+
+    Attributes:
+        ids: The ids of each sentence and its boundary, then `PAD`, of shape `[sentences, length]`.
+        mask: False where `ids` is `PAD`, of the same shape.
+    """
 
     ids: Int[np.ndarray, "sentences length"]
     mask: Bool[np.ndarray, "sentences length"]
 
 
-def is_mapped(array: np.ndarray) -> bool:
-    """Whether this is a view of a file, which holds all that the view does."""
-    return _map_of(array) is not None
-
-
 def drop_pages(array: np.ndarray) -> None:
-    """Give back the memory under a view of a file. The view stays valid, and is read again.
+    """Release the memory of a view of a memory-mapped file. The view remains valid.
 
-    Any other array is left alone, as is a copy-on-write map, whose changes would be lost.
+    Any other array is left alone, and so is a copy-on-write map, whose changes would be lost.
     """
-    mapped = _map_of(array)
-    if mapped is not None and array.size and hasattr(mmap, "MADV_DONTNEED"):
+    owner = array
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    is_shared, mapped = isinstance(owner, np.memmap) and owner.mode != "c", owner.base
+    if is_shared and isinstance(mapped, mmap.mmap) and array.size and sys.platform != "win32":
         origin = byte_bounds(np.frombuffer(mapped, np.uint8))[0]
         low, high = byte_bounds(array)
         start = max(low - low % _HUGE_PAGE - origin, 0)
@@ -68,7 +78,7 @@ def drop_pages(array: np.ndarray) -> None:
 
 
 def slabs(array: np.ndarray, size: int | None = None) -> Iterator[np.ndarray]:
-    """Views of at most `size` values, in order. A map's pages are dropped behind them."""
+    """Yield consecutive views of at most `size` values, and drop each one's pages after use."""
     size, width = size or PART, math.prod(array.shape[1:])
     if width > size:
         for row in array:
@@ -84,13 +94,13 @@ def slabs(array: np.ndarray, size: int | None = None) -> Iterator[np.ndarray]:
 
 
 def parts(stream: np.ndarray, size: int = PART) -> Iterator[tuple[int, Int[np.ndarray, " _ids"]]]:
-    """Each run of `size` ids as int32, with its start. A map's pages are dropped behind it."""
+    """Yield the `slabs` of a stream as int32, each with the position at which it starts."""
     for n, slab in enumerate(slabs(stream, size)):
         yield n * size, slab.astype(np.int32, copy=False)
 
 
 def check_ids(ids: np.ndarray, alphabet: Alphabet) -> None:
-    """On the host, because a device silently clamps an index that is out of range."""
+    """Refuse ids outside the alphabet, which a device would silently clamp."""
     start = 0
     for slab in slabs(ids):
         if slab.size and (slab.min() < PAD or slab.max() >= alphabet.size):
@@ -107,13 +117,28 @@ def has_tokens(ids: np.ndarray) -> bool:
 
 
 def count_tokens(stream: np.ndarray) -> int:
-    """All but the padding."""
+    """Return the number of ids that are not padding."""
     return sum(int(np.count_nonzero(slab != PAD)) for slab in slabs(stream))
 
 
+def host_ids(ids: Any) -> np.ndarray:
+    """Convert ids to a NumPy array, with a clear error if they are traced."""
+    try:
+        return np.asarray(ids)
+    except TypeError as error:
+        from jax.errors import TracerArrayConversionError  # Only a failure imports JAX.
+
+        if not isinstance(error, TracerArrayConversionError):
+            raise
+        raise InputError(
+            "This function runs on the host, so it cannot be called under jit, vmap or grad; "
+            "return the ids from the transformed function, and call it on the result."
+        ) from None
+
+
 def as_stream(ids: Any, alphabet: Alphabet) -> Int[np.ndarray, " tokens"]:
-    """Checked ids. A map of int32 stays a map, and is checked in bounded memory."""
-    stream = np.asarray(ids)
+    """Check ids and return them as int32. A memory-mapped int32 array is not copied."""
+    stream = host_ids(ids)
     if stream.ndim != 1 or (stream.size and stream.dtype.kind not in "iu"):
         raise InputError(
             f"A stream is a flat array of integer ids, not {stream.dtype} of shape "
@@ -124,7 +149,7 @@ def as_stream(ids: Any, alphabet: Alphabet) -> Int[np.ndarray, " tokens"]:
 
 
 def as_corpus(ids: Any, alphabet: Alphabet) -> Int[np.ndarray, " tokens"]:
-    """`as_stream`, for work that needs at least one token."""
+    """Like `as_stream`, but also refuse a stream without tokens."""
     return check_has_tokens(as_stream(ids, alphabet))
 
 
@@ -141,7 +166,7 @@ def is_unknown(stream: np.ndarray, alphabet: Alphabet) -> np.ndarray:
 def sentence_spans(
     stream: Int[np.ndarray, " tokens"], boundary: int
 ) -> tuple[Int[np.ndarray, " sentences"], Int[np.ndarray, " sentences"]]:
-    """Where each sentence starts and stops. Padding or the end may cut one short."""
+    """Return where each sentence starts and stops. Padding or the stream's end also ends one."""
     real = stream != PAD
     if len(stream) and stream[-1] == boundary and real.all():
         stops = np.flatnonzero(stream == boundary) + 1
@@ -154,25 +179,29 @@ def sentence_spans(
 def batches(
     stream: Any, alphabet: Alphabet, batch_size: int, *, length: int | None = None
 ) -> Iterator[Batch]:
-    """The sentences of a stream, in order, as padded batches of `batch_size` rows.
+    """Split a stream into padded batches of sentences. This function runs on the host.
 
-    Without `length`, a batch is as wide as the power of two that holds its longest sentence, so
-    that few shapes are compiled. Rows of padding fill the last batch.
+    Args:
+        stream: The ids, of shape `[tokens]`.
+        alphabet: The alphabet of the ids.
+        batch_size: The number of rows in each batch. Rows of padding fill the last batch.
+        length: The number of columns, which must hold the longest sentence. By default, each batch
+            has the smallest power of two that holds its sentences, so few shapes are compiled.
+
+    Returns:
+        An iterator over the batches, with the sentences in their original order.
+
+    Examples:
+        >>> next(jaxlm.batches([2, 3, 0, 4, 0], jaxlm.Alphabet(5), batch_size=2)).ids.tolist()
+        [[2, 3, 0, -1], [4, 0, -1, -1]]
     """
-    check_integer("The batch size", batch_size, 1)
+    check_integer("`batch_size`", batch_size, 1)
     stream = as_stream(stream, alphabet)
     starts, stops = sentence_spans(stream, alphabet.boundary)
     if length is not None:
-        check_integer("The batch length", length, int(np.max(stops - starts, initial=1)))
+        check_integer("`length`", length, int(np.max(stops - starts, initial=1)))
     spans = np.pad([starts, stops], [(0, 0), (0, -len(starts) % batch_size)])
     for start, stop in spans.reshape(2, -1, batch_size, 1).swapaxes(0, 1):
         positions = start + np.arange(length or 1 << int(np.max(stop - start) - 1).bit_length())
         mask = positions < stop
         yield Batch(np.where(mask, stream.take(positions, mode="clip"), PAD), mask)
-
-
-def _map_of(array: np.ndarray) -> mmap.mmap | None:
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    shared = isinstance(array, np.memmap) and array.mode != "c"
-    return array.base if shared and isinstance(array.base, mmap.mmap) else None

@@ -56,6 +56,8 @@ class Text:
 
 # A `str` is the text itself, and is refused if it names a file. An iterable has one line per item.
 TextLike = Text | os.PathLike[str] | str | bytes | Iterable[str] | np.ndarray
+# One or more files or folders. Here a `str` is a path.
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 def read_text(
@@ -86,13 +88,19 @@ def read_text(
         >>> len(jaxlm.read_text("names.txt").lines())
         5163
     """
-    reader = Reader(paths, ReadOptions(encoding, field, format, skip_bad))
-    return reader.read()
+    return Reader(paths, ReadOptions(encoding, field, format, skip_bad)).read()
 
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """The options of `read_text`, which are checked without opening a file."""
+    """How to read files. Creating the options checks them, without opening a file.
+
+    Attributes:
+        encoding: The encoding of files that have no byte order mark. The default is UTF-8.
+        field: The field of a table that holds each record's text.
+        format: The format of every file, as in `read_text`. By default, it is detected.
+        skip_bad: Whether to leave out bad lines and records instead of raising an error.
+    """
 
     encoding: str | None = None
     field: str | None = None
@@ -123,10 +131,8 @@ class Reader:
     make the same calls, and each gets the warnings of the whole corpus.
     """
 
-    def __init__(
-        self, paths: Iterable[str | os.PathLike[str]], options: ReadOptions, sharded: bool = False
-    ) -> None:
-        named = [os.fspath(path) for path in paths]
+    def __init__(self, paths: Paths, options: ReadOptions, sharded: bool = False) -> None:
+        named = as_paths(paths)
         self._options, self._sharded = options, sharded
         self._contents = {name: formats.files_of(name) for name in named}
         self._paths = [path for name in named for path in self._contents[name]]
@@ -301,6 +307,10 @@ class Reader:
 
     def _gather(self, value: Any) -> list[Any]:
         return shards.gather_json(value) if self._sharded else [value]
+
+
+def as_paths(paths: Paths) -> list[str]:
+    return [*map(os.fspath, [paths] if isinstance(paths, str | os.PathLike) else paths)]
 
 
 def _is_regular(path: str) -> bool:

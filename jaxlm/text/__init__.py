@@ -1,1 +1,1 @@
-"""Files to token streams. Nothing here imports JAX."""
+"""Tokenizers, which turn text into streams of ids. This package does not import JAX."""

@@ -17,7 +17,7 @@ import numpy as np
 from jaxlm.errors import MAX_VOCABULARY, InputError, check_choice, check_integer
 from jaxlm.io.arrays import Spool, check_array, flat_parts, largest_id
 from jaxlm.io.documents import Document, Rejects, report_skipped
-from jaxlm.io.reader import Reader, ReadOptions, Text, TextLike, as_corpus
+from jaxlm.io.reader import Paths, Reader, ReadOptions, Text, TextLike, as_corpus, as_paths
 from jaxlm.io.shards import check_shared, gather_json
 from jaxlm.runtime import cluster
 from jaxlm.streams import PAD, Alphabet, count_tokens, drop_pages, has_tokens, is_unknown, slabs
@@ -35,8 +35,6 @@ _PEAK_BYTES = 16
 _ID_OPTIONS = "vocab_size", "boundary", "unknown"
 _NORMALIZER_OPTIONS = "lowercase", "normalize", "split_punctuation"
 _VOCABULARY_OPTIONS = "min_count", "max_size", "vocabulary"
-
-_Path = str | os.PathLike[str]
 
 
 def tokenize(
@@ -86,11 +84,21 @@ def tokenize(
 
 @dataclass(frozen=True)
 class TokenizerOptions:
-    """How a training corpus becomes tokens. The options are checked without opening a file.
+    """How a training corpus becomes tokens. Creating the options checks them and their conflicts.
 
-    The first seven are the arguments of `tokenize`, except that `unit` may also be "id", or None
-    for words in text and ids in arrays. `bpe` is a number of subwords to learn, and `tokenizer` is
-    an existing tokenizer to use. The last three are the alphabet of a corpus of ids.
+    Attributes:
+        unit: `"word"`, `"char"`, `"byte"` or `"id"`. The default is words, or ids for `.npy` files.
+        min_count: The number of times that a token must occur to be in the vocabulary.
+        max_size: The largest size of the vocabulary, including `</s>` and `<unk>`.
+        vocabulary: A list of tokens to use, in its order, instead of building a vocabulary.
+        lowercase: Whether to convert all text to lower case.
+        normalize: The Unicode form to convert all text to: `"NFC"`, `"NFD"`, `"NFKC"` or `"NFKD"`.
+        split_punctuation: Whether each punctuation mark or symbol is a word of its own.
+        bpe: The number of subwords to learn from the corpus and use as its tokens.
+        tokenizer: An existing tokenizer to use. It excludes all the other options.
+        vocab_size: For ids, how many there are. By default, it is inferred from `.npy` files.
+        boundary: For ids, the one that ends a sentence. The default is 0.
+        unknown: For ids, the one that stands for unknown tokens.
     """
 
     unit: str | None = None
@@ -116,12 +124,12 @@ class TokenizerOptions:
             self._refuse(["unit", *_NORMALIZER_OPTIONS, *_ID_OPTIONS], "`tokenizer`")
         elif self.unit in UNITS:
             self._refuse(_ID_OPTIONS, f'`unit="{self.unit}"`')
-        elif self.unit == "id" or self._given(_ID_OPTIONS):
+        elif self.unit == "id" or self.given(_ID_OPTIONS):
             self._refuse(_NORMALIZER_OPTIONS, "ids")
             self._refuse(_VOCABULARY_OPTIONS, "a tokenizer or ids")
         self.normalizer.check_unit(self.unit or "word")
         is_fixed = self.unit == "byte" or self.vocabulary is not None
-        if is_fixed and self._given(["min_count", "max_size"]):
+        if is_fixed and self.given(["min_count", "max_size"]):
             raise InputError(
                 "Bytes and a given list are fixed vocabularies; leave out `min_count` and "
                 "`max_size`."
@@ -143,7 +151,7 @@ class TokenizerOptions:
         """Return the tokenizer for `vocab_size` ids, or None if that option is not set."""
         if self.vocab_size is not None:
             return id_tokenizer(Alphabet(self.vocab_size, self.boundary or 0, self.unknown))
-        if self._given(_ID_OPTIONS):
+        if self.given(_ID_OPTIONS):
             raise InputError(
                 "`boundary` and `unknown` are for ids; add `vocab_size`, or leave them out."
             )
@@ -151,7 +159,7 @@ class TokenizerOptions:
 
     def can_infer_size(self) -> bool:
         """Return whether arrays of ids would determine the alphabet's size by their largest id."""
-        others = self._given(["vocabulary", "bpe", "tokenizer", "vocab_size"])
+        others = self.given(["vocabulary", "bpe", "tokenizer", "vocab_size"])
         return self.unit in (None, "id") and not others
 
     def _check_values(self) -> None:
@@ -175,15 +183,15 @@ class TokenizerOptions:
         if not isinstance(self.tokenizer, Tokenizer | None):
             raise InputError("`tokenizer` is not a Tokenizer; get one from `load_tokenizer`.")
 
-    def _given(self, names: Iterable[str]) -> list[str]:
+    def given(self, names: Iterable[str]) -> list[str]:
         """Return those of the options that differ from their defaults."""
         defaults = {field.name: field.default for field in fields(self)}
         values = ((name, getattr(self, name), defaults[name]) for name in names)
         return [name for name, x, old in values if x is not None and (old is None or x != old)]
 
     def _refuse(self, names: Iterable[str], reason: str) -> None:
-        if given := self._given(names):
-            raise InputError(f"`{given[0]}` does not go with {reason}; leave it out.")
+        if conflicts := self.given(names):
+            raise InputError(f"`{conflicts[0]}` does not go with {reason}; leave it out.")
 
 
 class TrainingData(NamedTuple):
@@ -197,11 +205,11 @@ class TrainingData(NamedTuple):
 
 
 def read_training_data(
-    corpus: Text | _Path | Sequence[_Path],
+    corpus: Text | Paths,
     options: TokenizerOptions = TokenizerOptions(),
     reading: ReadOptions = ReadOptions(),  # noqa: B008
     *,
-    valid: Text | _Path | None = None,
+    valid: Text | Paths | None = None,
     temp_dir: str | None = None,
     memory: int | None = None,
     sort_by_count: bool = True,
@@ -226,11 +234,11 @@ def read_training_data(
         sharded: Whether each process gets only its own shard of the stream.
         report_length: Called with estimates of the stream's final length while plain text is read.
     """
-    paths = [] if isinstance(corpus, Text) else _as_paths(corpus)
-    check_shared(*paths, *([] if isinstance(valid, Text | None) else _as_paths(valid)))
+    paths = [] if isinstance(corpus, Text) else as_paths(corpus)
+    check_shared(*paths, *([] if isinstance(valid, Text | None) else as_paths(valid)))
     fixed = None if options.can_infer_size() else options.fixed_tokenizer()
     if not isinstance(valid, Text | None):
-        valid = Reader([valid], reading).read()
+        valid = Reader(valid, reading).read()
 
     is_unbounded = temp_dir is None and memory is None and cluster.process_count() == 1
     source: Text | Reader
@@ -249,6 +257,10 @@ def read_training_data(
         fixed = train_bpe(source, options.bpe, **options.normalizer.settings)
     else:
         fixed = fixed or options.fixed_tokenizer()
+    is_ids = options.unit == "id" or (holds_ids and fixed and fixed.unit == "id")
+    if is_ids and options.boundary is None and options.tokenizer is None:
+        message = "Taking the id 0 as the end of a sentence; `boundary` names another."
+        warnings.warn(message, stacklevel=2)
 
     size = _BATCH_BYTES if memory is None else min(max(memory // _PEAK_BYTES, 1024), _BATCH_BYTES)
     if isinstance(source, Text):
@@ -272,10 +284,6 @@ def read_training_data(
         tokenizer = _narrowed(tokenizer.alphabet, [stream, *_arrays(valid)])
     valid_stream = None if valid is None else encode_corpus(tokenizer, valid)[0]
     return TrainingData(tokenizer, stream, valid_stream, tokens, sort_by_count and not fixed)
-
-
-def _as_paths(paths: _Path | Sequence[_Path]) -> list[str]:
-    return [*map(os.fspath, [paths] if isinstance(paths, str | os.PathLike) else paths)]
 
 
 def _arrays(text: Text | None) -> list[np.ndarray]:

@@ -1,7 +1,9 @@
-"""Turn documents into codes, and join the codes into one stream."""
+"""Encode documents in chunks on all cores, and assemble the chunks into one stream.
+
+A code is an index into some list of token types. It becomes an id when that list is the vocabulary.
+"""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -18,16 +20,16 @@ from jaxlm.text import words
 from jaxlm.text.normalization import Normalizer
 from jaxlm.text.words import Chunk, Lexicon, Piece
 
-# Turn documents into codes, a chunk at a time on all cores.
-
-# The memory that encoding takes, for each byte of English text.
+# The peak memory of encoding, for each byte of English text.
 _PEAK_BYTES = {"word": 3, "char": 10, "byte": 10, "subword": 5}
-# Each wave of chunks is this much longer than the one before.
+# `discover` takes this many times more chunks in each round than in the previous round.
 _GROWTH = 4
-# How many codes a thread counts or renumbers at a time.
-_SHARE = PART // 8
+# The number of codes that a thread counts or renumbers at a time.
+_BLOCK_CODES = PART // 8
 
-# For each document, the pieces of its chunks.
+_MISPLACED = "<s> and </s> may only wrap a whole line, as a pair"
+
+# The encoded chunks of each document.
 Pieces = list[list[Piece]]
 
 
@@ -42,6 +44,7 @@ def cut(
     normalizer: Normalizer,
     split: Callable[[Chunk], Piece],
 ) -> Pieces:
+    """Decode and normalize documents, and apply `split` to each of their chunks."""
     chunks = _chunks(documents, unit, normalizer)
     return _regroup(threads.each(split, [chunk for some in chunks for chunk in some]), chunks)
 
@@ -49,24 +52,19 @@ def cut(
 def discover(
     documents: Sequence[Document], unit: str, normalizer: Normalizer
 ) -> tuple[pa.Array, Pieces]:
-    """The boundary, then the types of a text in order of first use; and codes into those.
+    """Return the line end and the types in order of first occurrence, and the codes into them.
 
-    Merging types is serial work. Chunks go in growing waves, so that nearly all words are known
-    from the waves before, and few are left to merge.
+    Merging types cannot run in parallel. So the chunks are split in rounds of growing size, in
+    which nearly all words are known from earlier rounds and few are left to merge.
     """
     chunks = _chunks(documents, unit, normalizer)
     waiting = (chunk for some in chunks for chunk in some)
     types, size = words.INITIAL_TYPES, 2
     pieces: list[Piece] = []
-    while wave := list(islice(waiting, size := size * _GROWTH)):
-        split = (
-            words.split_characters
-            if unit == "char"
-            else partial(words.split_words, lexicon=Lexicon(types))
-        )
-        new = threads.each(split, wave)
+    while group := list(islice(waiting, size := size * _GROWTH)):
+        new = threads.each(words.splitter(unit, Lexicon(types)), group)
         merged = pa.concat_arrays([types, *(piece.fresh for piece in new)]).dictionary_encode()
-        _settle(new, merged.indices.to_numpy()[len(types) :])
+        _assign_codes(new, merged.indices.to_numpy()[len(types) :])
         types = merged.dictionary
         pieces += new
     return types, _regroup(pieces, chunks)
@@ -76,24 +74,26 @@ def resolve(pieces: Sequence[Piece], look_up: Callable[[pa.Array], np.ndarray]) 
     """Give fresh tokens the ids that `look_up` has for their distinct types, in place."""
     if fresh := [piece.fresh for piece in pieces if len(piece.fresh)]:
         merged = pa.concat_arrays(fresh).dictionary_encode()
-        _settle(pieces, look_up(merged.dictionary).take(merged.indices.to_numpy()))
+        _assign_codes(pieces, look_up(merged.dictionary).take(merged.indices.to_numpy()))
 
 
 def histogram(codes: Int[np.ndarray, " tokens"], size: int) -> Int[np.ndarray, " size"]:
+    """Count each code below `size`, ignoring padding, on all cores and in bounded memory."""
+
     def count(part: np.ndarray) -> np.ndarray:
         counts = np.bincount(part - PAD, minlength=size + 1)[1:]
         drop_pages(part)
         return counts
 
-    # A share costs at least `size`, however short it is.
-    shares = _shares(codes, max(_SHARE, size))
-    return sum(threads.streamed(count, shares), np.zeros(size, np.int64))
+    # Counting a block takes time proportional to `size`, however short the block is.
+    blocks = _blocks(codes, max(_BLOCK_CODES, size))
+    return sum(threads.streamed(count, blocks), np.zeros(size, np.int64))
 
 
 def renumber(codes: Int[np.ndarray, " tokens"], ids: Int[np.ndarray, " types"]) -> None:
     """Replace each code by its id, in place."""
     table = np.append(ids, np.int32(PAD))
-    threads.each(lambda part: table.take(part, out=part, mode="wrap"), _shares(codes))
+    threads.each(lambda part: table.take(part, out=part, mode="wrap"), _blocks(codes))
 
 
 def _chunks(documents: Sequence[Document], unit: str, normalizer: Normalizer) -> list[list[Chunk]]:
@@ -111,15 +111,15 @@ def _regroup(pieces: list[Piece], chunks: list[list[Chunk]]) -> Pieces:
     return [list(islice(rest, len(some))) for some in chunks]
 
 
-def _settle(pieces: Sequence[Piece], codes: np.ndarray) -> None:
-    """Give fresh tokens their codes, which are listed piece after piece."""
+def _assign_codes(pieces: Sequence[Piece], codes: np.ndarray) -> None:
+    """Give the fresh tokens of the pieces their `codes`, which are concatenated in that order."""
 
-    def settle(piece: Piece, table: np.ndarray) -> None:
+    def assign(piece: Piece, table: np.ndarray) -> None:
         places = np.flatnonzero(piece.codes < 0)
         piece.codes[places] = table.take(~piece.codes[places])
 
     ends = np.cumsum([len(piece.fresh) for piece in pieces])
-    threads.each(settle, pieces, np.split(codes, ends[:-1]))
+    threads.each(assign, pieces, np.split(codes, ends[:-1]))
 
 
 def _require_memory(documents: Sequence[Document], unit: str) -> None:
@@ -128,51 +128,47 @@ def _require_memory(documents: Sequence[Document], unit: str) -> None:
     memory.require(size, f"tokenizing {names:.200}", "Use a part of it.")
 
 
-def _shares(codes: np.ndarray, most: int = _SHARE) -> list[np.ndarray]:
-    """Pieces small enough that widening those in progress to 64 bits takes little memory."""
+def _blocks(codes: np.ndarray, most: int = _BLOCK_CODES) -> list[np.ndarray]:
+    """Split codes into blocks so small that NumPy needs little memory to widen them to int64."""
     return np.array_split(codes, 1 + len(codes) // most)
-
-
-# Join the pieces of documents into one stream, less the lines that do not count.
-
-_MISPLACED = "<s> and </s> may only wrap a whole line, as a pair"
 
 
 class Coded(NamedTuple):
     """Documents as one stream, with `PAD` between files and between records."""
 
     stream: Int[np.ndarray, " tokens"]
-    # For each document, how many of its bytes are in the stream; of ids, how many ids.
+    # The number of bytes of each document that are in the stream, or of ids if it is an array.
     sizes: list[int]
-    # How many sentences each line or record gave. A skipped one gave none. `None` if all are
-    # lines, and none was skipped.
+    # The number of sentences from each line or record, which is 0 if it was skipped. This is None
+    # if there are no records and no line was skipped.
     sentences: Int[np.ndarray, " rows"] | None = None
 
 
 class Rules(NamedTuple):
-    """`keep_blank` keeps a sentence for each line of plain text, and one at least for each record.
-    `raw` keeps every line, and has only LF end one. `stray` says what is wrong with a line that a
-    piece flags, unless that is a misplaced sentence marker.
-    """
+    """Which lines `assemble` keeps, and how it describes the bad ones."""
 
+    # Keep a sentence for every line of plain text, and at least one for every record.
     keep_blank: bool
+    # Keep every line, and let only LF end a line.
     raw: bool = False
+    # What is wrong with a flagged line. The default is a misplaced sentence marker.
     stray: str | None = None
     remedy: str = "Remove it"
 
 
 class _Kept(NamedTuple):
-    """One document's share of `Coded`."""
+    """The lines of one document that go into the stream."""
 
     codes: list[np.ndarray]
     size: int
     sentences: Int[np.ndarray, " rows"]
 
 
-def assemble(documents: Sequence[Document], pieces: list[list[Piece]], rules: Rules) -> Coded:
+def assemble(documents: Sequence[Document], pieces: Pieces, rules: Rules) -> Coded:
+    """Join the pieces of documents into one stream, without the blank and the skipped lines."""
     check_tokens(sum(len(piece.codes) for some in pieces for piece in some))
     kept = [
-        (_of_records if document.records else _of_lines)(document, some, rules)
+        (_keep_records if document.records else _keep_lines)(document, some, rules)
         for document, some in zip(documents, pieces, strict=True)
     ]
     grouped = any(d.records for d in documents) or not all(each.sentences.all() for each in kept)
@@ -186,11 +182,12 @@ def assemble(documents: Sequence[Document], pieces: list[list[Piece]], rules: Ru
 
 
 def join(documents: list[list[np.ndarray]]) -> Int[np.ndarray, " tokens"]:
+    """Concatenate the arrays of all documents, with `PAD` between documents."""
     parts = [part for some in documents for part in (*some, np.array([PAD]))]
     return np.concatenate(parts[:-1] or [np.zeros(0, np.int32)], dtype=np.int32, casting="unsafe")
 
 
-def _of_lines(document: Document, pieces: list[Piece], rules: Rules) -> _Kept:
+def _keep_lines(document: Document, pieces: list[Piece], rules: Rules) -> _Kept:
     line_tokens, line_bytes, strays = _by_line(pieces)
     kept = (line_tokens > 0) | rules.raw | rules.keep_blank
     undecodable = [] if rules.raw else skip_undecodable(document)
@@ -208,7 +205,7 @@ def _of_lines(document: Document, pieces: list[Piece], rules: Rules) -> _Kept:
     return _Kept(codes, int(line_bytes.sum(where=kept)), sentences)
 
 
-def _of_records(document: Document, pieces: list[Piece], rules: Rules) -> _Kept:
+def _keep_records(document: Document, pieces: list[Piece], rules: Rules) -> _Kept:
     records = document.records
     assert records
     line_tokens, line_bytes, strays = _by_line(pieces)

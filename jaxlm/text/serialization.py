@@ -1,4 +1,4 @@
-"""A tokenizer as settings and named arrays, as model files and count files store it."""
+"""Convert a tokenizer to and from the settings and arrays that model and count files store."""
 
 import numpy as np
 
@@ -50,8 +50,7 @@ def decode_tokenizer(settings: Header, arrays: Arrays, alphabet: Alphabet) -> To
 
 
 def is_same(one: Tokenizer, other: Tokenizer) -> bool:
-    alike = (one.alphabet, summarize_tokenizer(one)) == (
-        other.alphabet,
-        summarize_tokenizer(other),
-    )
-    return one is other or (alike and one.token_strings == other.token_strings)
+    """Return whether two tokenizers have the same settings, alphabet and vocabulary."""
+    if one.alphabet != other.alphabet or summarize_tokenizer(one) != summarize_tokenizer(other):
+        return False
+    return one is other or one.token_strings == other.token_strings

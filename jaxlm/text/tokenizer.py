@@ -1,4 +1,4 @@
-"""Text to ids and back."""
+"""Convert text to ids, and ids back to text."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple
@@ -15,15 +15,13 @@ from jaxlm.io.arrays import flat_ids
 from jaxlm.io.documents import Document, report_skipped
 from jaxlm.io.reader import TextLike, documents
 from jaxlm.runtime import memory
-from jaxlm.streams import PAD, Alphabet, as_stream, is_unknown, sentence_spans
+from jaxlm.streams import PAD, Alphabet, as_stream, host_ids, is_unknown, sentence_spans
 from jaxlm.text import encode
 from jaxlm.text import vocabulary as vocabularies
 from jaxlm.text.encode import Coded, Rules, assemble, join
 from jaxlm.text.normalization import Normalizer
 from jaxlm.text.vocabulary import BOUNDARY, UNKNOWN
-from jaxlm.text.words import LINE_END, UNITS, Lexicon, split_characters, split_words
-
-# Text to ids and back.
+from jaxlm.text.words import LINE_END, UNITS, Lexicon, splitter
 
 Stream = Int[np.ndarray, " _tokens"]
 
@@ -31,12 +29,29 @@ _BYTE_NAMES = [chr(byte) if 32 <= byte < 127 else f"<0x{byte:02X}>" for byte in 
 
 
 class Tokenizer:
-    """A unit and a vocabulary. `tokenize` makes one from a corpus.
+    """Converts text to ids and back, on the host. `tokenize` builds one from a corpus.
 
     Words and characters are numbered from 2, after `</s>` and `<unk>`. A byte is its own id, and
-    LF is the boundary. Every text is first put in the Unicode form `normalize`, and in lower case.
-    With `split_punctuation`, each punctuation mark or symbol is a word of its own.
+    LF is the boundary.
+
+    Args:
+        unit: What a token is: `"word"`, `"char"` or `"byte"`.
+        vocabulary: The words or characters, in the order of their ids. Leave it out for bytes.
+        lowercase: Whether to convert all text to lower case.
+        normalize: The Unicode form to convert all text to: `"NFC"`, `"NFD"`, `"NFKC"` or `"NFKD"`.
+        split_punctuation: Whether each punctuation mark or symbol is a word of its own.
+
+    Examples:
+        >>> tokenizer = jaxlm.Tokenizer("word", ["the", "cat"])
+        >>> tokenizer.encode("the dog").tolist()
+        [2, 1, 0]
+        >>> tokenizer.decode([2, 3, 0])
+        ['the cat']
     """
+
+    # `token_strings`, `normalizer`, `from_strings`, `encode_documents`, `encode_marking_unknown`
+    # and `complete` are internal to the package. A subclass may override `complete`,
+    # `_encode_text`, `_encode_prompt` and `_spell`.
 
     def __init__(
         self,
@@ -47,9 +62,9 @@ class Tokenizer:
         normalize: str | None = None,
         split_punctuation: bool = False,
     ) -> None:
-        check_choice("The unit", unit, UNITS)
+        check_choice("`unit`", unit, UNITS)
         if (unit == "byte") != (vocabulary is None):
-            raise InputError("Give a vocabulary for words or characters, and none for bytes.")
+            raise InputError("Give a `vocabulary` for words or characters, and none for bytes.")
         self._unit, self.normalizer = unit, Normalizer(lowercase, normalize, split_punctuation)
         self.normalizer.check_unit(unit)
         if vocabulary is not None:
@@ -59,7 +74,7 @@ class Tokenizer:
 
     @classmethod
     def from_strings(cls, unit: str, tokens: pa.Array, normalizer: Normalizer) -> "Tokenizer":
-        """Adopt a vocabulary that is already numbered and checked."""
+        """Make a tokenizer from a vocabulary that is already numbered and checked."""
         tokenizer = cls.__new__(cls)
         tokenizer._unit, tokenizer.token_strings, tokenizer.normalizer = unit, tokens, normalizer
         return tokenizer
@@ -73,45 +88,73 @@ class Tokenizer:
 
     @property
     def alphabet(self) -> Alphabet:
+        """The number of ids, the boundary id and the unknown id."""
         if self.unit == "byte":
             return Alphabet(256, boundary=ord("\n"))
         return Alphabet(len(self.token_strings), BOUNDARY, UNKNOWN)
 
     def encode(self, text: TextLike, *, keep_blank: bool = False) -> Stream:
-        """The stream of a text. Blank lines are skipped unless kept, or the unit is the byte."""
+        """Encode a text. This method runs on the host.
+
+        Args:
+            text: The text, with one sentence on each line.
+            keep_blank: Whether a blank line becomes an empty sentence instead of being skipped.
+                A byte tokenizer always keeps blank lines.
+
+        Returns:
+            An int32 stream of shape `[tokens]`, in which the boundary id ends each sentence.
+        """
         stream = self.encode_documents(found := documents(text), keep_blank).stream
         report_skipped(found)
         return stream
 
     def encode_prompt(self, text: str) -> Stream:
-        """The ids of a sentence's beginning: no boundary follows, and a last blank is kept."""
+        """Encode the beginning of a sentence. This method runs on the host.
+
+        Args:
+            text: Part of one line. A trailing space is kept if spaces are tokens.
+
+        Returns:
+            The ids, of shape `[tokens]`, without a final boundary.
+        """
         if "\n" in text or ("\r" in text and self.unit != "byte"):
             raise InputError("The prompt holds a line break; give the start of one sentence.")
         return self._encode_prompt(text)
 
     def decode(self, ids: Any) -> list[str]:
-        """The sentences of a stream, or of a padded batch's ids, as text.
+        """Convert ids to sentences. This method runs on the host.
 
-        Bytes that are not UTF-8 become lone surrogates, which `encode` turns back.
+        Args:
+            ids: A stream of shape `[tokens]`, or a padded batch of shape `[sentences, length]`.
+
+        Returns:
+            The text of each sentence. Bytes that are not valid UTF-8 become lone surrogates, which
+            `encode` converts back.
         """
-        rows = np.atleast_2d(ids)
+        rows = np.atleast_2d(host_ids(ids))
         stream = as_stream(rows.ravel(), self.alphabet)
         stream = np.pad(stream.reshape(rows.shape), [(0, 0), (0, 1)], constant_values=PAD).ravel()
         real = stream != PAD
-        stream = stream[real | np.roll(real, 1)]  # one PAD is enough to end a sentence
+        stream = stream[real | np.roll(real, 1)]  # One PAD is enough to end a sentence.
         boundary = self.alphabet.boundary
         starts, stops = sentence_spans(stream, boundary)
         return self._spell(stream, [*map(slice, starts, stops - (stream[stops - 1] == boundary))])
 
     def tokens(self, ids: Any) -> list[str]:
-        """The name of each id, and an empty string for padding."""
+        """Look up the token of each id. This method runs on the host.
+
+        Args:
+            ids: The ids, of shape `[tokens]`.
+
+        Returns:
+            One string for each id, which is empty for padding.
+        """
         stream = as_stream(ids, self.alphabet)
-        return (
-            self.token_strings.take(pa.array(stream, mask=stream == PAD)).fill_null("").to_pylist()
-        )
+        indices = pa.array(stream, mask=stream == PAD)
+        return self.token_strings.take(indices).fill_null("").to_pylist()
 
     def encode_documents(self, found: Sequence[Document], keep_blank: bool) -> Coded:
-        """Files of ids are taken as they are."""
+        """Encode documents as one stream. Arrays of ids are checked and passed through."""
         arrays = [(document.name, document.ids) for document in found if document.ids is not None]
         if not found or len(arrays) < len(found):
             return self._encode_text(found, keep_blank)
@@ -122,8 +165,9 @@ class Tokenizer:
     def encode_marking_unknown(
         self, found: Sequence[Document], keep_blank: bool
     ) -> tuple[Coded, Bool[np.ndarray, " _tokens"]]:
-        """Encode, and mark the tokens that stand for text outside the vocabulary. A literal `<unk>`
-        does not, and neither does the unknown id among ids.
+        """Encode documents, and mark the tokens that replace text outside the vocabulary.
+
+        A literal `<unk>` is not marked, and neither is the unknown id in a corpus of ids.
         """
         numbered = self.unit == "id" or any(document.ids is not None for document in found)
         if numbered or self.unit != "word":
@@ -141,16 +185,14 @@ class Tokenizer:
 
     def _look_up(self, found: Sequence[Document], keep_blank: bool, missing: int) -> Coded:
         """Encode words or characters. Those that the vocabulary lacks get the id `missing`."""
-        words = self.unit == "word"
-        split = partial(split_words, lexicon=self._lexicon) if words else split_characters
-        pieces = encode.cut(found, self.unit, self.normalizer, split)
+        pieces = encode.cut(found, self.unit, self.normalizer, splitter(self.unit, self._lexicon))
         look_up = partial(vocabularies.look_up, vocabulary=self.token_strings, missing=missing)
         encode.resolve([piece for some in pieces for piece in some], look_up)
         return assemble(found, pieces, Rules(keep_blank))
 
     def _encode_prompt(self, text: str) -> Stream:
         if self.unit == "char":
-            return self.encode([text + "."])[:-2]  # less the full stop and the boundary
+            return self.encode([text + "."])[:-2]  # The full stop protects a trailing space.
         if self.unit != "byte":
             text = (text + " ").removeprefix("<s> ")
         return self.encode([text], keep_blank=True)[:-1]
@@ -163,7 +205,7 @@ class Tokenizer:
         return [separator.join(tokens[span]) for span in spans]
 
     def complete(self, prompt: str, rows: np.ndarray) -> list[str]:
-        """A prompt with each of the rows of ids after it."""
+        """Return the prompt followed by the text of each row of ids."""
         if self.unit in ("char", "byte"):
             return [prompt + ending for ending in self.decode(rows)]
         return [f"{prompt.strip(' ')} {ending}".strip(" ") for ending in self.decode(rows)]
@@ -173,15 +215,21 @@ class Tokenizer:
         return Lexicon(self.token_strings)
 
 
-# Tokens that are nothing but their numbers.
-
-
 def id_tokenizer(alphabet: Alphabet) -> Tokenizer:
-    """For a model of the caller's own ids. Its text is numbers with blanks between them."""
+    """Make a tokenizer for ids that have no text of their own. This function runs on the host.
+
+    Args:
+        alphabet: The number of ids, and the special ones.
+
+    Returns:
+        A tokenizer that reads arrays of ids, or lines of decimal ids separated by spaces.
+    """
     return IdTokenizer(alphabet)
 
 
 class IdTokenizer(Tokenizer):
+    """A tokenizer whose tokens are the decimal numbers of their ids."""
+
     def __init__(self, alphabet: Alphabet) -> None:
         self._unit, self.normalizer, self._alphabet = "id", Normalizer(), alphabet
 
@@ -213,6 +261,6 @@ class IdTokenizer(Tokenizer):
 
 
 def parse_ids(names: pa.Array) -> Int[np.ndarray, " names"]:
-    """The number that each name is, or -1."""
+    """Return the number that each string spells, or -1 if it is not a valid id."""
     numbers = pc.if_else(pc.match_substring_regex(names, r"^(0|1?\d{1,9})$"), names, "-1")
     return numbers.cast(pa.int32()).to_numpy().copy()

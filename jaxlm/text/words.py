@@ -1,4 +1,7 @@
-"""Cut text into tokens, and look words up by their bytes."""
+"""Split chunks of text into words, characters or bytes.
+
+Every pass is vectorized and releases the GIL, so that chunks can be split on many threads.
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -9,22 +12,32 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from jaxtyping import Bool, Int, UInt8, UInt64
 
-# Look words up by their bytes, read as two integers. That is several times faster than hashing
-# them as strings, and unlike Arrow's hash tables this one outlives a call and serves many threads.
+UNITS = ("word", "char", "byte")
+BLANKS = " \t\0"
+# The first entry of every list of types stands for the end of a line.
+LINE_END = 0
+INITIAL_TYPES = pa.array(["</s>"], pa.large_string())
+NOTHING = pa.array([], pa.large_string())
 
+# A chunk is small enough that its arrays stay in the CPU's cache.
+_CHUNK_BYTES = 1 << 20
+
+# The key of a word is its bytes, padded to this size and read as two integers.
 KEY_BYTES = 16
-
 Keys = UInt64[np.ndarray, "words 2"]
 
-# By length, the bytes that belong to a word. NUL is a blank, so padding with it confuses no two
-# words. A longer word keeps none, and has no key.
+# For each length, the mask of the bytes that belong to the word. NUL is a blank, so padding with it
+# keeps words distinct. A word that is too long has an empty mask, and so no key.
 _MASKS = np.pad(255 * np.tri(KEY_BYTES, dtype=np.uint8), [(1, 1), (0, 0)]).view(np.uint64)
 _MULTIPLIERS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F], np.uint64)
 
 
 class Lexicon:
-    """A direct-mapped cache of word types. Where two share a slot the earlier stays, so it may
-    miss a word that it was given. It compares whole keys, so it never mistakes one.
+    """A direct-mapped cache from the keys of words to their indices in a list of types.
+
+    If two types share a slot, only the earlier one is stored, so a lookup may miss. Whole keys are
+    compared, so a lookup never finds the wrong word. This is several times faster than hashing
+    strings and, unlike Arrow's hash tables, can be kept between calls and shared by threads.
     """
 
     def __init__(self, types: pa.Array) -> None:
@@ -32,21 +45,21 @@ class Lexicon:
         bounds = np.frombuffer(offsets, np.int64, len(types) + 1)
         text = np.pad(np.frombuffer(data, np.uint8, bounds[-1]), (0, KEY_BYTES))
         self._keys = keys_of(text, bounds[:-1], bounds[1:])
-        self._keys[0, 0] = self._keys[0, 0] or ord("\n")  # an empty slot leads here
+        self._keys[0, 0] = self._keys[0, 0] or ord("\n")  # Empty slots point to this key.
         self._bits = len(types).bit_length() + 2
         self._codes = np.zeros(1 << self._bits, np.int32)
         codes = np.flatnonzero(self._keys[:, 0])[::-1]
         self._codes[self._slots(self._keys)[codes]] = codes
 
     def find(self, keys: Keys) -> Int[np.ndarray, " words"]:
-        """Each word's place among the types, or -1."""
+        """Return each word's index among the types, or -1."""
         codes = self._codes.take(self._slots(keys), mode="clip")
         halves_differ = self._keys.take(codes, axis=0, mode="clip") != keys
         codes |= -(halves_differ.view(np.uint16)[:, 0] != 0).view(np.int8)
         return codes
 
     def missed(self) -> Int[np.ndarray, " _types"]:
-        """The types that it may not find."""
+        """Return the indices of the types that `find` may miss."""
         return np.flatnonzero((self.find(self._keys) < 0) | is_word(self._keys, "\n"))
 
     def _slots(self, keys: Keys) -> Int[np.ndarray, " words"]:
@@ -61,7 +74,7 @@ def keys_of(
     starts: Int[np.ndarray, " words"],
     stops: Int[np.ndarray, " words"],
 ) -> Keys:
-    """The keys of spans of `data`, which goes on for `KEY_BYTES` after the last."""
+    """Return the keys of spans of `data`, which must extend `KEY_BYTES` past the last span."""
     windows = np.ndarray(len(data) - KEY_BYTES + 1, f"V{KEY_BYTES}", data, strides=(1,))
     keys = windows[starts].view(np.uint64).reshape(-1, 2)
     keys &= _MASKS.take(stops - starts, axis=0, mode="clip")
@@ -69,25 +82,8 @@ def keys_of(
 
 
 def is_word(keys: Keys, word: str) -> Bool[np.ndarray, " words"]:
-    """Which keys are those of a word shorter than eight bytes."""
-    return keys[:, 0] == _key(word)[0]
-
-
-def _key(word: str) -> UInt64[np.ndarray, "2"]:
-    return np.frombuffer(word.encode().ljust(KEY_BYTES, b"\0"), np.uint64)
-
-
-# Cut a chunk of text into tokens. Every pass is vectorised, and frees the GIL.
-
-# The first of any list of types stands for the end of a line.
-LINE_END = 0
-INITIAL_TYPES = pa.array(["</s>"], pa.large_string())
-UNITS = ("word", "char", "byte")
-BLANKS = " \t\0"
-NOTHING = pa.array([], pa.large_string())
-
-# Small enough that a chunk's arrays stay in the cache.
-_CHUNK_BYTES = 1 << 20
+    """Return which keys are the key of `word`, which must be shorter than eight bytes."""
+    return keys[:, 0] == np.frombuffer(word.encode().ljust(8, b"\0"), np.uint64)[0]
 
 
 class Chunk(NamedTuple):
@@ -99,19 +95,21 @@ class Chunk(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """A chunk's tokens, and the end of each line, blank or not. `~n` stands for `fresh[n]`."""
+    """A chunk that has been split into tokens."""
 
+    # The code of each token and of each line's end, even a blank line's. `~n` stands for
+    # `fresh[n]`, a token that has no code yet.
     codes: Int[np.ndarray, " tokens"]
     fresh: pa.Array
     line_tokens: Int[np.ndarray, " lines"]
-    # Less the blanks and markers at its ends, and plus one.
+    # The size of each line without the blanks and markers at its ends, plus one for its break.
     line_bytes: Int[np.ndarray, " lines"]
-    # The lines with a sentence marker out of place.
+    # Which lines are bad, for example because a sentence marker is misplaced.
     strays: Bool[np.ndarray, " lines"]
 
 
 class Fields(NamedTuple):
-    """The runs between blanks in some lines. `data` goes on for `KEY_BYTES` after them."""
+    """The blank-separated fields of some lines. `data` extends `KEY_BYTES` past the last one."""
 
     data: UInt8[np.ndarray, " bytes"]
     starts: Int[np.ndarray, " fields"]
@@ -127,7 +125,7 @@ class Fields(NamedTuple):
         return strings(self.data, self._bounds()).take(np.arange(0, 2 * len(self.starts), 2))
 
     def spaced(self) -> pa.Array:
-        """Without a copy: each field, and a null for what lies between it and the next."""
+        """Return the fields without a copy, each followed by a null in place of its separator."""
         size = len(self.starts)
         buffers = self._bounds(), self.data, np.full(size // 4 + 1, 0b01010101, np.uint8)
         return pa.LargeStringArray.from_buffers(2 * size, *map(pa.py_buffer, buffers), size)
@@ -147,15 +145,15 @@ def chunks(data: bytes) -> Iterator[Chunk]:
 
 
 def fields(chunk: Chunk) -> tuple[Fields, Int[np.ndarray, " lines"]]:
-    """Also how many each line has."""
+    """Return the fields of a chunk, and the number of fields on each line."""
     size = chunk.stop - chunk.start
     data = np.empty(size + KEY_BYTES, np.uint8)
     data[:size] = np.frombuffer(chunk.data, np.uint8, size, chunk.start)
     stops = np.flatnonzero(data[:size] <= ord(" "))
     marks = data.take(stops)
-    parting = (marks == ord(" ")) | (marks == ord("\n")) | (marks == ord("\t")) | (marks == 0)
-    if not parting.all():
-        stops, marks = stops[parting], marks[parting]
+    separates = (marks == ord(" ")) | (marks == ord("\n")) | (marks == ord("\t")) | (marks == 0)
+    if not separates.all():
+        stops, marks = stops[separates], marks[separates]
     starts = np.empty_like(stops)
     starts[:1] = 0
     np.add(stops[:-1], 1, out=starts[1:])
@@ -169,7 +167,7 @@ def fields(chunk: Chunk) -> tuple[Fields, Int[np.ndarray, " lines"]]:
 def find_words(
     found: Fields, keys: Keys, lexicon: Lexicon
 ) -> tuple[Int[np.ndarray, " fields"], pa.Array]:
-    """The words that the lexicon holds get its codes. The others are fresh."""
+    """Return the codes of words, and the distinct fresh words that the lexicon misses."""
     codes = lexicon.find(keys)
     missed = np.flatnonzero(codes < 0)
     fresh = found.only(missed).strings().dictionary_encode()
@@ -191,7 +189,7 @@ def split_words(chunk: Chunk, lexicon: Lexicon) -> Piece:
         wrapped = (line_tokens > 1) & opens.take(first, mode="clip") & closes.take(after - 1)
         line_markers = np.diff(np.searchsorted(np.flatnonzero(markers), after), prepend=0)
         strays = line_markers != 2 * wrapped
-        if strays.any():  # no vocabulary holds "<s>", so a misplaced marker is an unknown word
+        if strays.any():  # No vocabulary holds "<s>", so a misplaced marker is an unknown word.
             codes[markers] = ~len(fresh)
             fresh = pa.concat_arrays([fresh, pa.array(["<s>"], fresh.type)])
         codes = np.delete(codes, np.append(first[wrapped], after[wrapped] - 1))
@@ -203,24 +201,24 @@ def split_words(chunk: Chunk, lexicon: Lexicon) -> Piece:
 
 
 def split_characters(chunk: Chunk) -> Piece:
-    """Every character is fresh."""
+    """Split a chunk into code points, all of which are fresh."""
     lines = trimmed_lines(chunk)
     data = np.frombuffer(lines.buffers()[2] or b"", np.uint8, _lengths(lines).sum())
-    starts = np.flatnonzero(data & 0xC0 != 0x80)  # all but UTF-8's continuation bytes
+    starts = np.flatnonzero(data & 0xC0 != 0x80)  # Skip UTF-8's continuation bytes.
     fresh = strings(data, np.append(starts, len(data))).dictionary_encode()
     codes, line_tokens = ~fresh.indices.to_numpy(), pc.utf8_length(lines).to_numpy()
     return of_lines(lines, codes, line_tokens, LINE_END)._replace(fresh=fresh.dictionary)
 
 
 def raw(data: bytes) -> Piece:
-    """Every byte is its own code."""
+    """Split text into bytes, each of which is its own code."""
     codes = np.frombuffer(data, np.uint8)
     line_bytes = np.diff(np.flatnonzero(codes == ord("\n")), prepend=-1)
     return Piece(codes, NOTHING, line_bytes - 1, line_bytes, np.zeros(len(line_bytes), bool))
 
 
 def of_lines(lines: pa.Array, codes: np.ndarray, line_tokens: np.ndarray, end: int) -> Piece:
-    """From the codes of the lines' tokens alone."""
+    """Make a piece from the codes of the lines' tokens, by adding the code `end` to each line."""
     codes = np.insert(codes, np.cumsum(line_tokens), end)
     return Piece(codes, NOTHING, line_tokens, _lengths(lines) + 1, np.zeros(len(lines), bool))
 
@@ -230,12 +228,12 @@ def trimmed_lines(chunk: Chunk) -> pa.Array:
 
 
 def split_lines(data: bytes) -> pa.Array:
-    """The lines of decoded text, without their ends."""
+    """Return the lines of decoded text, without their line breaks."""
     return pc.split_pattern(strings(data, np.array([0, len(data)])), "\n").values[:-1]
 
 
 def strings(data: bytes | np.ndarray, offsets: np.ndarray) -> pa.Array:
-    """The pieces of UTF-8 `data` between consecutive offsets, without a copy."""
+    """Return the strings between consecutive offsets of UTF-8 `data`, without a copy."""
     buffers = pa.py_buffer(offsets.astype(np.int64, copy=False)), pa.py_buffer(data)
     return pa.LargeStringArray.from_buffers(len(offsets) - 1, *buffers)
 

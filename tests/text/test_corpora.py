@@ -91,9 +91,9 @@ def test_a_record_is_a_document(kind, part, monkeypatch):
     for name, data in (f"t.{kind}", table(kind)), ("unnamed", gzip.compress(table(kind))):
         Path(name).write_bytes(data)
         assert words(name, field="text").replace("| |", "|") == WORDS
-        with pytest.raises(jaxlm.InputError, match=r"--field.* 'id', 'text'"):
+        with pytest.raises(jaxlm.InputError, match=r"`field`.* 'id', 'text'"):
             words(name, field="body")
-    with pytest.raises(jaxlm.InputError, match=r"not plain text.* --field: one of 'id', 'text'"):
+    with pytest.raises(jaxlm.InputError, match=r"not plain text.* `field`: one of 'id', 'text'"):
         words(f"t.{kind}")
 
 
@@ -128,7 +128,7 @@ def test_other_tables(name, data, field):
         ("t.jsonl", b'{"text": "x"', "not JSON"),
         ("t.jsonl", b"[" * 100_000, "not JSON"),
         ("t.jsonl", b'"x"', "not a JSON object"),
-        ("t.jsonl", b'{"body": "x"}', "no --field 'text' among 'body'"),
+        ("t.jsonl", b'{"body": "x"}', "no `field` 'text' among 'body'"),
         ("t.jsonl", b'{"text": null}', "'text' is None, not a string"),
         ("t.jsonl", b'{"text": "\\ud800"}', "lone surrogate"),
         ("t.jsonl", b'{"text": "caf\xe9"}', "not valid UTF-8"),
@@ -166,7 +166,7 @@ def tar():
         (table("parquet")[:-9], "text", "not a valid Parquet file"),
         (b'[{"text": "a"},\n{"text": "b"}]', "text", "one JSON value"),
         (b'text\n"a\nb\n', "text", "line 2: a quotation mark"),
-        (b"\x93NUMPY\x01\x00\x05\x00{'a':", None, "not a sound array"),
+        (b"\x93NUMPY\x01\x00\x05\x00{'a':", None, "not a valid array"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

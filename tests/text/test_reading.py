@@ -85,9 +85,9 @@ def test_a_stray_marker_names_its_line(file, line, monkeypatch):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"ok\r\nok\rcaf\xe9\n", r"corpus.txt, line 3: not valid UTF-8.*--encoding"),
+        (b"ok\r\nok\rcaf\xe9\n", r"corpus.txt, line 3: not valid UTF-8.*`encoding`"),
         (CLEAN.encode("utf-16")[:-1], r"line 2: not valid UTF-16"),
-        ("plain words\n".encode("utf-16-le"), r"--encoding utf-16-le"),
+        ("plain words\n".encode("utf-16-le"), '`encoding="utf-16-le"`'),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-4], r"gzip data is damaged or cut short"),
         (bytes(range(128)), r"binary"),
         (b"", r"corpus.txt: it is empty"),

@@ -35,6 +35,8 @@ from jaxlm.text.vocabulary import VocabularyBuilder
 from tests import needs_subwords
 from tests.text.processes import in_processes
 
+pytestmark = pytest.mark.filterwarnings("ignore:Taking the id 0")
+
 SMALL = {"temp_dir": ".", "memory": 96 << 10}
 _RANDOM = np.random.default_rng(0)
 _WORDS = ["the", "The", "é", "e\u0301", "<unk>", "a-word-of-more-than-16-bytes"]
@@ -287,6 +289,13 @@ def test_a_text_in_memory_is_sharded_between_sentences():
     assert [(data.stream[-1], data.tokens) for data in found] == [(0, whole.tokens)] * 3
 
 
+@pytest.mark.parametrize(("options", "warned"), [({}, True), ({"boundary": 0}, False)])
+def test_an_assumed_boundary_is_reported(options, warned):
+    data, given = with_warnings(lambda: read("int32.npy", options))
+    assert data.tokenizer.alphabet == jaxlm.Alphabet(50, 0)
+    assert any("Taking the id 0" in message for message in given) == warned
+
+
 def test_tokenize_needs_no_other_process():
     found = in_processes(2, lambda: names(jaxlm.tokenize("ab"[cluster.index()])[0]))
     assert [vocabulary[2:] for vocabulary in found] == [["a"], ["b"]]
@@ -341,7 +350,9 @@ def test_only_a_long_corpus_needs_the_disk():
 @pytest.mark.parametrize("corpus", ["plain", "packed.npy", "rows.npy"])
 def test_a_full_disk_is_named(corpus, monkeypatch):
     monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: io.FileIO("/dev/full", "r+"))
-    with pytest.raises(InputError, match=r"Cannot keep the corpus in .*No space left.*has room"):
+    with pytest.raises(
+        InputError, match=r"Cannot keep the corpus in .*No space left.*have free space"
+    ):
         read(corpus, **SMALL)
 
 
