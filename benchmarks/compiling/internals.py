@@ -23,9 +23,7 @@ from jaxlm.applications.compression.predictors import exact_predictor, is_exact
 from jaxlm.neural import training as epochs
 from jaxlm.neural.steps import planned_bytes
 from jaxlm.ngram import index
-from jaxlm.ngram.counting import chunked, count, counts, kernel
-from jaxlm.ngram.counting import merge as merging
-from jaxlm.ngram.counting import runs as device_runs
+from jaxlm.ngram.counting import chunked, count, counts, kernel, runs
 from jaxlm.runtime import devices
 
 
@@ -37,30 +35,31 @@ def corpus(rehearsal: Rehearsal, tokens: int, sizes: Sequence[int]) -> Iterator[
     order is followed by the whole vocabulary, which is the worst case for sampling.
     """
     orders, fraction, merged = cycle(sizes[1:]), 1.0, 0
-    count_chunk, merge = chunked.Chunks._count, device_runs.merge_on_device
+    counter, merge = chunked.ChunkCounter, runs.merge_on_device
+    count_corpus, count_chunk = counter.count, counter._count_chunk
 
     def counting_a_chunk(self: Any, ids: jax.Array, *arguments: Any) -> Any:
         nonlocal fraction
         fraction = 1 / (width := self.mesh.size if self.mesh else 1)
-        fraction /= -(-tokens // (self.size * width))
-        plan = Plan("_token_bytes", self.size * self._token_bytes, _held_besides(ids))
+        fraction /= -(-tokens // (self.chunk_size * width))
+        plan = Plan("token_bytes", self.chunk_size * self.token_bytes, _held_besides(ids))
         with rehearsal.planning(plan):
-            return count_chunk(self, ids, *arguments)
+            yield from count_chunk(self, ids, *arguments)
 
-    def tallying(self: Any, *arguments: Any) -> Any:
-        with rehearsal.planning(Plan("_token_bytes", self.size * self._token_bytes)):
-            return tally(self, *arguments)
+    def counting_the_corpus(self: Any, *arguments: Any) -> Any:
+        with rehearsal.planning(Plan("token_bytes", self.chunk_size * self.token_bytes)):
+            return count_corpus(self, *arguments)
 
-    def merging_runs(runs: Any, *arguments: Any) -> Any:
+    def merging(parts: Any, *arguments: Any) -> Any:
         nonlocal merged
-        merged = sum(run.size for run in runs)
-        planned = device_runs.MERGE_BYTES * sum(index.work_size(run.size) for run in runs)
-        with rehearsal.planning(Plan("MERGE_BYTES", planned, _held_besides(runs))):
-            return merge(runs, *arguments)
+        merged = sum(run.size for run in parts)
+        planned = runs.MERGE_BYTES * sum(index.work_size(run.size) for run in parts)
+        with rehearsal.planning(Plan("MERGE_BYTES", planned, _held_besides(parts))):
+            return merge(parts, *arguments)
 
     def bounded(results: Any) -> Any:
         def is_linked(node: Any) -> bool:
-            return isinstance(node, counts.Linked)
+            return isinstance(node, counts.LinkedOrder)
 
         def bound(node: Any) -> Any:
             bounds = np.array([1, sizes[0]], np.int32)
@@ -68,17 +67,16 @@ def corpus(rehearsal: Rehearsal, tokens: int, sizes: Sequence[int]) -> Iterator[
 
         return jax.tree.map(bound, results, is_leaf=is_linked)
 
-    tally = chunked.Chunks.tally
     answers = {
         kernel.extend: lambda blank: _with_size(blank, int(next(orders) * fraction)),
-        device_runs._merge: lambda blank: _with_size(blank, merged),
-        count._linked: bounded,
-        merging._link: bounded,
+        runs._merge: lambda blank: _with_size(blank, merged),
+        count._link_orders: bounded,
+        counts._link_run: bounded,
     }
     with ExitStack() as stack:
-        stack.enter_context(patch.object(chunked.Chunks, "tally", tallying))
-        stack.enter_context(patch.object(chunked.Chunks, "_count", counting_a_chunk))
-        stack.enter_context(patch.object(merging, "merge_on_device", merging_runs))
+        stack.enter_context(patch.object(counter, "count", counting_the_corpus))
+        stack.enter_context(patch.object(counter, "_count_chunk", counting_a_chunk))
+        stack.enter_context(patch.object(runs, "merge_on_device", merging))
         stack.enter_context(
             patch.dict(rehearsal.answers, {name_of(key): value for key, value in answers.items()})
         )
@@ -90,7 +88,7 @@ def plan_at_once(tokens: int, sizes: Sequence[int]) -> Plan:
 
 
 def plan_of_model(sizes: Sequence[int]) -> Plan:
-    return Plan("MODEL_BYTES", merging.MODEL_BYTES * sum(sizes))
+    return Plan("MODEL_BYTES", counts.MODEL_BYTES * sum(sizes))
 
 
 @contextmanager

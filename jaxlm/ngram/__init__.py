@@ -2,9 +2,8 @@
 
 from jaxlm.ngram.counting.chunked import Progress
 from jaxlm.ngram.counting.count import count, count_padded
-from jaxlm.ngram.counting.counts import Counts
-from jaxlm.ngram.counting.merge import merge
-from jaxlm.ngram.estimation import estimate, fit
+from jaxlm.ngram.counting.counts import Counts, merge
+from jaxlm.ngram.estimation import estimate, fit, modified_discounts
 from jaxlm.ngram.model import BackoffModel
 from jaxlm.ngram.pruning import prune_by_count, prune_by_entropy
 from jaxlm.ngram.sharding import shard
@@ -12,13 +11,13 @@ from jaxlm.ngram.smoothers import (
     MLE,
     Absolute,
     AddK,
+    ContextCounts,
     Dirichlet,
     Interpolated,
     KneserNey,
     ModifiedKneserNey,
     Smoother,
     WittenBell,
-    modified_discounts,
 )
 
 __all__ = [
@@ -26,6 +25,7 @@ __all__ = [
     "Absolute",
     "AddK",
     "BackoffModel",
+    "ContextCounts",
     "Counts",
     "Dirichlet",
     "Interpolated",

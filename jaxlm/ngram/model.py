@@ -1,27 +1,34 @@
-"""The back-off model that every smoother gives, and its two queries."""
+"""The back-off model that every smoother produces, and its queries."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxlm.model import Ids
-from jaxlm.ngram.index import MISSING, Index, context_rows, matches, take, take_alone
-from jaxlm.ngram.sampler import BackoffSampler, sampler_of
-from jaxlm.ngram.sharded_table import ShardedTable, filled
+from jaxlm.inference.blocks import query_positions
+from jaxlm.model import Ids, Sampler
+from jaxlm.ngram.columns import MISSING, as_column, take, take_alone
+from jaxlm.ngram.index import Index, context_rows, matches
+from jaxlm.ngram.sampler import sampler_of
 from jaxlm.runtime import forks
 from jaxlm.streams import PAD, Alphabet
-
-# The back-off model that every smoother gives, and its two queries.
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class BackoffModel:
-    """`P(w|h)` as stored if the n-gram `h w` is, and otherwise `backoff(h) P(w|h')`.
+    """An n-gram model in back-off form, as `estimate` makes it and an ARPA file stores it.
 
-    `estimate` makes one. Its tables are private; the float leaves are the weights.
+    `P(w|h)` is the stored probability if the model has the n-gram `h w`. Otherwise it is
+    `backoff(h) P(w|h')`, where `h'` is `h` without its oldest token. The model is a pytree whose
+    float leaves are its weights. The layout of its tables is internal to jaxlm.
+
+    Attributes:
+        alphabet: The ids that the model predicts.
     """
 
     indexes: tuple[Index, ...] = field(repr=False)  # orders 2 to n
@@ -31,14 +38,17 @@ class BackoffModel:
 
     @property
     def order(self) -> int:
+        """The length of the longest n-grams."""
         return len(self.stored_log_probs)
 
     @property
     def context_size(self) -> int:
+        """The number of preceding tokens that can change a probability."""
         return self.order - 1
 
     @property
     def scoring_width(self) -> int:
+        """Roughly how many numbers `log_probs` holds for each token."""
         return 64
 
     @property
@@ -50,10 +60,17 @@ class BackoffModel:
     @forks.checked
     @jax.jit
     def log_probs(self, stream: Ids) -> Float[Array, " tokens"]:
-        """The log-probability of each token of a stream, and 0 for padding."""
+        """Score each token of a stream. This method is pure.
+
+        Args:
+            stream: Ids of shape `[tokens]`, which start a sentence.
+
+        Returns:
+            The natural log-probability of each token, and 0 for padding.
+        """
         stream = jnp.asarray(stream, jnp.int32)
         found = [*matches(self.indexes, stream, self.alphabet.boundary)]
-        # From the top down, so that only the longest match costs a cache miss.
+        # Go from the top order down, so that only the longest match costs a cache miss.
         result, done = jnp.zeros(len(stream), jnp.float32), stream == PAD
         for n, (context, row) in reversed([*enumerate(found)]):
             longest = jnp.where(done, MISSING, row)
@@ -65,16 +82,20 @@ class BackoffModel:
     @forks.checked
     @jax.jit
     def next_log_probs(self, context: Ids) -> Float[Array, " vocabulary"]:
-        """The distribution of the token after `context`."""
+        """Predict the next token. This method is pure.
+
+        Args:
+            context: The preceding ids, a stream of any length.
+
+        Returns:
+            The natural log-probability of each id, of shape `[vocabulary]`.
+        """
         contexts = [*context_rows(self.indexes, context, self.alphabet.boundary)]
         # A token found at one order pays the back-off weights of all the orders above it.
         penalties = [jnp.zeros((), jnp.float32)]
         for n, row in reversed(list(enumerate(contexts))):
             penalties.insert(0, penalties[0] + _weight(self.log_backoffs[n], row))
-        result = self.stored_log_probs[0]
-        if isinstance(result, ShardedTable):
-            result = result.take(jnp.arange(len(result), dtype=jnp.int32))
-        result = result + penalties[0]
+        result = as_column(self.stored_log_probs[0]).to_array() + penalties[0]
         for n, (index, row) in enumerate(zip(self.indexes, contexts, strict=True), 1):
             start, size = index.span(row)
             offsets = jnp.arange(index.width, dtype=jnp.int32)
@@ -84,31 +105,65 @@ class BackoffModel:
         return result
 
     def without_start(self) -> "BackoffModel":
-        """For scoring fragments: a sentence's first token has no context, not even `<s>`."""
+        """Make a model for scoring fragments of sentences. This method is pure.
+
+        Returns:
+            A model in which a sentence's first token has no context, not even `<s>`.
+        """
         if self.order == 1:
             return self
         (bigrams, *indexes), (backoffs, *others) = self.indexes, self.log_backoffs
         boundary = jnp.int32(self.alphabet.boundary)
-        tokens = filled(bigrams.tokens, *bigrams.span(boundary), self.alphabet.size)
+        tokens = _filled(bigrams.tokens, *bigrams.span(boundary), self.alphabet.size)
         return replace(
             self,
             indexes=(replace(bigrams, tokens=tokens), *indexes),
-            log_backoffs=(filled(backoffs, boundary, 1, 0), *others),
+            log_backoffs=(_filled(backoffs, boundary, 1, 0), *others),
         )
 
-    def fast_sampler(self) -> BackoffSampler | None:
+    def fast_sampler(self) -> Sampler | None:
+        """Build the sampler that `jaxlm.sample` uses. This method is pure.
+
+        Returns:
+            A rejection sampler, or `None` if the weights are known to be too large for one.
+        """
         return sampler_of(self)
 
+    def learnt_unknown(self) -> bool:
+        """Tell whether the model has learnt `<unk>`. This method runs on the host.
 
-def _weight(table: Array | ShardedTable, row: Int[Array, "*n"]) -> Float[Array, "*n"]:
-    return jnp.where(row == MISSING, 0, take_alone(table, row))
+        Returns:
+            Whether `<unk>` occurred in the training text.
+        """
+        return bool(has_counted(self, self.alphabet.unknown))
+
+    def least_log_probs(
+        self, stream: np.ndarray, unknown: np.ndarray, learnt: Any, mesh: Mesh | None
+    ) -> np.ndarray:
+        """Score unknown words by backing off to the rarest unigram. This method runs on the host.
+
+        Args:
+            stream: Checked ids, of shape `[tokens]`.
+            unknown: A mask of the positions to score.
+            learnt: Unused. Models that combine others need it.
+            mesh: The devices to score on.
+
+        Returns:
+            The log-probability of the least likely token at each of those positions.
+        """
+        rarest, places = rarest_unigram(self, self.alphabet.unknown), np.flatnonzero(unknown)
+        blocks = query_positions(
+            _backed_off, self.scoring_width, self, stream, rarest, places=places, mesh=mesh
+        )
+        return np.concatenate([rows for _, rows in blocks])
 
 
-# What a back-off model says about a token that follows none of its contexts.
+def _backed_off(model: BackoffModel, contexts: Array, _tokens: Array, rarest: Array) -> Array:
+    return rarest + jax.vmap(log_backoff, (None, 0))(model, contexts)
 
 
 def log_backoff(model: BackoffModel, context: Ids) -> Float[Array, ""]:
-    """The log back-off weight of the whole path from `context` down to the unigrams."""
+    """Return the log back-off weight of the whole path from `context` down to the unigrams."""
     rows = context_rows(model.indexes, context, model.alphabet.boundary)
     weights = map(_weight, model.log_backoffs, rows)
     return sum(weights, jnp.zeros((), jnp.float32))
@@ -116,7 +171,7 @@ def log_backoff(model: BackoffModel, context: Ids) -> Float[Array, ""]:
 
 @jax.jit
 def rarest_unigram(model: BackoffModel, besides: int | Array) -> Float[Array, ""]:
-    """The lowest finite log-probability of a unigram other than `besides`."""
+    """Return the lowest finite log-probability of a unigram other than `besides`."""
     ids = jnp.arange(model.alphabet.size, dtype=jnp.int32)
     log_probs = take(model.stored_log_probs[0], ids)
     known = (ids != besides) & (log_probs > -jnp.inf)
@@ -125,7 +180,22 @@ def rarest_unigram(model: BackoffModel, besides: int | Array) -> Float[Array, ""
 
 @jax.jit
 def has_counted(model: BackoffModel, token: int | Array) -> Bool[Array, ""]:
-    """Whether a token starts a bigram, or is likelier than the rarest of the other unigrams."""
+    """Return whether a token starts a bigram, or is likelier than the rarest other unigram."""
     token = jnp.int32(token)
     counted = take(model.stored_log_probs[0], token) > rarest_unigram(model, token)
     return counted | (model.indexes[0].span(token)[1] > 0) if model.order > 1 else counted
+
+
+def _weight(column: Any, row: Int[Array, "*n"]) -> Float[Array, "*n"]:
+    return jnp.where(row == MISSING, 0, take_alone(column, row))
+
+
+@jax.jit
+def _filled(column: Any, start: int | Array, size: int | Array, value: int | Array) -> Any:
+    """Return the column with `value` in the `size` rows from `start`."""
+
+    def fill(values: Array, first: int | Array, start: Array, size: Array, value: Array) -> Array:
+        offsets = first - start + jnp.arange(len(values), dtype=jnp.int32)
+        return jnp.where((offsets >= 0) & (offsets < size), value, values)
+
+    return as_column(column).map(fill, start, size, value)

@@ -1,4 +1,4 @@
-"""Split a model's n-gram tables over many devices, when they outgrow one."""
+"""Place a model on one device, or shard its n-gram tables over a mesh if they outgrow one."""
 
 import functools
 from collections.abc import Callable
@@ -9,9 +9,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxlm.errors import InputError
-from jaxlm.model import Model, check_model, is_traced
+from jaxlm.model import Model, check_host_call, check_model, is_traced
+from jaxlm.ngram.columns import ShardedColumn, as_column
 from jaxlm.ngram.model import BackoffModel
-from jaxlm.ngram.sharded_table import ShardedTable
 from jaxlm.runtime import cluster, devices, memory, meshes, tuning
 from jaxlm.runtime.transfers import to_host, tree_to_device
 
@@ -20,94 +20,97 @@ F = TypeVar("F", bound=Callable[..., Model])
 
 
 def shard(model: M, mesh: Mesh) -> M:
-    """The same model, with an equal share of every n-gram table's rows on each device.
+    """Give each device of a mesh an equal part of the rows of every n-gram table.
 
-    It gives the same scores and samples. Of a model made of models, the other parts are copied to
-    every device. All the processes of a job make this call, each with the whole model.
+    This function runs on the host. Every process of a job must call it with the whole model.
+
+    Args:
+        model: A `BackoffModel`, or a model that contains one. Its other parts are replicated.
+        mesh: The devices, in a mesh of any shape.
+
+    Returns:
+        A model of the same type, which gives the same scores and samples.
     """
     check_model(model)
-    if (row := meshes.flat(mesh)) is None:
-        raise InputError("There is no mesh to split the model over; give one from jax.make_mesh.")
-    if is_traced(model):
-        raise InputError("shard works on the host; call it outside jit, vmap and grad.")
-    tables = jax.tree.leaves([*filter(_is_backoff, jax.tree.leaves(model, _is_backoff))])
-    if not tables or any(table.ndim != 1 for table in tables):
-        what = "batch of models" if tables else type(model).__name__
+    check_host_call("shard", "shard the model outside jit and pass the result in", model)
+    if (flat := meshes.flat(mesh)) is None:
+        raise InputError("There is no mesh to shard the model over; give one from jax.make_mesh.")
+    arrays = jax.tree.leaves([*filter(_is_backoff, jax.tree.leaves(model, _is_backoff))])
+    if not arrays or any(array.ndim != 1 for array in arrays):
+        what = "batch of models" if arrays else type(model).__name__
         raise InputError(f"This {what} cannot be sharded; give a model that has n-gram tables.")
-    _require_room(sum(table.nbytes for table in tables), row, "the model")
+    _require_memory(sum(array.nbytes for array in arrays), flat, "the model")
 
-    def split(table: Any) -> ShardedTable:
-        if not _is_sharded(table):
-            return ShardedTable.of(to_host(table), row)
-        return table if table.mesh == row else ShardedTable.of(table.whole(), row)
+    def split(values: Any) -> Any:
+        if (column := as_column(values)).mesh == flat:
+            return column
+        return ShardedColumn.from_host(to_host(column.gathered()), flat)
 
     def place(part: Any) -> Any:
         if _is_backoff(part):
-            return jax.tree.map(split, part, is_leaf=_is_sharded)
-        if not isinstance(part, jax.Array | np.ndarray):
-            return part
-        whole = np.asarray(part)
-        return jax.make_array_from_callback(whole.shape, meshes.replicated(row), whole.__getitem__)
+            return jax.tree.map(split, part, is_leaf=meshes.is_sharded)
+        return meshes.replicate(part, flat)
 
     return jax.tree.map(place, model, is_leaf=_is_backoff)
 
 
 def placed(model: M) -> M:
-    """With its NumPy arrays on the current device. A CPU needs no more memory for them."""
+    """Move a model's NumPy arrays to the current device. A CPU needs no more memory for them."""
     if not tuning.current().host_memory:
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(model) if isinstance(leaf, np.ndarray))
-        _require_room(_with_room(size), None, "the model")
+        _require_memory(_with_margin(size), None, "the model")
     return tree_to_device(model)
 
 
 def fits_one_device(size: int, mesh: Mesh | None) -> bool:
-    """Whether tables of `size` bytes fit on each device of the mesh, or on the current one."""
-    return _with_room(size) <= _least_free(mesh)
+    """Return whether `size` bytes of tables fit on each device of a mesh, or on the current one."""
+    return _with_margin(size) <= _least_free(mesh)
 
 
 def outgrows(size: int, mesh: Mesh | None, work: str) -> bool:
-    """Whether tables of `size` bytes need the mesh. Those that it cannot hold are refused."""
+    """Return whether `size` bytes of tables need the mesh. Refuse them if it is too small."""
     if fits_one_device(size, mesh):
         return False
-    _require_room(_with_room(size), mesh, work)
+    _require_memory(_with_margin(size), mesh, work)
     return mesh is not None
 
 
 def gathered(model: M) -> M:
-    """With its sharded tables whole, on the host. All the processes of a job make this call."""
-    return jax.tree.map(lambda x: x.whole() if _is_sharded(x) else x, model, is_leaf=_is_sharded)
+    """Gather a model's sharded tables on the host. Every process of a job must make this call."""
+    return jax.tree.map(lambda x: as_column(x).gathered(), model, is_leaf=meshes.is_sharded)
 
 
 def keeps_shards(rebuild: F) -> F:
-    """Let a host function from an n-gram model to another take a sharded one, and give one."""
+    """Let a host function that rebuilds an n-gram model accept and return a sharded model."""
 
     @functools.wraps(rebuild)
     def through_host(model: Any, *args: Any, **kwargs: Any) -> Model:
-        if not (_is_backoff(model) and _is_sharded(table := model.stored_log_probs[0])):
+        mesh = as_column(model.stored_log_probs[0]).mesh if _is_backoff(model) else None
+        if mesh is None or is_traced(model):  # `rebuild` reports a traced model.
             return rebuild(model, *args, **kwargs)
         with jax.default_device(devices.find("cpu")):
             result = rebuild(jax.device_put(gathered(model), may_alias=True), *args, **kwargs)
-        return shard(result, table.mesh)
+        return shard(result, mesh)
 
     return cast(F, through_host)
 
 
-def _require_room(size: int, mesh: Mesh | None, work: str) -> None:
+def _require_memory(size: int, mesh: Mesh | None, work: str) -> None:
     count, device = 1 if mesh is None else mesh.size, devices.current()
     where = f"{count} devices" if count > 1 else devices.describe(device)
     remedy = "Free some memory, or prune the model."
     if device.platform != "cpu":
-        remedy += " Scoring and sampling can also split its n-grams over more --devices."
+        remedy += " Scoring and sampling can also shard its n-grams over more devices with `mesh`."
     memory.require(size, f"{work} on {where}", remedy, count * _least_free(mesh))
 
 
-def _with_room(size: int) -> int:
-    """Tables are padded, and the sampler keeps a sum for each row."""
+def _with_margin(size: int) -> int:
+    """Allow for the tables' padding, and for the sampler's sum for each row."""
     return size * 5 // 4
 
 
 def _least_free(mesh: Mesh | None) -> int:
-    """Over all the processes of a job, which must decide alike."""
+    """Return the least free memory on any process's device, so that all processes decide alike."""
     if mesh is None:
         return devices.free_memory()
     free = []
@@ -119,7 +122,3 @@ def _least_free(mesh: Mesh | None) -> int:
 
 def _is_backoff(node: object) -> bool:
     return isinstance(node, BackoffModel)
-
-
-def _is_sharded(node: object) -> bool:
-    return isinstance(node, ShardedTable)

@@ -1,165 +1,230 @@
-"""The smoothers, and the closed-form discounts of modified Kneser-Ney."""
+"""The smoothers, each a pytree of parameters and a formula of a few lines.
+
+The names follow Chen and Goodman (1998), "An empirical study of smoothing techniques for language
+modeling".
+"""
 
 import math
-import warnings
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Bool, Float
-
-from jaxlm.model import is_traced
-from jaxlm.ngram.counting.counts import Counts, Level
-from jaxlm.ngram.index import tally
-from jaxlm.runtime import forks
-
-# The smoothers, each a pytree of parameters and two lines of formula.
-#
-# All have the form `P(w|h) = (kept(c(h,w)) + lent(h) P(w|h')) / total(h)`, where `h'` is the
-# context `h` without its oldest token, and the recursion ends in the uniform distribution. A
-# parameter is one number, or one for each order from the unigrams up. The names follow Chen and
-# Goodman (1998), "An empirical study of smoothing techniques for language modeling".
+from jaxtyping import Array
 
 
-class Context(NamedTuple):
-    """What a smoother knows of a context `h`."""
+class ContextCounts(NamedTuple):
+    """What a smoother knows about each context `h`, as arrays of shape `[contexts]`.
 
-    total: Array  # c(h)
-    distinct: Array  # how many tokens follow it
-    once: Array  # how many of them have a count of 1
-    twice: Array  # and of 2
+    Attributes:
+        total: `c(h)`, the sum of the counts of the tokens that follow `h`.
+        distinct: The number of those tokens.
+        once: The number of those tokens with a count of 1.
+        twice: The number of those tokens with a count of 2.
+    """
+
+    total: Array
+    distinct: Array
+    once: Array
+    twice: Array
 
 
 @dataclass(frozen=True)
-class Smoother:
-    """The type of the smoothers below, for annotations. Its hooks are private."""
+class Smoother(ABC):
+    """Base class of the smoothers, which all have the form
+
+    `P(w|h) = (discounted(c(h,w)) + reserved(h) P(w|h')) / total(h)`.
+
+    Here `h'` is the context `h` without its oldest token, and the recursion ends in the uniform
+    distribution. Every subclass is a frozen dataclass and a pytree whose leaves are its fields.
+    Each field is a parameter: one number, or one for each order from the unigrams up. The methods
+    below see the parameters of one order. The parameters of your own subclass must be positive.
+
+    Examples:
+        >>> from dataclasses import dataclass
+        >>> @dataclass(frozen=True)
+        ... class ScaledWittenBell(ngram.Smoother):
+        ...     scale: float = 2.0
+        ...
+        ...     def masses(self, h, vocabulary):
+        ...         return self.scale * h.distinct, h.total + self.scale * h.distinct
+        >>> counts = ngram.count([1, 2, 1, 0], jaxlm.Alphabet(3), order=2)
+        >>> model = ngram.estimate(counts, ScaledWittenBell())
+        >>> round(float(jnp.exp(model.next_log_probs(jnp.array([1]))).sum()), 5)
+        1.0
+    """
 
     def __init_subclass__(cls) -> None:
-        # Not `register_dataclass`: its tree structures compare equal across classes, and `jit`
-        # would now and then run one smoother's formula for another.
+        # The tree structures of `register_dataclass` compare equal across classes, so with it
+        # `jit` would occasionally run one smoother's formula for another.
         jax.tree_util.register_pytree_node(
             cls,
             lambda self: ([getattr(self, each.name) for each in fields(self)], cls.__name__),
             lambda _, parameters: cls(*parameters),
         )
 
-    def _counts(self, counts: Array, predecessors: Array) -> Array:
-        """The counts that the formula reads."""
+    def adjusted(self, counts: Array, predecessors: Array) -> Array:
+        """Choose the counts `c(h,w)` that the formula reads. This method is pure.
+
+        Args:
+            counts: How often each n-gram occurs, of shape `[ngrams]`.
+            predecessors: How many distinct tokens precede each n-gram. This is 0 at the top order
+                and for an n-gram that starts a sentence.
+
+        Returns:
+            Integers of the same shape, by default `counts`.
+        """
         return counts
 
-    def _kept(self, count: Array) -> Array:
-        """What is left of an n-gram's count."""
-        return count
+    def discounted(self, counts: Array) -> Array:
+        """Discount the adjusted counts. This method is pure.
 
-    def _mass(self, h: Context, vocabulary: int) -> tuple[Any, Any]:
-        """What a context lends to the order below, and its total."""
-        raise NotImplementedError
+        Args:
+            counts: The adjusted counts as floats, of shape `[ngrams]`.
+
+        Returns:
+            The part of each count that its n-gram keeps, by default all of it. A 0 must stay 0.
+        """
+        return counts
+
+    @abstractmethod
+    def masses(self, h: ContextCounts, vocabulary: int) -> tuple[Any, Any]:
+        """Divide the mass of each context. This method is pure.
+
+        Args:
+            h: The sums of the adjusted counts of each context.
+            vocabulary: The number of ids.
+
+        Returns:
+            `reserved(h)` and `total(h)`. The total must equal the reserved mass plus the
+                context's discounted counts.
+        """
 
 
 def _parameter(default: float | None, high: Any, ends: str) -> Any:
-    """A parameter that lies between 0 and `high`, in an interval whose brackets are `ends`."""
+    """Declare a parameter between 0 and `high`, in an interval whose brackets are `ends`."""
     return field(default=default, metadata={"high": high, "ends": ends})
 
 
-def adjusted_counts(counts: Array, predecessors: Array) -> Array:
-    """The number of distinct preceding tokens, or the raw count where nothing can precede."""
+def continuation_counts(counts: Array, predecessors: Array) -> Array:
+    """Return the number of distinct preceding tokens, or the raw count if nothing can precede."""
     return jnp.where(predecessors > 0, predecessors, counts)
 
 
 @dataclass(frozen=True)
 class MLE(Smoother):
-    """`c(h,w) / c(h)`. An unseen token after a seen context has probability zero."""
+    """Maximum likelihood: `c(h,w) / c(h)`. After a seen context, an unseen token is impossible."""
 
-    def _mass(self, h: Context, vocabulary: int) -> tuple[Any, Any]:
+    def masses(self, h: ContextCounts, vocabulary: int) -> tuple[Any, Any]:
         return 0.0, h.total
 
 
 @dataclass(frozen=True)
 class AddK(Smoother):
-    """`(c(h,w) + k) / (c(h) + k V)`. An unseen context is uniform."""
+    """Additive smoothing: `(c(h,w) + k) / (c(h) + k V)`. An unseen context is uniform.
+
+    Attributes:
+        k: The positive pseudo-count of each of the `V` ids.
+    """
 
     k: Any = _parameter(1.0, math.inf, "()")
 
-    def _counts(self, counts: Array, predecessors: Array) -> Array:
+    def adjusted(self, counts: Array, predecessors: Array) -> Array:
         # Only whole contexts are counted, so the orders that they back off to stay uniform.
         return jnp.where(predecessors > 0, 0, counts)
 
-    def _mass(self, h: Context, vocabulary: int) -> tuple[Any, Any]:
+    def masses(self, h: ContextCounts, vocabulary: int) -> tuple[Any, Any]:
         return self.k * vocabulary, h.total + self.k * vocabulary
 
 
 @dataclass(frozen=True)
 class Interpolated(Smoother):
-    """`weight c(h,w) / c(h) + (1 - weight) P(w|h')`, after Jelinek and Mercer."""
+    """Jelinek-Mercer smoothing: `weight c(h,w) / c(h) + (1 - weight) P(w|h')`.
+
+    Attributes:
+        weight: The weight of the higher order, in `[0, 1)`.
+    """
 
     weight: Any = _parameter(0.7, 1, "[)")
 
-    def _kept(self, count: Array) -> Array:
-        return self.weight * count
+    def discounted(self, counts: Array) -> Array:
+        return self.weight * counts
 
-    def _mass(self, h: Context, vocabulary: int) -> tuple[Any, Any]:
+    def masses(self, h: ContextCounts, vocabulary: int) -> tuple[Any, Any]:
         return (1 - self.weight) * h.total, h.total
 
 
 @dataclass(frozen=True)
 class Dirichlet(Smoother):
-    """`(c(h,w) + alpha P(w|h')) / (c(h) + alpha)`."""
+    """Smoothing with a Dirichlet prior: `(c(h,w) + alpha P(w|h')) / (c(h) + alpha)`.
+
+    Attributes:
+        alpha: The positive strength of the prior.
+    """
 
     alpha: Any = _parameter(1.0, math.inf, "()")
 
-    def _mass(self, h: Context, vocabulary: int) -> tuple[Any, Any]:
+    def masses(self, h: ContextCounts, vocabulary: int) -> tuple[Any, Any]:
         return self.alpha, h.total + self.alpha
 
 
 @dataclass(frozen=True)
 class WittenBell(Smoother):
-    """`Dirichlet`, with `alpha` the number of distinct tokens after the context."""
+    """Witten-Bell smoothing: `Dirichlet`, where `alpha` counts the distinct tokens after `h`."""
 
-    def _mass(self, h: Context, vocabulary: int) -> tuple[Any, Any]:
+    def masses(self, h: ContextCounts, vocabulary: int) -> tuple[Any, Any]:
         return h.distinct, h.total + h.distinct
 
 
 @dataclass(frozen=True)
 class Absolute(Smoother):
-    """`(max(c(h,w) - discount, 0) + discount distinct(h) P(w|h')) / c(h)`."""
+    """Absolute discounting: `(max(c(h,w) - discount, 0) + discount distinct(h) P(w|h')) / c(h)`.
+
+    Attributes:
+        discount: What is subtracted from each count, in `(0, 1]`.
+    """
 
     discount: Any = _parameter(0.75, 1, "(]")
 
-    def _kept(self, count: Array) -> Array:
-        return jnp.where(count > 0, count - self.discount, 0)
+    def discounted(self, counts: Array) -> Array:
+        return jnp.where(counts > 0, counts - self.discount, 0)
 
-    def _mass(self, h: Context, vocabulary: int) -> tuple[Any, Any]:
+    def masses(self, h: ContextCounts, vocabulary: int) -> tuple[Any, Any]:
         return self.discount * h.distinct, h.total
 
 
 @dataclass(frozen=True)
 class KneserNey(Absolute):
-    """`Absolute` on adjusted counts."""
+    """Kneser-Ney smoothing: `Absolute`, where lower orders count distinct preceding tokens.
 
-    def _counts(self, counts: Array, predecessors: Array) -> Array:
-        return adjusted_counts(counts, predecessors)
+    Attributes:
+        discount: What is subtracted from each adjusted count, in `(0, 1]`.
+    """
+
+    def adjusted(self, counts: Array, predecessors: Array) -> Array:
+        return continuation_counts(counts, predecessors)
 
 
 @dataclass(frozen=True)
 class ModifiedKneserNey(Smoother):
-    """Kneser-Ney with three discounts, for adjusted counts of 1, 2, and 3 or more.
+    """Kneser-Ney smoothing with a discount each for adjusted counts of 1, 2, and 3 or more.
 
-    `discounts` has the shape `[3]` or `[order, 3]`. By default they are estimated from the
-    counts, which gives KenLM's model.
+    Attributes:
+        discounts: An array of shape `[3]` or `[order, 3]`. The default is `modified_discounts`,
+            which gives KenLM's model.
     """
 
     discounts: Any = _parameter(None, (1, 2, 3), "(]")
 
-    def _counts(self, counts: Array, predecessors: Array) -> Array:
-        return adjusted_counts(counts, predecessors)
+    def adjusted(self, counts: Array, predecessors: Array) -> Array:
+        return continuation_counts(counts, predecessors)
 
-    def _kept(self, count: Array) -> Array:
+    def discounted(self, counts: Array) -> Array:
         d1, d2, d3 = self.discounts
-        return count - jnp.where(count > 2, d3, jnp.where(count > 1, d2, d1 * count))
+        return counts - jnp.where(counts > 2, d3, jnp.where(counts > 1, d2, d1 * counts))
 
-    def _mass(self, h: Context, vocabulary: int) -> tuple[Any, Any]:
+    def masses(self, h: ContextCounts, vocabulary: int) -> tuple[Any, Any]:
         d1, d2, d3 = self.discounts
         return d1 * h.once + d2 * h.twice + d3 * (h.distinct - h.once - h.twice), h.total
 
@@ -174,50 +239,3 @@ SMOOTHERS: dict[str, type[Smoother]] = {
     "kneser-ney": KneserNey,
     "modified-kneser-ney": ModifiedKneserNey,
 }
-
-
-# The closed-form discounts of modified Kneser-Ney.
-
-_FALLBACK = (0.5, 1.0, 1.5)
-
-
-class Discounts(NamedTuple):
-    """The discounts of each order, and whether they could be estimated from its counts."""
-
-    values: Float[Array, "order 3"]
-    usable: Bool[Array, " order"]
-
-    def checked(self) -> Float[Array, "order 3"]:
-        """The values. Outside `jit`, a warning names the orders that fell back."""
-        if not is_traced(self.usable) and len(orders := np.flatnonzero(~np.asarray(self.usable))):
-            warnings.warn(
-                f"Using the discounts 0.5, 1 and 1.5 at order {', '.join(map(str, orders + 1))}: "
-                "too few rare n-grams to estimate them, as is usual for characters and small "
-                "corpora.",
-                stacklevel=3,
-            )
-        return self.values
-
-
-def modified_discounts(counts: Counts) -> Float[Array, "order 3"]:
-    """`D_k = k - (k + 1) Y n_(k+1) / n_k` with `Y = n_1 / (n_1 + 2 n_2)` (Chen and Goodman 1998).
-
-    `n_k` n-grams have the adjusted count `k`. An order whose discounts are undefined or outside
-    `(0, k]` takes 0.5, 1 and 1.5; outside `jit`, a warning names those orders.
-    """
-    forks.check()
-    return discounts_of(counts.levels).checked()
-
-
-@jax.jit(inline=True)
-def discounts_of(levels: tuple[Level, ...]) -> Discounts:
-    adjusted = [adjusted_counts(level.counts, level.predecessors) for level in levels]
-    n = jnp.array([tally(a - 1, 4) for a in adjusted], "float32")
-    k = jnp.arange(1, 4, dtype=jnp.float32)
-    # Over one denominator, a discount of exactly 0 cannot round to a tiny positive one.
-    below = (n[:, :1] + 2 * n[:, 1:2]) * n[:, :3]
-    above = k * below - (k + 1) * n[:, :1] * n[:, 1:]
-    usable = jnp.all((n[:, :3] > 0) & (above > 0), axis=1)
-    estimated = jnp.minimum(above / jnp.maximum(below, 1), k)
-    fallback = jnp.array(_FALLBACK, jnp.float32)
-    return Discounts(jnp.where(usable[:, None], estimated, fallback), usable)

@@ -1,39 +1,48 @@
-"""A back-off model as plain tables on the host, to build, resize or normalize it."""
+"""A back-off model as NumPy tables on the host, for work that changes its size.
+
+On the host a new size needs no compilation, so this module repeats the index's construction and
+search in NumPy. Importing, exporting, pruning and normalizing a model all go through these tables.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxlm.errors import InputError
-from jaxlm.model import Model
-from jaxlm.ngram.index import MISSING, MULTIPLIER, Index, capacity, with_bounds
+from jaxlm.model import Model, check_model
+from jaxlm.ngram.columns import MISSING
+from jaxlm.ngram.index import MULTIPLIER, Index, capacity, with_bounds
 from jaxlm.ngram.model import BackoffModel
 from jaxlm.ngram.sharding import gathered, keeps_shards, placed
 from jaxlm.runtime import memory, threads
 from jaxlm.runtime.transfers import adoptable, padded, tree_to_host
 from jaxlm.streams import PAD, Alphabet
 
-# A back-off model as plain tables on the host, for work that changes its size.
-
 RowIndices = Int[np.ndarray, " _rows"]
 
+# The peak host memory for each n-gram while a model is normalized.
+_NORMALIZING_BYTES = 70
 
-class Table(NamedTuple):
-    """The rows of one order, sorted as its index is. Unigrams share the context 0."""
 
+class NgramTable(NamedTuple):
+    """The keys and weights of one order, on the host, in index order and without padding."""
+
+    # Unigrams share the context 0.
     contexts: Int[np.ndarray, " rows"]
     tokens: Int[np.ndarray, " rows"]
     log_probs: Float[np.ndarray, " rows"]
-    # Zeros at the top order.
+    # At the top order these are zeros.
     log_backoffs: Float[np.ndarray, " rows"]
 
 
-def tables_of(model: object) -> list[Table]:
-    if not isinstance(model, BackoffModel) or np.ndim(model.stored_log_probs[0]) != 1:
+def tables_of(model: object) -> list[NgramTable]:
+    check_model(model)
+    if not isinstance(model, BackoffModel) or jax.tree.leaves(model.stored_log_probs)[0].ndim != 1:
         raise InputError(f"This needs one n-gram model, and got a {type(model).__name__}.")
     model = tree_to_host(gathered(model))
     size = model.alphabet.size
@@ -44,7 +53,7 @@ def tables_of(model: object) -> list[Table]:
         keys.append((contexts, index.tokens[: len(contexts)]))
     backoffs = *model.log_backoffs, np.zeros(len(keys[-1][0]), np.float32)
     return [
-        Table(contexts, tokens, log_probs[: len(tokens)], log_backoffs[: len(tokens)])
+        NgramTable(contexts, tokens, log_probs[: len(tokens)], log_backoffs[: len(tokens)])
         for (contexts, tokens), log_probs, log_backoffs in zip(
             keys, model.stored_log_probs, backoffs, strict=True
         )
@@ -52,19 +61,18 @@ def tables_of(model: object) -> list[Table]:
 
 
 def model_of(
-    tables: Sequence[Table], alphabet: Alphabet, indexes: Sequence[Index] = ()
+    tables: Sequence[NgramTable], alphabet: Alphabet, indexes: Sequence[Index] = ()
 ) -> BackoffModel:
-    """`host_model_of`, on the current device."""
-    return placed(host_model_of(tables, alphabet, indexes))
+    """Make a model on the current device. `indexes` are any already built, from order 2 up."""
+    return placed(_host_model(tables, alphabet, indexes))
 
 
-def host_model_of(
-    tables: Sequence[Table], alphabet: Alphabet, indexes: Sequence[Index] = ()
+def _host_model(
+    tables: Sequence[NgramTable], alphabet: Alphabet, indexes: Sequence[Index]
 ) -> BackoffModel:
-    """Make a model without JAX. `indexes` are those that are built already, from order 2 up."""
     indexes = [*indexes]
     for table in tables[len(indexes) + 1 :]:
-        indexes.append(index_of(table, indexes, alphabet))
+        indexes.append(index_of(table.contexts, table.tokens, indexes, alphabet))
     sizes = [alphabet.size, *(len(index.tokens) for index in indexes)]
 
     def weights(columns: list[np.ndarray]) -> tuple[Any, ...]:
@@ -75,20 +83,21 @@ def host_model_of(
     return BackoffModel(tuple(indexes), weights(log_probs), weights(log_backoffs), alphabet)
 
 
-def index_of(table: Table, lower: Sequence[Index], alphabet: Alphabet) -> Index:
-    """`build_index` and `with_bounds` on the host, where no new size needs a compilation."""
-    rows, contexts = len(table.tokens), len(lower[-1].tokens) if lower else alphabet.size
+def index_of(
+    contexts: RowIndices, tokens: RowIndices, lower: Sequence[Index], alphabet: Alphabet
+) -> Index:
+    """Index one order, given the indexes below it. This is `build_index` for the host."""
+    rows, num_contexts = len(tokens), len(lower[-1].tokens) if lower else alphabet.size
     size = capacity(rows)
-    memory.require(20 * size, f"indexing {rows:,} n-grams", "Use a smaller model.")
-    starts, buckets = adoptable(contexts + 1, np.int32), adoptable(size + 1, np.int32)
+    starts, buckets = adoptable(num_contexts + 1, np.int32), adoptable(size + 1, np.int32)
 
     def bucket(part: slice) -> np.ndarray:
-        start, stop = starts.take(table.contexts[part]), starts[1:].take(table.contexts[part])
-        return _bucket(start, stop, table.tokens[part])
+        start, stop = starts.take(contexts[part]), starts[1:].take(contexts[part])
+        return _bucket(start, stop, tokens[part])
 
-    width = _fill_offsets(starts, table.contexts.__getitem__, rows)
+    width = _fill_offsets(starts, contexts.__getitem__, rows)
     window = _fill_offsets(buckets, bucket, rows)
-    columns: Any = padded(table.tokens, size, PAD), starts, buckets, None, alphabet.size
+    columns: Any = padded(tokens, size, PAD), starts, buckets, None, alphabet.size
     return with_bounds(Index(*columns), window, width)
 
 
@@ -96,18 +105,20 @@ def scrambled(tokens: RowIndices) -> np.ndarray:
     return tokens.astype(np.uint32) * np.uint32(MULTIPLIER)
 
 
-def restricted(tables: Sequence[Table], kept: Sequence[Bool[np.ndarray, " _rows"]]) -> list[Table]:
-    """Only the kept rows, among which must be their contexts. Their order is unchanged."""
+def restricted(
+    tables: Sequence[NgramTable], kept: Sequence[Bool[np.ndarray, " _rows"]]
+) -> list[NgramTable]:
+    """Select rows without reordering them. The context of every kept row must be kept too."""
     result, places = [], np.zeros(1, np.int32)
     for table, keep in zip(tables, kept, strict=True):
-        rest = Table(*(column[keep] for column in table))
+        rest = NgramTable(*(column[keep] for column in table))
         result.append(rest._replace(contexts=places.take(rest.contexts)))
         places = np.cumsum(keep, dtype=np.int32) - 1
     return result
 
 
 def find_rows(index: Index, contexts: RowIndices, tokens: RowIndices) -> RowIndices:
-    """`Index.find` on the host, which needs neither a JAX backend nor a compilation."""
+    """Return the row of each n-gram, or `MISSING`. This is `Index.find` for the host."""
     index = tree_to_host(index)
     stored, starts, buckets = map(np.asarray, (index.tokens, index.starts, index.buckets))
     rows = np.empty(len(tokens), np.int32)
@@ -115,7 +126,7 @@ def find_rows(index: Index, contexts: RowIndices, tokens: RowIndices) -> RowIndi
     def fill(part: slice) -> None:
         context, token = contexts[part].astype(np.intp), tokens[part]
         start, stop = starts.take(context, mode="clip"), starts.take(context + 1, mode="clip")
-        # Most contexts have one row. They skip their bucket, and save a cache miss.
+        # Most contexts have one row. They skip their bucket, which saves a cache miss.
         large = np.flatnonzero(stop - start > 1)
         bucket = _bucket(start.take(large), stop.take(large), token.take(large))
         start[large], stop[large] = buckets.take(bucket), buckets[1:].take(bucket)
@@ -123,7 +134,7 @@ def find_rows(index: Index, contexts: RowIndices, tokens: RowIndices) -> RowIndi
         found = np.where(hit, start, np.int32(MISSING))
         left = np.flatnonzero(~hit & (start + 1 < stop))
         row = start.take(left) + 1
-        while len(left):  # a bucket holds one row on average
+        while len(left):  # A bucket holds one row on average.
             hit = stored.take(row) == token.take(left)
             found[left] = np.where(hit, row, np.int32(MISSING))
             more = np.flatnonzero(~hit & (row + 1 < stop.take(left)))
@@ -137,8 +148,9 @@ def find_rows(index: Index, contexts: RowIndices, tokens: RowIndices) -> RowIndi
 def suffix_rows(
     index: Index | None, lower: RowIndices, contexts: RowIndices, tokens: RowIndices
 ) -> RowIndices:
-    """The row of each n-gram without its oldest token, given those of the order below and that
-    order's index. Bigrams have neither.
+    """Return the row of each n-gram without its oldest token.
+
+    `index` and `lower` are the index and the suffix rows of the order below. Bigrams need neither.
     """
     if index is None:
         return tokens
@@ -153,7 +165,7 @@ def suffix_rows(
 
 
 def _fill_offsets(offsets: RowIndices, segments: Callable[[slice], np.ndarray], rows: int) -> int:
-    """Fill in where each run of the rows' sorted segment ids starts. Return the longest run."""
+    """Given sorted segment ids, write where each segment starts. Return the longest length."""
     offsets[:] = 0
     for part in threads.slices(rows):
         if len(ids := segments(part)):
@@ -164,73 +176,93 @@ def _fill_offsets(offsets: RowIndices, segments: Callable[[slice], np.ndarray], 
 
 
 def _bucket(start: RowIndices, stop: RowIndices, tokens: RowIndices) -> RowIndices:
-    """The bucket of each token, among the rows of a context."""
+    """Return the bucket of each token among the rows of a context."""
     return start + (scrambled(tokens) * (stop - start).astype(np.uint64) >> 32).view(np.int64)
 
 
-# Make a model of n-grams that are listed in any order, with their weights.
+class UnsortedTable(NamedTuple):
+    """The ids and weights of one order as an ARPA file lists them: on the host, in any order."""
 
-
-class Listing(NamedTuple):
-    """N-grams of one order. The boundary may stand only first and last."""
-
+    # The boundary may only come first or last.
     ids: Int[np.ndarray, "order rows"]
     log_probs: Float[np.ndarray, " rows"]
     log_backoffs: Float[np.ndarray, " rows"]
 
 
-class RepeatError(ValueError):
-    """Its arguments are an order, and two rows of that order's listing with the same n-gram."""
+class DuplicateError(ValueError):
+    """An n-gram is listed twice. The arguments are its order and its two rows."""
 
 
-def from_listings(unigrams: Table, listings: Iterable[Listing], alphabet: Alphabet) -> BackoffModel:
-    """The model of orders 2 and up over `unigrams`, on the host, with the weights as given.
+def from_unsorted(
+    unigrams: NgramTable, unsorted: Iterable[UnsortedTable], alphabet: Alphabet
+) -> BackoffModel:
+    """Make a model on the host from its unigrams and its higher orders, with the given weights.
 
     A context or suffix that is not listed is added with the probability that backing off gives
     it, which changes no score. The orders from there up are then indexed again.
     """
-    assembly = _Assembly(unigrams, alphabet)
-    # One order is indexed while the next is being made.
+    builder = _ModelBuilder(unigrams, alphabet)
+    # One order is indexed while the next is being read.
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(lambda: None)
-        for listing in listings:
+        for table in unsorted:
             running.result()
-            running = pool.submit(assembly.add, listing)
+            running = pool.submit(builder.add, table)
         running.result()
-    return host_model_of(assembly.tables, alphabet, assembly.indexes)
+    return _host_model(builder.tables, alphabet, builder.indexes)
 
 
-class _Assembly:
-    """Tables and their rows' suffixes from order 1 up; listings and indexes from order 2."""
+class _ModelBuilder:
+    """Sorts and indexes one order after another.
 
-    def __init__(self, unigrams: Table, alphabet: Alphabet) -> None:
+    `tables` and `suffixes` start at order 1, and `unsorted` and `indexes` at order 2.
+    """
+
+    def __init__(self, unigrams: NgramTable, alphabet: Alphabet) -> None:
         self.tables, self.suffixes, self.alphabet = [unigrams], [unigrams.contexts], alphabet
-        self.listings: list[Listing] = []
+        self.unsorted: list[UnsortedTable] = []
         self.indexes: list[Index] = []
 
-    def add(self, listing: Listing) -> None:
-        self.listings.append(listing)
-        while len(self.indexes) < len(self.listings):
-            self._advance(self.listings[len(self.indexes)])
+    def add(self, table: UnsortedTable) -> None:
+        self.unsorted.append(table)
+        while len(self.indexes) < len(self.unsorted):
+            self._advance(self.unsorted[len(self.indexes)])
 
-    def _advance(self, listing: Listing) -> None:
-        """Index the next order, or else go back to the lowest that lacks a part of its n-grams."""
+    def _advance(self, table: UnsortedTable) -> None:
+        """Index the next order, or go back to the lowest order that lacks a context or suffix."""
         indexes, lower = self.indexes, self.tables[-1]
-        contexts, tokens = _rows(indexes, listing.ids[:-1]), listing.ids[-1]
+        contexts, tokens = _rows(indexes, table.ids[:-1]), table.ids[-1]
         shorter = suffix_rows(indexes[-1] if indexes else None, self.suffixes[-1], contexts, tokens)
         if (lacking := (contexts == MISSING) | (shorter == MISSING)).any():
-            sound = _add_parts(self.listings, indexes, listing.ids[:, lacking])
-            del indexes[sound:], self.tables[sound + 1 :], self.suffixes[sound + 1 :]
+            valid = self._add_parts(table.ids[:, lacking])
+            del indexes[valid:], self.tables[valid + 1 :], self.suffixes[valid + 1 :]
             return
-        log_probs = listing.log_probs
+        log_probs = table.log_probs
         if len(added := np.flatnonzero(np.isnan(log_probs))):
             log_probs = log_probs.copy()
             log_probs[added] = lower.log_backoffs[contexts[added]] + lower.log_probs[shorter[added]]
-        places, contexts = _sorted(len(listing.ids), contexts, tokens, len(lower.tokens))
-        tokens, *weights, shorter = _taken(places, tokens, log_probs, listing.log_backoffs, shorter)
-        self.tables.append(Table(contexts, tokens, *weights))
+        places, contexts = _sorted(len(table.ids), contexts, tokens, len(lower.tokens))
+        tokens, *weights, shorter = _taken(places, tokens, log_probs, table.log_backoffs, shorter)
+        self.tables.append(NgramTable(contexts, tokens, *weights))
         self.suffixes.append(shorter)
-        indexes.append(index_of(self.tables[-1], indexes, self.alphabet))
+        indexes.append(index_of(contexts, tokens, indexes, self.alphabet))
+
+    def _add_parts(self, ids: np.ndarray) -> int:
+        """Add the missing contexts and suffixes of some n-grams, with a probability of NaN.
+
+        Return the number of indexes that are still valid.
+        """
+        while len(ids) > 2:
+            parts = np.concatenate([ids[:-1], ids[1:]], axis=1)
+            parts = parts[:, _rows(self.indexes, parts) == MISSING]
+            if not parts.size:
+                break
+            parts = parts[:, np.lexsort(parts)]
+            ids = parts[:, np.diff(parts, prepend=MISSING).any(axis=0)]
+            zeros, n = np.zeros(ids.shape[1], np.float32), len(ids) - 2
+            pairs = zip(self.unsorted[n], (ids, zeros + np.nan, zeros), strict=True)
+            self.unsorted[n] = UnsortedTable(*(np.concatenate(pair, axis=-1) for pair in pairs))
+        return len(ids) - 2
 
 
 def _rows(indexes: Sequence[Index], ids: Int[np.ndarray, "order rows"]) -> RowIndices:
@@ -240,30 +272,13 @@ def _rows(indexes: Sequence[Index], ids: Int[np.ndarray, "order rows"]) -> RowIn
     return rows
 
 
-def _add_parts(listings: list[Listing], indexes: Sequence[Index], ids: np.ndarray) -> int:
-    """List the parts of some n-grams that are not indexed, with a probability of NaN. Return how
-    many indexes that leaves sound.
-    """
-    while len(ids) > 2:
-        parts = np.concatenate([ids[:-1], ids[1:]], axis=1)
-        parts = parts[:, _rows(indexes, parts) == MISSING]
-        if not parts.size:
-            break
-        parts = parts[:, np.lexsort(parts)]
-        ids = parts[:, np.diff(parts, prepend=MISSING).any(axis=0)]
-        zeros = np.zeros(ids.shape[1], np.float32)
-        pairs = zip(listings[len(ids) - 2], (ids, zeros + np.nan, zeros), strict=True)
-        listings[len(ids) - 2] = Listing(*(np.concatenate(pair, axis=-1) for pair in pairs))
-    return len(ids) - 2
-
-
 def _sorted(
     order: int, contexts: RowIndices, tokens: RowIndices, num_contexts: int
 ) -> tuple[RowIndices, RowIndices]:
-    """Where each row of an index comes from, and its context.
+    """Return the permutation that puts rows in index order, and their contexts in that order.
 
-    A lone integer sorts ten times as fast as `argsort`, so a row's place takes over the last bits
-    of its key. The few rows that tie without those bits are sorted again.
+    Sorting plain integers is ten times as fast as `argsort`, so each row's position replaces the
+    low bits of its key. The few rows that tie without those bits are sorted again.
     """
     shift, mask = 32 - num_contexts.bit_length(), (1 << len(tokens).bit_length()) - 1
 
@@ -289,12 +304,12 @@ def _sorted(
     again = np.argsort(whole, kind="stable")
     places[ties] = places[ties[again]]
     if len(repeats := np.flatnonzero(np.diff(whole[again]) == 0)):
-        raise RepeatError(order, *places[ties[repeats[0] : repeats[0] + 2]])
+        raise DuplicateError(order, *places[ties[repeats[0] : repeats[0] + 2]])
     return places, ranked
 
 
 def _taken(places: RowIndices, *columns: np.ndarray) -> list[np.ndarray]:
-    """Columns of 32 bits are put side by side, so that a row costs one miss of the cache."""
+    """Permute 32-bit columns. They are interleaved first, so that a row costs one cache miss."""
     rows = np.empty((len(places), len(columns)), np.int32)
     results = [np.empty(len(places), column.dtype) for column in columns]
 
@@ -310,62 +325,67 @@ def _taken(places: RowIndices, *columns: np.ndarray) -> list[np.ndarray]:
     return results
 
 
-# Make a back-off model sum to one, which an imported one may not.
+class NormalizedTable(NamedTuple):
+    """The exact probabilities of one order, for pruning and mixing: on the host, in index order.
 
-# Of the host's memory, for each n-gram.
-_PEAK_BYTES = 70
-
-
-class Order(NamedTuple):
-    """One order in float64, since `room` is a small difference of large sums."""
+    They are float64, because `unseen_mass` is a small difference of large sums.
+    """
 
     contexts: RowIndices
     suffixes: RowIndices
     probs: np.ndarray
-    # By context: its back-off weight, and what the order below gives the tokens that it lacks.
+    # For each context: its back-off weight, and the probability that the order below gives to the
+    # tokens that are not stored after the context.
     backoffs: np.ndarray
-    room: np.ndarray
+    unseen_mass: np.ndarray
 
 
-def exact_orders(model: BackoffModel, tables: list[Table]) -> list[Order]:
-    """Each context's distribution divided by its total, which keeps the back-off form."""
-    zeros, totals = (
-        tables[0].contexts,
-        np.exp(tables[0].log_probs, dtype=np.float64).sum(keepdims=True),
-    )
-    probs = np.exp(tables[0].log_probs, dtype=np.float64) / totals
-    orders = [Order(zeros, zeros, probs, np.zeros(1), np.zeros(1))]
+def normalized_tables(model: BackoffModel, tables: list[NgramTable]) -> list[NormalizedTable]:
+    """Divide each context's distribution by its total, which preserves the back-off form."""
+    zeros, probs = tables[0].contexts, np.exp(tables[0].log_probs, dtype=np.float64)
+    totals = probs.sum(keepdims=True)
+    orders = [NormalizedTable(zeros, zeros, probs / totals, np.zeros(1), np.zeros(1))]
     for (below, table), index in zip(pairwise(tables), (None, *model.indexes), strict=False):
         lower, size = orders[-1], len(below.tokens)
         suffixes = suffix_rows(index, lower.suffixes, table.contexts, table.tokens)
         probs = np.exp(table.log_probs, dtype=np.float64)
-        room = np.maximum(1 - np.bincount(table.contexts, lower.probs[suffixes], size), 0)
-        room[room < 1e-12] = 0  # rounding, in a context that has every token
+        unseen = np.maximum(1 - np.bincount(table.contexts, lower.probs[suffixes], size), 0)
+        unseen[unseen < 1e-12] = 0  # This is rounding error in a context that has every token.
         backoffs = np.exp(below.log_backoffs, dtype=np.float64) * totals[lower.suffixes]
-        totals = np.bincount(table.contexts, probs, size) + backoffs * room
+        totals = np.bincount(table.contexts, probs, size) + backoffs * unseen
         if not ((totals > 0) & (totals < np.inf)).all():
             raise InputError(
                 f"After some {len(orders)}-gram the model's probabilities add up to zero or "
-                "infinity, so it cannot be pruned or mixed. Mend that n-gram's back-off weight."
+                "infinity, so it cannot be pruned or mixed. Fix that n-gram's back-off weight."
             )
         probs /= totals[table.contexts]
-        orders.append(Order(table.contexts, suffixes, probs, backoffs / totals, room))
+        orders.append(NormalizedTable(table.contexts, suffixes, probs, backoffs / totals, unseen))
     return orders
 
 
 @keeps_shards
 def normalized(model: Model) -> Model:
-    """Any other kind of model sums to one as it is."""
+    """Make a back-off model sum to one, as an imported one may not. Other models already do."""
     if not isinstance(model, BackoffModel):
         return model
     tables = tables_of(model)
     rows = sum(len(table.tokens) for table in tables)
-    memory.require(_PEAK_BYTES * rows, f"normalising {rows:,} n-grams", "Prune the model first.")
+    memory.require(
+        _NORMALIZING_BYTES * rows, f"normalizing {rows:,} n-grams", "Prune the model first."
+    )
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
-        orders = exact_orders(model, tables)
+        orders = normalized_tables(model, tables)
         tables = [
             t._replace(log_probs=np.log(o.probs)) for t, o in zip(tables, orders, strict=True)
         ]
         for n, order in enumerate(orders[1:]):
             tables[n] = tables[n]._replace(log_backoffs=np.log(order.backoffs))
     return model_of(tables, model.alphabet, model.indexes)
+
+
+Table, Listing, RepeatError, from_listings = (
+    NgramTable,
+    UnsortedTable,
+    DuplicateError,
+    from_unsorted,
+)

@@ -12,8 +12,8 @@ import pytest
 import jaxlm
 from jaxlm import ngram
 from jaxlm.ngram.counting import chunked, count, runs
-from jaxlm.ngram.counting import merge as merging
-from jaxlm.ngram.counting.merge import counts_of, tally_of
+from jaxlm.ngram.counting import counts as linking
+from jaxlm.ngram.counting.accumulator import CountAccumulator
 from jaxlm.runtime import devices, memory, tuning
 from tests import reference
 from tests.models import ALPHABET, HELD_OUT, STREAM
@@ -31,11 +31,19 @@ def assert_same(one, other):
     jax.tree.map(np.testing.assert_array_equal, one, other)
 
 
-def spelt(tally):
-    """The count of each n-gram."""
-    grams = [(token,) for token in range(len(tally.unigrams))]
-    found = {gram: int(n) for gram, n in zip(grams, tally.unigrams, strict=True) if n}
-    for run in tally.runs:
+def accumulator_of(counts):
+    return CountAccumulator(counts.unigram_counts(), linking.runs_of(counts))
+
+
+def counts_of(total):
+    return linking.link_runs(total.unigrams, total.pop_runs(), WORDS)
+
+
+def spelt(total):
+    """Return the count of each n-gram."""
+    grams = [(token,) for token in range(len(total.unigrams))]
+    found = {gram: int(n) for gram, n in zip(grams, total.unigrams, strict=True) if n}
+    for run in total.total():
         contexts, tokens, counts = run.columns()
         grams = [(*grams[c], int(t)) for c, t in zip(contexts, tokens, strict=True)]
         found |= dict(zip(grams, counts.tolist(), strict=True))
@@ -85,16 +93,35 @@ def test_orders_linked_and_smoothed_one_by_one_are_the_same(tune):
 def test_only_the_chosen_side_merges_and_indexes(mesh, monkeypatch):
     whole = ngram.count(ZIPF, WORDS, 4)
     if tuning.current().merges_on_device:
-        unused = (merging, "merge_on_host"), (merging, "relabel"), (merging, "_link_on_host")
+        unused = (runs, "merge_on_host"), (runs, "relabel_on_host"), (linking, "_link_on_host")
     else:
-        unused = (merging, "merge_on_device"), (merging, "_link_on_device")
+        unused = (runs, "merge_on_device"), (linking, "_link_on_device")
     for module, name in unused:
         monkeypatch.setattr(module, name, None)
     assert_same(ngram.count(ZIPF, WORDS, 4, memory=SMALL), whole)
     assert_same(ngram.count(ZIPF, WORDS, 4, mesh=mesh), whole)
     swapped = np.int32([1, 0, *range(2, 40)])
-    there = merging.relabelled(tally_of(whole), swapped, 40)
-    assert_same(counts_of(merging.relabelled(there, swapped, 40), WORDS), whole)
+    total = accumulator_of(whole)
+    total.relabel(swapped, 40)
+    total.relabel(swapped, 40)
+    assert_same(counts_of(total), whole)
+
+
+def test_a_run_is_freed_as_soon_as_it_is_merged_or_linked(monkeypatch, tune):
+    tune(merges_on_device=False)
+    whole, alive = ngram.count(ZIPF, WORDS, 4), []
+
+    def watch(total):
+        keys = [weakref.ref(run.keys) for run in total.total()]
+        monkeypatch.setattr(
+            memory, "release", lambda: alive.append(sum(k() is not None for k in keys))
+        )
+
+    watch(total := accumulator_of(whole))
+    total.add_runs(linking.runs_of(whole))
+    watch(total)
+    counts_of(total)
+    assert alive == [2, 1, 0, 2, 1, 0, 0]
 
 
 def failing(function, calls):
@@ -134,7 +161,7 @@ def test_the_host_takes_over_what_the_device_cannot_merge_or_index(monkeypatch, 
     whole = ngram.count(ZIPF, WORDS, 4)
     tune(merges_on_device=True)
     monkeypatch.setattr(runs, "_merge", merge := failing(runs._merge, {0, 4}))
-    monkeypatch.setattr(merging, "_link", link := failing(merging._link, {1}))
+    monkeypatch.setattr(linking, "_link_run", link := failing(linking._link_run, {1}))
     assert_same(ngram.count(ZIPF, WORDS, 4, memory=SMALL), whole)
     assert (merge.failed, link.failed) == ([0, 4], [1])
 
@@ -148,10 +175,10 @@ def test_the_failed_attempt_frees_its_memory_before_the_next(monkeypatch):
 
     def start_chunks(*arguments):
         attempts.append([row() is None for row in rows])
-        return chunked.Chunks(*arguments)
+        return chunked.ChunkCounter(*arguments)
 
-    monkeypatch.setattr(count, "_linked", link)
-    monkeypatch.setattr(count, "Chunks", start_chunks)
+    monkeypatch.setattr(count, "_link_orders", link)
+    monkeypatch.setattr(count, "ChunkCounter", start_chunks)
     ngram.count(ZIPF, WORDS, 4)
     assert attempts == [[True] * 3]
 
@@ -165,8 +192,8 @@ def test_chunks_add_up_past_32_bits(monkeypatch):
         return groups, rows._replace(counts=rows.counts << 21), size
 
     monkeypatch.setattr(chunked, "extend", magnified)
-    tally = chunked.Chunks(np.full(3000, 7, np.int32), WORDS, 3, SMALL, None).tally(None)
-    assert (spelt(tally)[7, 7], spelt(tally)[7, 7, 7]) == (2999 << 21, 2998 << 21)
+    total = chunked.ChunkCounter(np.full(3000, 7, np.int32), WORDS, 3, SMALL, None).count(None)
+    assert (spelt(total)[7, 7], spelt(total)[7, 7, 7]) == (2999 << 21, 2998 << 21)
 
 
 def test_chunks_and_merges_under_the_callers_mesh(mesh):
@@ -184,7 +211,7 @@ def test_counts_are_the_references():
         tuple(0 if token == reference.START else token for token in gram): n
         for gram, n in reference.ngrams(sentences, 4).items()
     }
-    assert spelt(tally_of(counts)) == expected
+    assert spelt(accumulator_of(counts)) == expected
 
 
 def test_merged_halves_are_the_whole():
@@ -199,8 +226,9 @@ def test_merged_halves_are_the_whole():
 
 def test_tokens_that_come_to_share_an_id_share_their_counts():
     ids = np.where(np.arange(40) == 3, 3, 4 + np.arange(40)[::-1] // 3).astype(np.int32)
-    tally = merging.relabelled(tally_of(ngram.count(ZIPF, WORDS, 4)), ids, 40)
-    assert_same(counts_of(tally, WORDS), ngram.count(np.append(ids, -1)[ZIPF], WORDS, 4))
+    total = accumulator_of(ngram.count(ZIPF, WORDS, 4))
+    total.relabel(ids, 40)
+    assert_same(counts_of(total), ngram.count(np.append(ids, -1)[ZIPF], WORDS, 4))
 
 
 def many_times(doublings):
@@ -220,7 +248,9 @@ def _many_times(doublings, _tuning):
 def test_counts_stay_exact_past_32_bits(doublings):
     once, counts = many_times(doublings)
     times = 2**doublings + 1
-    assert spelt(tally_of(counts)) == {k: n * times for k, n in spelt(tally_of(once)).items()}
+    assert spelt(accumulator_of(counts)) == {
+        k: n * times for k, n in spelt(accumulator_of(once)).items()
+    }
     # Each count is scaled alike, so the model is the same if the pseudo-count is too.
     found = jax.jit(ngram.estimate)(counts, ngram.Dirichlet(2.0 * times)).log_probs(HELD_OUT)
     expected = ngram.estimate(once, ngram.Dirichlet(2.0)).log_probs(HELD_OUT)

@@ -3,12 +3,13 @@
 import jax.numpy as jnp
 import pytest
 
-from jaxlm.ngram import index
+from jaxlm.ngram import columns
 
 
 @pytest.mark.usefixtures("each_tuning")
 def test_by_hand():
     values = jnp.array([1, 1, -1, 6, 2, 0], jnp.int32)
-    assert index.cumulative(values).tolist() == [1, 2, 1, 7, 9, 9]
-    assert index.widest_step(values) == 7
-    assert index.tally(values, 4).tolist() == [1, 2, 1, 0]
+    assert columns.cumulative(values).tolist() == [1, 2, 1, 7, 9, 9]
+    assert columns.widest_step(values) == 7
+    assert columns.histogram(values, 4).tolist() == [1, 2, 1, 0]
+    assert columns.histogram(values, 6).tolist() == [1, 2, 1, 0, 0, 0]

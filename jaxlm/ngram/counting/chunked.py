@@ -1,6 +1,10 @@
-"""Count a stream in chunks, and estimate how many distinct n-grams it has."""
+"""Count a stream one chunk at a time, on one device or many.
 
-from collections import defaultdict
+Input: a stream on the host, which may be memory-mapped. Output: a `CountAccumulator` that holds the
+sum of the chunks, as runs in index order. An n-gram belongs to the chunk in which it starts. Each
+chunk therefore reads a little past its end, and the stream may be cut anywhere.
+"""
+
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -15,44 +19,217 @@ from jaxtyping import Array, Int, UInt32
 
 from jaxlm.errors import MAX_ROWS, MIN_MEMORY, InputError, check_rows
 from jaxlm.ngram.counting import exchange
-from jaxlm.ngram.counting.exchange import Turn
-from jaxlm.ngram.counting.kernel import Rows, extend, group_starts, spare_rows
-from jaxlm.ngram.counting.merge import Tally, Total, merged, total
-from jaxlm.ngram.counting.runs import (
-    REMEDY,
-    DeviceRun,
-    Run,
-    columns_on_host,
-    keys_of,
-    on_host,
-    trimmed,
-)
+from jaxlm.ngram.counting.accumulator import CountAccumulator
+from jaxlm.ngram.counting.exchange import Round
+from jaxlm.ngram.counting.kernel import extend, group_starts, spare_rows
+from jaxlm.ngram.counting.runs import REMEDY, HostRun, Run, on_host, run_of
 from jaxlm.ngram.index import capacity, work_size
 from jaxlm.runtime import cluster, devices, memory, threads, tuning
-from jaxlm.runtime.transfers import to_host
 from jaxlm.streams import PAD, Alphabet, drop_pages
 from jaxlm.text.encode import histogram
 
-# Estimate how many distinct n-grams a corpus has, in one pass and a few kilobytes.
-#
-# Each n-gram hashes to a register and to a number, and a register keeps its least number. The more
-# distinct n-grams, the smaller those are (Lumbroso 2010). The standard error is under 1%.
-
+# The peak memory for each token of a chunk: to count it, and for the rows of each order.
+_COUNTING_BYTES, _ROW_BYTES = 64, 12
+# The sketch of the distinct n-grams has 2**14 registers per order, for a standard error under 1%.
 _REGISTER_BITS = 14
 _EMPTY = np.uint32(2**32 - 1)
 
 
-def blank(order: int) -> UInt32[np.ndarray, "orders registers"]:
-    return np.full((order - 1, 1 << _REGISTER_BITS), _EMPTY)
+class Progress(NamedTuple):
+    """How far `count` has come.
+
+    Attributes:
+        loads: The number of tokens that each device has counted so far.
+        tokens: The length of the whole stream.
+        exchanged_bytes: The number of bytes that have passed between the devices so far.
+    """
+
+    loads: tuple[int, ...]
+    tokens: int
+    exchanged_bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class ChunkCounter:
+    """The plan for counting a checked stream within a memory `budget` for each device.
+
+    If the mesh spans processes, they all have the same stream, divide its chunks, and all get the
+    result. With `own_shard`, each has its own part of the corpus and the first gets the result.
+    """
+
+    stream: Int[np.ndarray, " _tokens"]
+    alphabet: Alphabet
+    order: int
+    budget: int | None
+    mesh: Mesh | None
+    own_shard: bool = False
+
+    def __post_init__(self) -> None:
+        owners = {device.process_index for device in self.mesh.devices.flat} if self.mesh else {0}
+        if self.mesh and owners != {cluster.index()} and len(owners) < cluster.process_count():
+            raise InputError("The mesh leaves out some processes; give it a device of each.")
+
+    def check_size(self, bytes_per_row: int) -> None:
+        """Refuse a corpus whose n-grams would not fit. It is read only if it might not fit."""
+        free = int(self._gather(memory.free()).min())
+        most = [min(self._tokens, self.alphabet.size**n) for n in range(2, self.order + 1)]
+        fits = (self.alphabet.size + sum(most)) * bytes_per_row <= free
+        if most and not (fits and max(most) <= MAX_ROWS):
+            most = self._estimate_sizes()
+            check_rows(max(most))
+        rows = self.alphabet.size + sum(most)
+        work = f"a model of some {float(f'{rows:.3g}'):,.0f} n-grams"
+        memory.require(rows * bytes_per_row, work, REMEDY, free)
+
+    def count(self, report: Callable[[Progress], object] | None) -> CountAccumulator:
+        """Count the corpus. If its device runs out of memory, a lone process retries with smaller
+        chunks.
+        """
+        if self._spans_processes:
+            return self._sum_processes(report)
+        if (smaller := self.chunk_size * self.token_bytes // 4) < MIN_MEMORY:
+            return self._count_own(report)
+        with devices.unless_exhausted():
+            return self._count_own(report)
+        return replace(self, budget=smaller).count(report)
+
+    @cached_property
+    def chunk_size(self) -> int:
+        """The tokens in a chunk: as many as the budget allows, evened out over the devices."""
+        count, local = (self.mesh.size, len(self.mesh.local_devices)) if self.mesh else (1, 1)
+        tuned = tuning.current()
+        sharing = local if tuned.host_memory else 1
+        budget = min(self.budget or 1 << 62, devices.free_memory() // (2 * sharing))
+        # A chunk's windows must not outgrow 32-bit positions.
+        most = min(budget // self.token_bytes, tuned.chunk_tokens, (1 << 30) // self.order)
+        most = max(int(self._gather(most).min()), 1)
+        rounds = -(-self._tokens // (most * count))
+        even = -(-self._tokens // (rounds * count))
+        return work_size(even) if rounds == 1 and work_size(even) <= most else capacity(even)
+
+    @property
+    def token_bytes(self) -> int:
+        """The peak memory for each token of a chunk."""
+        each = _COUNTING_BYTES + _ROW_BYTES * (self.order - 1)
+        return each + each // 8 + 9 * self.order if self.mesh else each
+
+    @property
+    def _spans_processes(self) -> bool:
+        return self.mesh is not None and self.mesh.is_multi_process
+
+    @cached_property
+    def _tokens(self) -> int:
+        return int(self._gather(len(self.stream)).sum()) if self.own_shard else len(self.stream)
+
+    def _gather(self, value: int | np.ndarray) -> np.ndarray:
+        """Stack the values of all the processes."""
+        rows = cluster.gather(np.ravel(value)) if self._spans_processes else [np.ravel(value)]
+        return np.reshape(rows, (-1, *np.shape(value)))
+
+    def _chunks(self, size: int) -> Iterator[Int[np.ndarray, " _ids"]]:
+        """Yield this process's chunks: `size` tokens, the token before them, and some after."""
+        starts = range(0, len(self.stream), size)
+        if self._spans_processes and not self.own_shard:
+            starts = starts[cluster.index() :: cluster.process_count()]
+        for start in starts:
+            ids = np.full(size + max(self.order - 1, 1), PAD, np.int32)
+            real = self.stream[max(start - 1, 0) : start - 1 + len(ids)]
+            ids[start == 0 :][: len(real)] = real
+            drop_pages(real)
+            yield ids
+
+    def _count_own(self, report: Callable[[Progress], object] | None) -> CountAccumulator:
+        """Count this process's n-grams. Each device adds to its own stack until the end."""
+        total = CountAccumulator(np.zeros(self.alphabet.size, np.int64))
+
+        def chunks() -> Iterator[np.ndarray]:
+            for ids in self._chunks(self.chunk_size):
+                total.add_unigrams(histogram(ids[1 : self.chunk_size + 1], self.alphabet.size))
+                yield ids
+
+        alone = self.mesh is None or self.order == 1
+        add = partial(self._add, total, step=1 if alone else self.order)
+        loads, exchanged = np.zeros(1, np.int64), 0
+        for each in self._local_rounds(chunks()) if alone else self._mesh_rounds(chunks()):
+            threads.each(tuning.carried(add), each.windows)
+            loads, exchanged = loads + each.loads, exchanged + each.sent_bytes
+            if report:
+                report(Progress(tuple(loads.tolist()), self._tokens, exchanged))
+        total.total()  # Merge now, while running out of memory still leads to a retry.
+        return total
+
+    def _local_rounds(self, chunks: Iterator[np.ndarray]) -> Iterator[Round]:
+        for ids in chunks:
+            load = np.array([np.count_nonzero(ids[1 : self.chunk_size + 1] != PAD)])
+            yield Round([jax.device_put(ids)] if self.order > 1 else [], load, 0)
+
+    def _mesh_rounds(self, chunks: Iterator[np.ndarray]) -> Iterator[Round]:
+        assert self.mesh
+        local = len(self.mesh.local_devices)
+        empty = np.full(self.chunk_size + self.order - 1, PAD, np.int32)
+        while self._gather(len(some := [*islice(chunks, local)])).any():
+            some += [empty] * (local - len(some))
+            yield from exchange.rounds(some, self.mesh, self.order, self.alphabet.boundary)
+
+    def _add(self, total: CountAccumulator, ids: Array, step: int) -> None:
+        """Count the n-grams that start at every `step`-th position, on the device that has them."""
+        size = self.chunk_size if step == 1 else len(ids) // step
+        with jax.default_device(ids.device):
+            if devices.free_memory() < size * self.token_bytes:
+                total.move_to_host(ids.device.id)
+            total.add_runs(self._count_chunk(ids, size, step), ids.device.id)
+
+    def _count_chunk(self, ids: Array, size: int, step: int) -> Iterator[Run]:
+        groups, first_ids = group_starts(ids, size, step, self.alphabet.boundary)
+        rows = spare_rows(groups)
+        for n in range(2, self.order + 1):
+            groups, rows, real = extend(groups, rows, ids, self.alphabet.boundary)
+            yield run_of(rows, int(real), first_ids if n == 2 else None)
+
+    def _sum_processes(self, report: Callable[[Progress], object] | None) -> CountAccumulator:
+        own = self._count_own(report)
+        total = CountAccumulator(np.sum(cluster.gather(own.unigrams), axis=0))
+        orders = [*map(self._gather_run, own.pop_runs())]
+        for _ in range(cluster.process_count()):
+            total.add_runs(runs.pop(0) for runs in orders)
+        return total
+
+    def _gather_run(self, run: Run) -> list[HostRun]:
+        """Return the run of every process, or empty runs if this process needs no result."""
+
+        def gather(column: np.ndarray) -> list[np.ndarray]:
+            if cluster.is_first() or not self.own_shard:
+                return cluster.gather(column)
+            for _ in cluster.exchange(column):
+                pass
+            return [column[:0].copy()] * cluster.process_count()
+
+        keys, counts = on_host(run)
+        widest = self._gather(counts.itemsize).max()
+        return [*map(HostRun, gather(keys), gather(counts.astype(f"i{widest}", copy=False)))]
+
+    def _estimate_sizes(self) -> list[int]:
+        """Estimate the distinct n-grams of each order from 2, in one pass and little memory.
+
+        Each n-gram hashes to a register and to a number, and a register keeps its least number.
+        The more distinct n-grams there are, the smaller those numbers become (Lumbroso 2010).
+        """
+        least = np.full((self.order - 1, 1 << _REGISTER_BITS), _EMPTY)
+        for ids in self._chunks(min(self.chunk_size, tuning.current().working_set)):
+            least = np.asarray(_sketch(least, ids, self.alphabet.boundary))
+        least = self._gather(least).min(axis=0)
+        # This is the maximum-likelihood rate, if a register's numbers are a Poisson process.
+        rate = np.count_nonzero(least != _EMPTY, axis=1) / ((least + 0.5) / 2**32).sum(axis=1)
+        return np.round(rate * least.shape[1]).astype(np.int64).tolist()
 
 
 @jax.jit
-def sketch(
+def _sketch(
     least: UInt32[Array | np.ndarray, "orders registers"],
     ids: Int[Array | np.ndarray, " ids"],
     boundary: int | Array,
 ) -> UInt32[Array, "orders registers"]:
-    """Add the n-grams that start in a chunk, at each order from 2."""
+    """Update the registers of each order from 2 with the n-grams that start in a chunk."""
     size = len(ids) - len(least)
     first = jnp.where(ids[:size] == PAD, boundary, ids[:size]).astype(jnp.uint32)
     register, number, growing = _mix(first), _mix(~first), jnp.ones(size, bool)
@@ -69,213 +246,20 @@ def sketch(
     return jnp.stack(orders)
 
 
-def distinct(least: UInt32[np.ndarray, "orders registers"]) -> list[int]:
-    """The likeliest number at each order, if a register's numbers are a Poisson process."""
-    rate = np.count_nonzero(least != _EMPTY, axis=1) / ((least + 0.5) / 2**32).sum(axis=1)
-    return np.round(rate * least.shape[1]).astype(np.int64).tolist()
-
-
 def _mix(x: Array) -> Array:
-    """The last step of MurmurHash3, in which every bit stirs all the others."""
+    """Apply the finalizer of MurmurHash3, in which every bit affects all the others."""
     x = (x ^ x >> 16) * jnp.uint32(0x85EBCA6B)
     x = (x ^ x >> 13) * jnp.uint32(0xC2B2AE35)
     return x ^ x >> 16
 
 
-# Count a stream a chunk at a time, on one device or many, and add the chunks up.
+# OLD
+class Chunks(ChunkCounter):
+    def __init__(self, *given, own_share):  # noqa
+        super().__init__(*given, own_share)
 
-# Peak bytes for each token of a chunk: to count it, then for each order's rows.
-_COUNTING_BYTES, _ROW_BYTES = 64, 12
+    def tally(self, report, everywhere):  # noqa
+        from jaxlm.ngram.counting.merge import Tally
 
-
-class Progress(NamedTuple):
-    """Where `count` is. `loads` are the tokens that each device has counted so far, and
-    `exchanged_bytes` is all that has passed between devices to give them those.
-    """
-
-    loads: tuple[int, ...]
-    tokens: int
-    exchanged_bytes: int
-
-
-@dataclass(frozen=True, eq=False)
-class Chunks:
-    """A checked stream, and how to cut it. An n-gram belongs to the chunk in which it starts, so
-    a chunk reads on past its end, and may be cut anywhere.
-
-    If the mesh spans processes, each takes some chunks of the one stream that they all have, or
-    else all the chunks of its `own_share` of the corpus.
-    """
-
-    stream: Int[np.ndarray, " _tokens"]
-    alphabet: Alphabet
-    order: int
-    budget: int | None
-    mesh: Mesh | None
-    own_share: bool = False
-
-    def __post_init__(self) -> None:
-        owners = {device.process_index for device in self.mesh.devices.flat} if self.mesh else {0}
-        if self.mesh and owners != {cluster.index()} and len(owners) < cluster.process_count():
-            raise InputError("The mesh leaves out some processes; give it a device of each.")
-
-    def check_size(self, bytes_per_row: int) -> None:
-        """Refuse now what would not fit when counted. Only a corpus that might not is read."""
-        free = int(self.gather(memory.free()).min())
-        most = [min(self.tokens, self.alphabet.size**n) for n in range(2, self.order + 1)]
-        fits = (self.alphabet.size + sum(most)) * bytes_per_row <= free
-        if most and not (fits and max(most) <= MAX_ROWS):
-            most = self.distinct()
-            check_rows(max(most))
-        rows = self.alphabet.size + sum(most)
-        work = f"a model of some {float(f'{rows:.3g}'):,.0f} n-grams"
-        memory.require(rows * bytes_per_row, work, REMEDY, free)
-
-    def distinct(self) -> list[int]:
-        """About how many n-grams each order from 2 has."""
-        least = blank(self.order)
-        for ids in self.cut(min(self.size, tuning.current().working_set)):
-            least = np.asarray(sketch(least, ids, self.alphabet.boundary))
-        return distinct(self.gather(least).min(axis=0))
-
-    def tally(self, report: Callable[[Progress], object] | None, everywhere: bool = True) -> Tally:
-        """The whole corpus's. Unless it is wanted `everywhere`, only the first process gets it.
-
-        If the device runs out of memory, a process that works alone starts again with smaller
-        chunks.
-        """
-        if self.spans:
-            return total(_collected(self._own_tally(report), everywhere))
-        chunks = self
-        while (smaller := chunks.size * chunks._token_bytes // 4) >= MIN_MEMORY:
-            with devices.unless_exhausted():
-                return chunks._own_tally(report)
-            chunks = replace(chunks, budget=smaller)
-        return chunks._own_tally(report)  # the last attempt, whose failure is the caller's
-
-    def cut(self, size: int) -> Iterator[Int[np.ndarray, " _ids"]]:
-        """This process's chunks. Each has `size` tokens, the one before, and some after."""
-        starts = range(0, len(self.stream), size)
-        if self.spans and not self.own_share:
-            starts = starts[cluster.index() :: cluster.process_count()]
-        for start in starts:
-            ids = np.full(size + max(self.order - 1, 1), PAD, np.int32)
-            real = self.stream[max(start - 1, 0) : start - 1 + len(ids)]
-            ids[start == 0 :][: len(real)] = real
-            drop_pages(real)
-            yield ids
-
-    def gather(self, value: int | np.ndarray) -> np.ndarray:
-        """A row for each process."""
-        rows = cluster.gather(np.ravel(value)) if self.spans else [np.ravel(value)]
-        return np.reshape(rows, (-1, *np.shape(value)))
-
-    @property
-    def spans(self) -> bool:
-        return self.mesh is not None and self.mesh.is_multi_process
-
-    @cached_property
-    def tokens(self) -> int:
-        return int(self.gather(len(self.stream)).sum()) if self.own_share else len(self.stream)
-
-    @cached_property
-    def size(self) -> int:
-        """The tokens in a chunk: as many as the budget allows, evened out over the devices."""
-        count, local = (self.mesh.size, len(self.mesh.local_devices)) if self.mesh else (1, 1)
-        tuned = tuning.current()
-        sharing = local if tuned.host_memory else 1
-        budget = min(self.budget or 1 << 62, devices.free_memory() // (2 * sharing))
-        # A chunk's windows must not outgrow 32-bit positions.
-        most = min(budget // self._token_bytes, tuned.chunk_tokens, (1 << 30) // self.order)
-        most = max(int(self.gather(most).min()), 1)
-        rounds = -(-self.tokens // (most * count))
-        even = -(-self.tokens // (rounds * count))
-        return work_size(even) if rounds == 1 and work_size(even) <= most else capacity(even)
-
-    @property
-    def _token_bytes(self) -> int:
-        """The peak for each token of a chunk."""
-        each = _COUNTING_BYTES + _ROW_BYTES * (self.order - 1)
-        return each + each // 8 + 9 * self.order if self.mesh else each
-
-    def _own_tally(self, report: Callable[[Progress], object] | None) -> Tally:
-        """Of this process's n-grams. Each device adds up its own, and they meet once at the end."""
-        unigrams = np.zeros(self.alphabet.size, np.int64)
-
-        def chunks() -> Iterator[np.ndarray]:
-            for ids in self.cut(self.size):
-                unigrams[:] += histogram(ids[1 : self.size + 1], len(unigrams))
-                yield ids
-
-        alone = self.mesh is None or self.order == 1
-        totals: defaultdict[jax.Device, Total] = defaultdict(Total)
-        loads, exchanged = np.zeros(1, np.int64), 0
-        for turn in self._alone(chunks()) if alone else self._shared(chunks()):
-            add = partial(self._add, step=1 if alone else self.order)
-            own = [totals[ids.device] for ids in turn.windows]
-            threads.each(tuning.carried(add), turn.windows, own)
-            loads, exchanged = loads + turn.loads, exchanged + turn.sent_bytes
-            if report:
-                report(Progress(tuple(loads.tolist()), self.tokens, exchanged))
-        found = [tally for each in totals.values() for tally in each.stack]
-        return Tally(unigrams, merged(found).runs if found else [])
-
-    def _alone(self, chunks: Iterator[np.ndarray]) -> Iterator[Turn]:
-        for ids in chunks:
-            load = np.array([np.count_nonzero(ids[1 : self.size + 1] != PAD)])
-            yield Turn([jax.device_put(ids)] if self.order > 1 else [], load, 0)
-
-    def _shared(self, chunks: Iterator[np.ndarray]) -> Iterator[Turn]:
-        assert self.mesh
-        local, empty = len(self.mesh.local_devices), np.full(self.size + self.order - 1, PAD, "i4")
-        while self.gather(len(some := [*islice(chunks, local)])).any():
-            some += [empty] * (local - len(some))
-            yield from exchange.turns(some, self.mesh, self.order, self.alphabet.boundary)
-
-    def _add(self, ids: Array, running: Total, step: int) -> None:
-        """Count the n-grams that start at every `step`-th position, on the device that has them."""
-        size = self.size if step == 1 else len(ids) // step
-        with jax.default_device(ids.device):
-            if devices.free_memory() < size * self._token_bytes:
-                for tally in running.stack:
-                    tally.move_to_host()
-            running.add(self._count(ids, size, step))
-
-    def _count(self, ids: Array, size: int, step: int) -> Tally:
-        runs: list[Run | DeviceRun] = []
-        groups, heads = group_starts(ids, size, step, self.alphabet.boundary)
-        rows = spare_rows(groups)
-        for _ in range(self.order - 1):
-            groups, rows, real = extend(groups, rows, ids, self.alphabet.boundary)
-            runs.append(_run(rows, int(real), None if runs else heads))
-        return Tally(np.broadcast_to(np.int64(0), self.alphabet.size), runs)
-
-
-def _run(rows: Rows, size: int, heads: Array | None) -> Run | DeviceRun:
-    """A copy of the real rows. The contexts of bigrams become ids, by `heads`."""
-    if tuning.current().merges_on_device:
-        return trimmed(rows, size, heads)
-    contexts, tokens, counts = columns_on_host(rows, size)
-    if heads is not None:
-        contexts = to_host(heads).take(contexts)
-    return Run(keys_of(contexts, tokens), counts.copy())
-
-
-def _collected(own: Tally, everywhere: bool) -> list[Tally]:
-    """The tally of every process. Where they are not wanted, they pass by."""
-
-    def gather(column: np.ndarray) -> list[np.ndarray]:
-        if everywhere or cluster.is_first():
-            return cluster.gather(column)
-        for _ in cluster.exchange(column):
-            pass
-        return [column[:0]] * cluster.process_count()
-
-    tallies = [Tally(unigrams, []) for unigrams in cluster.gather(own.unigrams)]
-    while own.runs:
-        keys, counts = on_host(own.runs.pop(0))
-        widest = max(cluster.gather(np.array([counts.itemsize])))[0]
-        columns = gather(keys), gather(counts.astype(f"i{widest}", copy=False))
-        for tally, *run in zip(tallies, *columns, strict=True):
-            tally.runs.append(Run(*run))
-    return tallies
+        total = ChunkCounter(*list(vars(self).values())[:6]).count(report)
+        return Tally(total.unigrams, total.total())

@@ -1,4 +1,7 @@
-"""Count the n-grams of a stream."""
+"""Count the n-grams of a stream: at once if it fits the device, and otherwise in chunks.
+
+Input: a stream of ids. Output: `Counts` on the device, with each order in index order.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -10,18 +13,24 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from jaxlm.errors import MAX_ORDER, MAX_TOKENS, MIN_MEMORY, InputError, check_integer, check_tokens
-from jaxlm.model import Ids, is_traced
-from jaxlm.ngram.counting.chunked import Chunks, Progress
-from jaxlm.ngram.counting.counts import Counts, Linked, assemble, histogram, link
-from jaxlm.ngram.counting.kernel import Groups, Rows, extend, group_unigrams, spare_rows
-from jaxlm.ngram.counting.merge import MODEL_BYTES, counts_of
+from jaxlm.errors import MAX_ORDER, MAX_TOKENS, MIN_MEMORY, check_integer, check_tokens
+from jaxlm.model import Ids, check_host_call
+from jaxlm.ngram.columns import histogram
+from jaxlm.ngram.counting.chunked import ChunkCounter, Progress
+from jaxlm.ngram.counting.counts import MODEL_BYTES, Counts, LinkedOrder, assemble, link, link_runs
+from jaxlm.ngram.counting.kernel import (
+    PositionGroups,
+    SortedNgrams,
+    extend,
+    group_unigrams,
+    spare_rows,
+)
 from jaxlm.ngram.index import capacity, work_size
 from jaxlm.runtime import devices, forks, meshes, threads, tuning
 from jaxlm.runtime.transfers import checked_corpus, to_device, to_host
 from jaxlm.streams import PAD, Alphabet
 
-# Peak bytes of counting at once: for each token, each row that waits, and each finished row.
+# The peak memory of counting at once: per token, per row that awaits linking, and per linked row.
 _GROUPING_BYTES, _WAITING_BYTES, _ROW_BYTES = 80, 16, 28
 
 
@@ -34,75 +43,106 @@ def count(
     mesh: Mesh | None = None,
     report: Callable[[Progress], object] | None = None,
 ) -> Counts:
-    """Count the n-grams of every order up to `order`, into tables sized to fit them.
+    """Count the n-grams of a stream, in tables that are sized to fit them.
 
-    A stream that needs more than `memory` bytes, by default what the device has, is counted in
-    chunks, and so is one for which the device turns out to have no room. With a mesh, each device
-    counts a share of the n-grams. The result is the same.
+    This function runs on the host. Under `jit` or `vmap`, use `count_padded`. The result does not
+    depend on `memory` or `mesh`.
+
+    Args:
+        stream: The ids of a corpus, of shape `[tokens]`. It may be an `np.memmap`.
+        alphabet: The ids that may occur.
+        order: The length of the longest n-grams, from 1 to 32.
+        memory: The bytes that each device may use, by default what it has free. A stream that needs
+            more, or for which the device runs out of memory, is counted in chunks.
+        mesh: Devices that each count a part of the n-grams.
+        report: A function that is called with the `Progress` after each chunk.
+
+    Returns:
+        The counts of every order up to `order`.
+
+    Examples:
+        >>> tokenizer, stream = jaxlm.tokenize("to be or not to be")
+        >>> ngram.count(stream, tokenizer.alphabet, order=3).sizes.tolist()
+        [6, 6, 6]
     """
-    check_integer("The order", order, 1, MAX_ORDER)
+    check_host_call("count", "call count_padded instead", stream)
+    check_integer("`order`", order, 1, MAX_ORDER)
     if memory is not None:
-        check_integer("The memory, in bytes,", memory, MIN_MEMORY, 2**62)
-    if is_traced(stream):
-        raise InputError("count sizes its tables on the host; under jit, call count_padded.")
+        check_integer("`memory`, in bytes,", memory, MIN_MEMORY, 2**62)
     stream, mesh = checked_corpus(stream, alphabet), meshes.flat(mesh)
-    if mesh is None and fits_at_once(len(stream), alphabet.size, order, memory):
+    if mesh is None and _fits_at_once(len(stream), alphabet.size, order, memory):
         with devices.unless_exhausted():
             counts = jax.block_until_ready(_at_once(stream, alphabet, order))
             if report:
-                report(Progress((int(to_host(counts.levels[0].counts).sum()),), len(stream), 0))
+                report(Progress((int(counts.unigram_counts().sum()),), len(stream), 0))
             return counts
         memory = max(planned_bytes(len(stream), alphabet.size, order) // 4, MIN_MEMORY)
-    chunks = Chunks(to_host(stream), alphabet, order, memory, mesh)
-    with jax.set_mesh(None):  # one that the caller has set would clash with work on one device
-        chunks.check_size(MODEL_BYTES)
-        return counts_of(chunks.tally(report), alphabet)
+    counter = ChunkCounter(to_host(stream), alphabet, order, memory, mesh)
+    with jax.set_mesh(None):  # A mesh that the caller has set would clash with one device's work.
+        counter.check_size(MODEL_BYTES)
+        total = counter.count(report)
+        return link_runs(total.unigrams, total.pop_runs(), alphabet)
 
 
 @forks.checked
 def count_padded(stream: Ids, alphabet: Alphabet, order: int) -> Counts:
-    """`count` as a pure function, for use under `jit` and `vmap`. The ids are not checked.
+    """Count the n-grams of a stream, in tables whose sizes depend only on its length.
 
-    Every table has a row for each token of the stream; `Counts.sizes` says how many are real.
+    This function is pure, so it works under `jit` and `vmap`, and it cannot check the ids.
+
+    Args:
+        stream: The ids of a corpus, of shape `[tokens]`.
+        alphabet: The ids that may occur. It must be static.
+        order: The length of the longest n-grams, from 1 to 32. It must be static.
+
+    Returns:
+        The counts that `count` gives, padded to one row per token. `Counts.sizes` says how many
+            rows are real.
     """
-    check_integer("The order", order, 1, MAX_ORDER)
+    check_integer("`order`", order, 1, MAX_ORDER)
     tokens = np.size(stream)
     check_tokens(tokens)
     slots = max(tokens + 2, alphabet.size)
     padded = jnp.pad(jnp.asarray(stream, jnp.int32), (1, slots - tokens - 1), constant_values=PAD)
     sizes = alphabet.size, *[slots] * (order - 1)
     rows = [rows for rows, _ in _orders(padded, alphabet.boundary, order, reuse=False)]
-    unigrams, orders = _linked(padded, rows, sizes, alphabet.size, top=True)
+    unigrams, orders = _link_orders(padded, rows, sizes, alphabet.size, top=True)
     return assemble(unigrams, [replace(each, bounds=None) for each in orders], alphabet)
 
 
-def prepare(tokens: int, order: int, memory: int | None) -> None:
+def precompile(tokens: int, order: int, memory: int | None) -> None:
     """Compile what `count` needs for a stream of about this length, while its text is being read.
 
     These programs depend on neither the vocabulary nor the number of distinct n-grams.
     """
-    if order == 1 or not fits_at_once(tokens, tokens, order, memory):
+    if order == 1 or not _fits_at_once(tokens, tokens, order, memory):
         return
     slots = _slots(tokens, 0)
     column = jax.ShapeDtypeStruct((slots,), jnp.int32)
-    spare = None if _waits(slots, order) else Rows._make([column] * len(Rows._fields))
+    spare = (
+        None
+        if _links_together(slots, order)
+        else SortedNgrams._make([column] * len(SortedNgrams._fields))
+    )
     programs = (
         lambda: group_unigrams.lower(column, 0),
-        lambda: extend.lower(Groups._make([column] * len(Groups._fields)), spare, column, 0),
+        lambda: extend.lower(
+            PositionGroups._make([column] * len(PositionGroups._fields)), spare, column, 0
+        ),
     )
     threads.each(tuning.carried(lambda lower: lower().compile()), programs)
 
 
 def planned_bytes(tokens: int, vocabulary: int, order: int) -> int:
-    """The peak of counting at once and smoothing, if no n-gram were to repeat."""
+    """Return the peak memory of counting at once and smoothing, if no n-gram repeats."""
     slots = _slots(tokens, vocabulary)
     rows = vocabulary + sum(min(tokens, vocabulary**n) for n in range(2, order + 1))
-    waiting = slots * (order - 1) if _waits(slots, order) else 0
+    waiting = slots * (order - 1) if _links_together(slots, order) else 0
     counting = slots * _GROUPING_BYTES + waiting * _WAITING_BYTES + rows * _ROW_BYTES
     return max(counting, rows * MODEL_BYTES)
 
 
-def fits_at_once(tokens: int, vocabulary: int, order: int, memory: int | None) -> bool:
+def _fits_at_once(tokens: int, vocabulary: int, order: int, memory: int | None) -> bool:
     peak = planned_bytes(tokens, vocabulary, order)
     return tokens <= MAX_TOKENS and peak <= min(memory or peak, devices.free_memory())
 
@@ -111,9 +151,9 @@ def _slots(tokens: int, vocabulary: int) -> int:
     return work_size(max(tokens + 2, vocabulary))
 
 
-def _waits(slots: int, order: int) -> bool:
-    """Whether all orders wait to be linked by one program. Otherwise each is linked at once, which
-    compiles more, but lets the next order reuse its memory.
+def _links_together(slots: int, order: int) -> bool:
+    """Return whether one program links all the orders at the end. Linking each order as soon as it
+    is counted compiles more programs, but lets the next order reuse its buffers.
     """
     return slots * (order - 1) <= tuning.current().fused_rows
 
@@ -124,23 +164,26 @@ def _at_once(stream: Array | np.ndarray, alphabet: Alphabet, order: int) -> Coun
         padded = to_device(stream, slots, PAD, before=1)
     else:
         padded = jnp.pad(stream, (1, slots - len(stream) - 1), constant_values=PAD)
-    if _waits(slots, order):
+    if _links_together(slots, order):
         found = [*_orders(padded, alphabet.boundary, order, reuse=False)]
         waiting = [rows for rows, _ in found]
         sizes = alphabet.size, *(capacity(int(size)) for _, size in found)
-        unigrams, orders = _linked(padded, waiting, sizes, alphabet.size, top=True)
+        unigrams, orders = _link_orders(padded, waiting, sizes, alphabet.size, top=True)
         return assemble(unigrams, orders, alphabet)
     unigrams, orders, below = histogram(padded, alphabet.size), [], alphabet.size
     for n, (rows, size) in enumerate(_orders(padded, alphabet.boundary, order, reuse=True), 2):
         sizes = below, capacity(int(size))
-        orders += _linked(None, [rows], sizes, alphabet.size, top=n == order)[1]
+        orders += _link_orders(None, [rows], sizes, alphabet.size, top=n == order)[1]
         below = sizes[1]
     return assemble(unigrams, orders, alphabet)
 
 
-def _orders(padded: Array, boundary: int, order: int, reuse: bool) -> Iterator[tuple[Rows, Array]]:
-    """The rows of orders 2 and up and their number, from a stream that starts and ends with
-    padding. With `reuse`, each order's rows are overwritten by the next order's.
+def _orders(
+    padded: Array, boundary: int, order: int, reuse: bool
+) -> Iterator[tuple[SortedNgrams, Array]]:
+    """For each order from 2, yield its n-grams and their number.
+
+    The stream must start and end with padding. With `reuse`, each order overwrites the last.
     """
     if order > 1:
         groups = group_unigrams(padded, boundary)
@@ -151,14 +194,22 @@ def _orders(padded: Array, boundary: int, order: int, reuse: bool) -> Iterator[t
 
 
 @jax.jit(static_argnames=("sizes", "vocabulary", "top"))
-def _linked(
-    stream: Array | None, orders: list[Rows], sizes: tuple[int, ...], vocabulary: int, top: bool
-) -> tuple[Any, list[Linked]]:
-    """The unigram counts of the stream, if there is one, and consecutive orders cut to size and
-    linked. The `sizes` start with that of the order below. `top` says that no order follows.
+def _link_orders(
+    stream: Array | None,
+    orders: list[SortedNgrams],
+    sizes: tuple[int, ...],
+    vocabulary: int,
+    top: bool,
+) -> tuple[Any, list[LinkedOrder]]:
+    """Resize and link consecutive orders, and count the unigrams of the stream if one is given.
+
+    `sizes` starts with the size of the order below. `top` says that no higher order follows.
     """
     linked = [
         link(rows.resized(sizes[n]), sizes[n - 1], vocabulary, top and n == len(orders))
         for n, rows in enumerate(orders, 1)
     ]
     return None if stream is None else histogram(stream, vocabulary), linked
+
+
+prepare = precompile

@@ -1,80 +1,110 @@
-"""The counts of a corpus, with their tokenizer. `docs/scaling.md` describes the format."""
+"""Read and write count files. `docs/formats.md` describes the format.
 
+A file holds a tokenizer, the unigram counts, and one run for each order from 2, in index order.
+"""
+
+import os
+from collections.abc import Iterable, Iterator
 from dataclasses import astuple
-from typing import NamedTuple
+from operator import methodcaller
 
 import numpy as np
 
-from jaxlm.errors import MAX_ORDER
-from jaxlm.io import container
-from jaxlm.io.container import COUNTS, Arrays, Header, check_known, take, under
+from jaxlm.errors import InputError
+from jaxlm.io import container, formats
+from jaxlm.io.container import COUNTS, ArrayReader, Header, check_known, under
 from jaxlm.io.outputs import PathLike
-from jaxlm.ngram.counting.merge import Tally
-from jaxlm.ngram.counting.runs import Run, keys_of
+from jaxlm.ngram.counting.runs import HostRun, Run, keys_of
 from jaxlm.streams import Alphabet
 from jaxlm.text import serialization
 from jaxlm.text.tokenizer import Tokenizer
 
-
-class Counted(NamedTuple):
-    """A vocabulary that was learnt is whole, and in order of first use, so that adding text later
-    gives the ids that one corpus would.
-    """
-
-    tokenizer: Tokenizer
-    tally: Tally
+_COLUMNS = "contexts", "tokens", "counts"
+_MAX_COUNT = 2**62
 
 
-def save(path: PathLike, counted: Counted) -> None:
-    """The tally is used up."""
-    tokenizer, (unigrams, runs) = counted
+def write(path: PathLike, tokenizer: Tokenizer, unigrams: np.ndarray, runs: Iterable[Run]) -> None:
     settings, arrays = serialization.encode_tokenizer(tokenizer)
-    alphabet = astuple(tokenizer.alphabet)
-    header = {"order": len(runs) + 1, "alphabet": alphabet, "tokenizer": settings}
-    arrays = under("tokenizer", arrays) | {"1/counts": unigrams}
-    for n in range(2, len(runs) + 2):
-        columns = zip(("contexts", "tokens", "counts"), runs.pop(0).columns(), strict=True)
-        arrays |= under(str(n), dict(columns))
+    arrays, order = under("tokenizer", arrays) | {"1/counts": unigrams}, 1
+    for columns in map(methodcaller("columns"), runs):  # No name holds on to a run's keys.
+        order += 1
+        arrays |= under(str(order), dict(zip(_COLUMNS, columns, strict=True)))
+    header = {"order": order, "alphabet": astuple(tokenizer.alphabet), "tokenizer": settings}
     container.write(path, header, arrays, COUNTS)
 
 
-def peek(path: PathLike) -> tuple[int, Alphabet, Header]:
-    """The order, the alphabet and the tokenizer's settings, without reading the counts."""
+def peek(path: PathLike, order: int | None = None) -> tuple[int, Alphabet, Header]:
+    """Read only the order, the alphabet and the tokenizer's settings.
+
+    A file that does not reach `order` is refused.
+    """
+    if formats.kind_of(os.fspath(path), [formats.COUNTS]) is None:
+        os.stat(path)  # Report a missing file as missing.
+        raise InputError(f"{path} is not a count file; give one from `jaxlm count` or Counts.save.")
     header = container.peek(path, COUNTS)
     with container.decoding(path):
-        settings = header["tokenizer"]
-        serialization.check_settings(settings)
-        return int(header["order"]), Alphabet(*header["alphabet"]), settings
+        serialization.check_settings(header["tokenizer"])
+        stored, alphabet = int(header["order"]), Alphabet(*header["alphabet"])
+    if order is not None and stored < order:
+        raise InputError(
+            f"{path} was counted to order {stored}; pass `order={stored}`, or count its text again."
+        )
+    return stored, alphabet, header["tokenizer"]
 
 
-def load(path: PathLike, order: int = MAX_ORDER) -> Counted:
-    """Without the n-grams above `order`."""
+def read(path: PathLike, order: int | None) -> tuple[Tokenizer, np.ndarray, Iterator[HostRun]]:
+    """Return the tokenizer, the unigram counts and the runs up to `order` (default: all)."""
+    stored, alphabet, _ = peek(path, order)
     header, arrays = container.read(path, COUNTS)
+    reader = ArrayReader(arrays)
     with container.decoding(path):
         check_known("part", header, ("version", "order", "alphabet", "tokenizer"))
-        alphabet = Alphabet(*header["alphabet"])
-        tokenizer = serialization.decode_tokenizer(
-            header["tokenizer"], take("tokenizer", arrays), alphabet
-        )
-        tally = Tally(_column(arrays, "1/counts", alphabet.size, 0, 2**62).astype(np.int64), [])
-        for n in range(2, min(header["order"], order) + 1):
-            rows = len(arrays[f"{n}/counts"])
-            contexts = _column(arrays, f"{n}/contexts", rows, 0, tally.sizes[-1])
-            keys = keys_of(contexts, _column(arrays, f"{n}/tokens", rows, 0, alphabet.size))
-            if (keys[1:] <= keys[:-1]).any():
-                raise ValueError("the rows are out of order")
-            tally.runs.append(Run(keys, _column(arrays, f"{n}/counts", rows, 1, 2**62)))
-        return Counted(tokenizer, tally)
+        tokens = reader.part("tokenizer").read_all()
+        tokenizer = serialization.decode_tokenizer(header["tokenizer"], tokens, alphabet)
+        unigrams = _checked(reader.read("1/counts"), alphabet.size, 0, _MAX_COUNT).astype(np.int64)
+
+    def runs() -> Iterator[HostRun]:
+        below = alphabet.size
+        for n in range(2, (order or stored) + 1):
+            with container.decoding(path):
+                run = _run(reader.part(str(n)), below, alphabet.size)
+            below = run.size
+            yield run
+
+    return tokenizer, unigrams, runs()
 
 
-def load_tokenizer(path: PathLike) -> Tokenizer:
-    return load(path, order=1).tokenizer
+def _run(columns: ArrayReader, below: int, vocabulary: int) -> HostRun:
+    rows = len(counts := columns.read("counts"))
+    contexts = _checked(columns.read("contexts"), rows, 0, below)
+    keys = keys_of(contexts, _checked(columns.read("tokens"), rows, 0, vocabulary))
+    if (keys[1:] <= keys[:-1]).any():
+        raise ValueError("the rows are out of order")
+    return HostRun(keys, _checked(counts, rows, 1, _MAX_COUNT))
 
 
-def _column(arrays: Arrays, name: str, rows: int, low: int, high: int) -> np.ndarray:
-    column = arrays.pop(name)
+def _checked(column: np.ndarray, rows: int, low: int, high: int) -> np.ndarray:
     if column.shape != (rows,) or column.dtype not in (np.int32, np.int64):
         raise ValueError("a column differs from its table")
     if rows and not (low <= int(column.min()) and int(column.max()) < high):
         raise ValueError("a number is out of range")
     return column
+
+
+# OLD
+Counted = __import__("collections").namedtuple("Counted", "tokenizer tally")
+
+
+def save(path, counted):  # noqa
+    write(path, counted.tokenizer, *counted.tally)
+
+
+def load(path, order=None):  # noqa
+    from jaxlm.ngram.counting.merge import Tally
+
+    tokenizer, unigrams, runs = read(path, order)
+    return Counted(tokenizer, Tally(unigrams, list(runs)))
+
+
+def load_tokenizer(path):  # noqa
+    return read(path, 1)[0]

@@ -1,48 +1,87 @@
-"""The counts of a corpus, as the device holds them for smoothing."""
+"""Link counted n-grams into `Counts`, the form that smoothing reads.
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+Input: the n-grams of each order in index order, from the kernel or as runs. Output: the same rows
+on a device, with an index, and linked to their contexts and suffixes one order down.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from jaxlm.ngram.counting.kernel import Rows
-from jaxlm.ngram.index import Index, bounds, build_index, with_bounds
-from jaxlm.runtime import forks
+from jaxlm.errors import MAX_ORDER, InputError, check_integer
+from jaxlm.io.outputs import PathLike
+from jaxlm.model import check_host_call
+from jaxlm.ngram.columns import MISSING, histogram, take
+from jaxlm.ngram.counting import count_file
+from jaxlm.ngram.counting.accumulator import CountAccumulator
+from jaxlm.ngram.counting.kernel import SortedNgrams
+from jaxlm.ngram.counting.runs import (
+    REMEDY,
+    DeviceRun,
+    HostRun,
+    Run,
+    keys_of,
+    narrowed,
+    on_device,
+    on_host,
+    run_of,
+)
+from jaxlm.ngram.index import Index, bounds, build_index, capacity, with_bounds
+from jaxlm.ngram.tables import index_of, suffix_rows
+from jaxlm.runtime import devices, forks, memory, tuning
+from jaxlm.runtime.transfers import to_device, to_host, tree_to_device
 from jaxlm.streams import Alphabet
+from jaxlm.text.tokenizer import Tokenizer, id_tokenizer
 
-# What one carry is worth, as a power of two.
+# The peak memory for each n-gram, from linking the counts to saving their model.
+MODEL_BYTES = 48
+# One carry is worth 2**CARRY_BITS occurrences.
 CARRY_BITS = 30
+# The memory of each row of a run.
+_RUN_BYTES = 12
 
 
-class Level(NamedTuple):
-    """The rows of one order. Padding has a count of 0, and unigrams share the context 0."""
+class CountLevel(NamedTuple):
+    """The counts and links of one order of `Counts`: on a device, in index order, and padded."""
 
+    # Padding has a count of 0.
     counts: Int[Array, " rows"]
-    # How many distinct tokens precede the n-gram: none at the top order, or if it starts with <s>.
+    # How many distinct tokens precede the n-gram: 0 at the top order, or if it starts with <s>.
     predecessors: Int[Array, " _rows"]
-    # Rows one order down: the n-gram without its newest token, and without its oldest.
+    # The rows, one order down, of the n-gram without its newest token and without its oldest token.
+    # For unigrams both are 0.
     contexts: Int[Array, " rows"]
     suffixes: Int[Array, " rows"]
-    # Only for a corpus of 2**31 tokens or more. A count that large hands over carries until it
-    # fits, which leaves it at 2**30 or more, so that it still reads as large.
+    # Only a corpus of 2**31 tokens or more has carries. A count that overflows int32 is reduced by
+    # whole carries until it fits. That leaves at least 2**30, so it still compares as large.
     carries: Int[Array, " rows"] | None = None
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Counts:
-    """How often each n-gram of a corpus occurs, up to an order. An opaque pytree of integers."""
+    """How often each n-gram of a corpus occurs, up to some order.
 
-    levels: tuple[Level, ...] = field(repr=False)
-    indexes: tuple[Index, ...] = field(repr=False)
+    `count` makes one, and `estimate` turns it into a model. It is a pytree of integer arrays whose
+    layout is internal to jaxlm.
+
+    Attributes:
+        alphabet: The ids that were counted.
+    """
+
+    levels: tuple[CountLevel, ...] = field(repr=False)  # orders 1 to n
+    indexes: tuple[Index, ...] = field(repr=False)  # orders 2 to n
     alphabet: Alphabet = field(metadata={"static": True})
 
     @property
     def order(self) -> int:
+        """The length of the longest n-grams."""
         return len(self.levels)
 
     @property
@@ -51,33 +90,139 @@ class Counts:
         """The number of distinct n-grams of each order. Every id counts as a unigram."""
         return jnp.array([self.alphabet.size, *(index.size for index in self.indexes)])
 
+    @property
+    def device(self) -> jax.Device:
+        """The device that holds the counts. Counts that outgrow an accelerator are on the CPU."""
+        (device,) = self.levels[0].counts.devices()
+        return device
+
+    def unigram_counts(self) -> Int[np.ndarray, " vocabulary"]:
+        """Return how often each id occurs. This method runs on the host.
+
+        Returns:
+            The exact counts, as int64 of shape `[vocabulary]`.
+        """
+        check_host_call("unigram_counts", "call it outside jit", self)
+        return _exact(self.levels[0]).astype(np.int64)
+
+    @forks.checked
+    def save(self, path: PathLike, tokenizer: Tokenizer | None = None) -> None:
+        """Write a count file, which the commands read as they read one from `jaxlm count`.
+
+        This method runs on the host.
+
+        Args:
+            path: The file to write. An earlier count file is replaced, but no other file is.
+            tokenizer: The tokenizer that made the counted stream. Without one, the file holds
+                plain ids.
+
+        Examples:
+            >>> tokenizer, stream = jaxlm.tokenize("to be or not to be")
+            >>> ngram.count(stream, tokenizer.alphabet, order=3).save("play.counts", tokenizer)
+            >>> ngram.Counts.load("play.counts", order=2).sizes.tolist()
+            [6, 6]
+            >>> jaxlm.load_tokenizer("play.counts").decode(stream)
+            ['to be or not to be']
+        """
+        _check_on_host("save", self)
+        tokenizer = id_tokenizer(self.alphabet) if tokenizer is None else tokenizer
+        if not isinstance(tokenizer, Tokenizer) or tokenizer.alphabet != self.alphabet:
+            raise InputError(
+                f"These counts are over {self.alphabet}, but `tokenizer` is {tokenizer!r:.60}; "
+                "give the tokenizer that made the counted stream."
+            )
+        runs = map(_host_run, self.levels[1:], self.indexes)
+        count_file.write(path, tokenizer, self.unigram_counts(), runs)
+
+    @classmethod
+    def load(cls, path: PathLike, order: int | None = None) -> "Counts":
+        """Read a count file from `save` or from `jaxlm count`. This method runs on the host.
+
+        Args:
+            path: The file to read.
+            order: The highest order to keep, by default the highest in the file.
+
+        Returns:
+            The counts, over the ids of the file's tokenizer, which `jaxlm.load_tokenizer` reads.
+        """
+        forks.check()
+        if order is not None:
+            check_integer("`order`", order, 1, MAX_ORDER)
+        tokenizer, unigrams, runs = count_file.read(path, order)
+        with jax.set_mesh(None):
+            return link_runs(unigrams, runs, tokenizer.alphabet)
+
+
+@forks.checked
+def merge(counts: Any, *others: Any) -> Counts:
+    """Add up the counts of several corpora. This function runs on the host.
+
+    Args:
+        counts: The `Counts` of one corpus.
+        *others: The `Counts` of the other corpora, with the same alphabet and order.
+
+    Returns:
+        The counts of all the corpora together.
+    """
+    for each in counts, *others:
+        if not isinstance(each, Counts):
+            raise InputError("`merge` takes the results of `count`, one argument each.")
+        _check_on_host("merge", each)
+        if (each.alphabet, each.order) != (counts.alphabet, counts.order):
+            raise InputError(
+                f"Counts of order {counts.order} over {counts.alphabet} cannot merge with those of "
+                f"order {each.order} over {each.alphabet}; count with one tokenizer and one order."
+            )
+    total = CountAccumulator(sum(each.unigram_counts() for each in (counts, *others)))
+    with jax.set_mesh(None):  # A mesh that the caller has set would clash with one device's work.
+        for each in counts, *others:
+            total.add_runs(runs_of(each))
+        return link_runs(total.unigrams, total.pop_runs(), counts.alphabet)
+
+
+def check_counts(counts: object) -> None:
+    if not isinstance(counts, Counts):
+        raise InputError(
+            f"`counts` is a {type(counts).__name__}; give the result of ngram.count or "
+            "ngram.Counts.load."
+        )
+
+
+def runs_of(counts: Counts) -> Iterator[Run]:
+    for level, index in zip(counts.levels[1:], counts.indexes, strict=True):
+        if level.carries is None and tuning.current().merges_on_device:
+            rows = SortedNgrams(level.contexts, index.tokens, level.counts, None)
+            yield run_of(rows, int(index.size))
+        else:
+            yield _host_run(level, index)
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Linked:
-    """What `link` makes of one order above the first."""
+class LinkedOrder:
+    """The result of linking one order above the first: on a device, in index order, and padded."""
 
+    # Linking an order counts the predecessors of the order below, and leaves its own unknown.
     predecessors_below: Int[Array, " below"]
-    # Below the top order, its predecessors are left for the order above to give.
-    level: Level
+    level: CountLevel
     index: Index
-    # The true bounds of the index, unless it is to keep those of the worst case.
+    # The true bounds of the index, or None if the index already has the bounds that it will keep.
     bounds: Int[Array, " 2"] | None
 
 
-def link(rows: Rows, below: int, vocabulary: int, top: bool) -> Linked:
-    """Index the rows of an order, which has `below` rows under it."""
+def link(rows: SortedNgrams, below: int, vocabulary: int, top: bool) -> LinkedOrder:
+    """Index one order, given the number of rows `below` it and whether it is the `top` order."""
     assert rows.suffixes is not None
     index = build_index(rows.contexts, rows.tokens, below, vocabulary)
-    none = jnp.zeros_like(rows.counts if top else rows.counts[:0])
-    level = Level(rows.counts, none, rows.contexts, rows.suffixes)
-    return Linked(histogram(rows.suffixes, below), level, index, bounds(index))
+    no_predecessors = jnp.zeros_like(rows.counts if top else rows.counts[:0])
+    level = CountLevel(rows.counts, no_predecessors, rows.contexts, rows.suffixes)
+    return LinkedOrder(histogram(rows.suffixes, below), level, index, bounds(index))
 
 
-def assemble(unigrams: Array, orders: Sequence[Linked], alphabet: Alphabet) -> Counts:
-    """From the count of each id, and each higher order. This runs no program."""
+def assemble(unigrams: Array, orders: Sequence[LinkedOrder], alphabet: Alphabet) -> Counts:
+    """Put the unigram counts and the higher orders together. This compiles no program."""
     zeros = jax.device_put(np.zeros(alphabet.size, np.int32))
-    levels, indexes = [Level(unigrams, zeros, zeros, zeros)], []
+    levels, indexes = [CountLevel(unigrams, zeros, zeros, zeros)], []
     for each in orders:
         levels[-1:] = levels[-1]._replace(predecessors=each.predecessors_below), each.level
         found = each.bounds
@@ -85,6 +230,125 @@ def assemble(unigrams: Array, orders: Sequence[Linked], alphabet: Alphabet) -> C
     return Counts(tuple(levels), tuple(indexes), alphabet)
 
 
-@jax.jit(static_argnums=1)
-def histogram(ids: Array, size: int) -> Array:
-    return jax.ops.segment_sum(jnp.ones_like(ids), ids, size)
+def link_runs(unigrams: np.ndarray, runs: Iterable[Run], alphabet: Alphabet) -> Counts:
+    """Index and link runs. Counts that are too large for an accelerator to smooth go to the CPU."""
+    owned = list(runs)
+    rows, wide = len(unigrams) + sum(run.size for run in owned), unigrams.sum() >= 2**31
+    size = rows * (MODEL_BYTES + (16 if wide else 0))
+    carries = [_carries(unigrams)] if wide else []
+    for n in range(len(owned) if wide else 0):
+        owned[n], own_carries = _split_off_carries(owned[n])
+        carries.append(own_carries)
+
+    def finish(orders: list[LinkedOrder]) -> Counts:
+        counts = assemble(to_device(_remainders(unigrams), alphabet.size, 0), orders, alphabet)
+        if wide:
+            levels = (
+                level._replace(carries=to_device(own, len(level.counts), 0))
+                for level, own in zip(counts.levels, carries, strict=True)
+            )
+            counts = replace(counts, levels=tuple(levels))
+        jax.block_until_ready(counts)
+        owned.clear()  # Until now, the host might have had to take over from the device.
+        memory.release()
+        return counts
+
+    # The runs are freed before smoothing, so their memory counts as free.
+    on_accelerator = sum(_RUN_BYTES * run.size for run in owned if isinstance(run, DeviceRun))
+    if tuning.current().merges_on_device and size <= devices.free_memory() + on_accelerator:
+        with devices.unless_exhausted():
+            return finish(_link_on_device(owned, alphabet))
+    for n in range(len(owned)):
+        owned[n] = on_host(owned[n])
+    with jax.default_device(home := _home_of_large_counts()):
+        held = _RUN_BYTES * (rows - len(unigrams)) if tuning.current().host_memory else 0
+        memory.require(size, f"a model of {rows:,} n-grams", REMEDY, devices.free_memory() + held)
+        columns = (owned.pop(0).columns() for _ in range(len(owned)))
+        counts = finish(_link_on_host(columns, len(owned) + 1, alphabet))
+    return counts if home == devices.current() else jax.device_put(counts, home)
+
+
+def _link_on_device(runs: Sequence[Run], alphabet: Alphabet) -> list[LinkedOrder]:
+    orders: list[LinkedOrder] = []
+    for n, run in enumerate(runs, 1):
+        rows, below = on_device(run), orders[-1] if orders else None
+        orders.append(_link_run(rows, below, capacity(run.size), alphabet.size, n == len(runs)))
+    return orders
+
+
+@jax.jit(static_argnums=(2, 3, 4))
+def _link_run(
+    rows: SortedNgrams, below: LinkedOrder | None, size: int, vocabulary: int, top: bool
+) -> LinkedOrder:
+    """Find the suffixes, and link. An n-gram's suffix is its context's suffix plus its token."""
+    rows = rows.resized(size)
+    if below is None:
+        return link(rows._replace(suffixes=rows.tokens), vocabulary, vocabulary, top)
+    shorter = jnp.where(rows.counts > 0, take(below.level.suffixes, rows.contexts), MISSING)
+    rows = rows._replace(suffixes=below.index.find(shorter, rows.tokens))
+    return link(rows, len(below.level.counts), vocabulary, top)
+
+
+def _link_on_host(
+    columns: Iterable[tuple[np.ndarray, ...]], order: int, alphabet: Alphabet
+) -> list[LinkedOrder]:
+    orders: list[LinkedOrder] = []
+    indexes: list[Index] = []
+    suffixes, below = np.zeros(0, np.int32), alphabet.size
+    for contexts, tokens, counts in columns:
+        memory.release()
+        suffixes = suffix_rows(indexes[-1] if indexes else None, suffixes, contexts, tokens)
+        indexes.append(index := index_of(contexts, tokens, indexes, alphabet))
+        size = len(index.tokens)
+        level = CountLevel(
+            to_device(_remainders(counts), size, 0),
+            jnp.zeros(size if len(indexes) + 1 == order else 0, jnp.int32),
+            to_device(contexts, size, MISSING),
+            to_device(suffixes, size, MISSING),
+        )
+        predecessors = histogram(level.suffixes, below)
+        orders.append(LinkedOrder(predecessors, level, tree_to_device(index), None))
+        below = size
+    return orders
+
+
+def _home_of_large_counts() -> jax.Device:
+    """Return the device for counts that the host indexes: the CPU, if JAX may use it."""
+    if not tuning.current().host_memory:
+        with contextlib.suppress(InputError):
+            return devices.find("cpu")
+    return devices.current()
+
+
+def _check_on_host(name: str, counts: Counts) -> None:
+    check_host_call(name, "call it outside jit, on the result of `count`", counts)
+    if np.ndim(counts.levels[0].counts) != 1:
+        raise InputError(f"`{name}` cannot take a batch of counts; give those of one corpus.")
+
+
+def _host_run(level: CountLevel, index: Index) -> HostRun:
+    size = int(index.size)
+    keys = keys_of(to_host(level.contexts)[:size], to_host(index.tokens)[:size])
+    return HostRun(keys, narrowed(_exact(level)[:size]))
+
+
+def _split_off_carries(run: Run) -> tuple[Run, np.ndarray]:
+    if isinstance(run, DeviceRun):
+        return run, np.zeros(0, np.int32)
+    return run._replace(counts=_remainders(run.counts)), _carries(run.counts)
+
+
+def _carries(counts: np.ndarray) -> np.ndarray:
+    return np.maximum((counts >> CARRY_BITS) - 1, 0).astype(np.int32)
+
+
+def _remainders(counts: np.ndarray) -> np.ndarray:
+    if counts.dtype == np.int32:
+        return counts
+    return (counts - (_carries(counts).astype(np.int64) << CARRY_BITS)).astype(np.int32)
+
+
+def _exact(level: CountLevel) -> np.ndarray:
+    if level.carries is None:
+        return to_host(level.counts)
+    return to_host(level.counts) + (to_host(level.carries).astype(np.int64) << CARRY_BITS)

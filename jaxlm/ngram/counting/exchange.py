@@ -1,8 +1,11 @@
 """Send each n-gram to the one device that counts it.
 
-A window is the `order` tokens from a position on. Its first two choose the device, which so gets
-every n-gram that starts there together with its contexts. The commonest pair of words is far
-rarer than the commonest word, which evens the load.
+Input: one chunk of the stream for each device. Output: on each device, the windows that it owns,
+end to end and unsorted. A window is the `order` tokens that start at a position.
+
+The first two tokens of a window choose its device, which therefore gets each of its n-grams
+together with that n-gram's contexts. The most common pair of words is far rarer than the most
+common word, so choosing by pairs balances the load.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,49 +19,51 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Int
 
-from jaxlm.ngram.counting.counts import histogram
+from jaxlm.ngram.columns import histogram, take
 from jaxlm.ngram.counting.kernel import sort_groups
-from jaxlm.ngram.index import mulhi, scramble, take
+from jaxlm.ngram.index import mulhi, scramble
 from jaxlm.runtime import meshes
 from jaxlm.streams import PAD
 
-# A parcel holds this much more than an even share, so that one turn usually sends everything.
+# A buffer is this many times the average load, so that one round usually sends everything.
 _SLACK = 1.125
 
 
-class Turn(NamedTuple):
-    """What each of this process's devices received: windows end to end, some of them padding."""
+class Round(NamedTuple):
+    """The result of one all-to-all exchange."""
 
+    # What each device of this process received. Some windows are padding.
     windows: list[Int[Array, " _ids"]]
-    # Over the whole mesh: the real windows that each device got, and all that left a device.
+    # Over the whole mesh: the real windows that each device received, and the bytes sent.
     loads: Int[np.ndarray, " devices"]
     sent_bytes: int
 
 
-def turns(chunks: Sequence[np.ndarray], mesh: Mesh, order: int, boundary: int) -> Iterator[Turn]:
-    """Exchange one chunk from each local device. Parcels are of one size, so on skewed text this
-    takes more turns, and never more memory.
+def rounds(chunks: Sequence[np.ndarray], mesh: Mesh, order: int, boundary: int) -> Iterator[Round]:
+    """Exchange one chunk from each local device.
+
+    The all-to-all buffers have a fixed size, so skewed data needs more rounds but no more memory.
     """
     placed = [jax.device_put(*pair) for pair in zip(chunks, mesh.local_devices, strict=True)]
     shape = (mesh.size * len(chunks[0]),)
     ids = jax.make_array_from_single_device_arrays(shape, meshes.split(mesh), placed)
-    parcel, first = int(_SLACK * len(chunks[0]) / mesh.size) + 1, 0
+    buffer, first = int(_SLACK * len(chunks[0]) / mesh.size) + 1, 0
     while True:
-        windows, due = _exchange(mesh, order, parcel, ids, boundary, first)
+        windows, due = _exchange(mesh, order, buffer, ids, boundary, first)
         left = np.asarray(due.addressable_data(0), np.int64) - first
         sent = windows.nbytes * (mesh.size - 1) // mesh.size
         own = [shard.data for shard in windows.addressable_shards]
-        yield Turn(own, left.clip(0, parcel).sum(axis=0), sent)
-        if left.max() <= parcel:
+        yield Round(own, left.clip(0, buffer).sum(axis=0), sent)
+        if left.max() <= buffer:
             return
-        first += parcel
+        first += buffer
 
 
 @jax.jit(static_argnums=(0, 1, 2))
 def _exchange(
-    mesh: Mesh, order: int, parcel: int, ids: Array, boundary: int | Array, first: int | Array
+    mesh: Mesh, order: int, buffer: int, ids: Array, boundary: int | Array, first: int | Array
 ) -> tuple[Array, Int[Array, "senders receivers"]]:
-    """Of the windows due to each device, send those from number `first` on."""
+    """Send each device the next `buffer` of its windows, from number `first` on."""
     split, whole = jax.P(meshes.AXIS), jax.P()
 
     @partial(
@@ -76,7 +81,7 @@ def _exchange(
         zeros = jnp.zeros_like(head)
         positions = sort_groups(zeros, zeros + size, owners)
         due = histogram(owners.astype(jnp.int32), mesh.size)
-        ranks = first + jnp.arange(parcel)
+        ranks = first + jnp.arange(buffer)
         starts = take(positions, (jnp.cumsum(due) - due)[:, None] + ranks)
         windows = take(ids, starts[..., None] + jnp.arange(order))
         windows = jnp.where((ranks < due[:, None])[..., None], windows, PAD)

@@ -1,7 +1,9 @@
 """Group the positions of a stream by the n-gram that ends there, one order at a time.
 
-Each step takes the positions sorted by their (n-1)-gram, and sorts every group by the token that
-follows. That is a most-significant-digit radix sort whose digits are tokens.
+Input: a padded stream on a device. Output: `SortedNgrams` for each order from 2, in index order.
+
+Each step takes the positions grouped by their (n-1)-gram, and sorts every group by the token that
+follows. This is a most-significant-digit radix sort whose digits are tokens.
 """
 
 from typing import NamedTuple
@@ -11,25 +13,32 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Int, UInt32
 
-from jaxlm.ngram.index import MISSING, cumulative, scramble, take, take_alone
+from jaxlm.ngram.columns import MISSING, cumulative, take, take_alone
+from jaxlm.ngram.index import scramble
 from jaxlm.streams import PAD
 
 
-class Groups(NamedTuple):
-    """A slot holds one position. The slots of an n-gram are adjacent."""
+class PositionGroups(NamedTuple):
+    """The kernel's state on the device: positions, in the index order of their n-grams.
 
-    # By slot: the position, and the row of its n-gram if that can grow, else `MISSING`.
+    A slot holds one position, so the slots of an n-gram are adjacent.
+    """
+
+    # For each slot: its position, and the row of its n-gram, or `MISSING` if that cannot grow.
     positions: Int[Array, " slots"]
     contexts: Int[Array, " slots"]
-    # By row: its first slot, and its number of slots.
+    # For each row: its first slot and its number of slots.
     firsts: Int[Array, " slots"]
     sizes: Int[Array, " slots"]
-    # By position: the row of the n-gram that ends there. Only if every position has a slot.
+    # For each position: the row of the n-gram that ends there, if every position has a slot.
     rows: Int[Array, " slots"] | None
 
 
-class Rows(NamedTuple):
-    """The distinct n-grams of an order, sorted by context and then by scrambled token."""
+class SortedNgrams(NamedTuple):
+    """The kernel's output on the device: the distinct n-grams of one order, with their counts.
+
+    They are in index order, and followed by padding.
+    """
 
     contexts: Int[Array, " slots"]
     tokens: Int[Array, " slots"]
@@ -37,52 +46,55 @@ class Rows(NamedTuple):
     # The row, one order down, of the n-gram without its oldest token, if the groups have `rows`.
     suffixes: Int[Array, " slots"] | None
 
-    def resized(self, size: int) -> "Rows":
-        """With more or less padding."""
+    def resized(self, size: int) -> "SortedNgrams":
+        """Add or remove padding."""
 
         def resize(column: Array | None, padding: int) -> Array | None:
             if column is None:
                 return None
             return jnp.pad(column[:size], (0, max(size - len(column), 0)), constant_values=padding)
 
-        return Rows._make(map(resize, self, PADDING))
+        return SortedNgrams._make(map(resize, self, PADDING))
 
 
-# What fills each column of `Rows` after the real rows.
+# The padding of each column of `SortedNgrams`.
 PADDING = MISSING, PAD, 0, MISSING
 
 
 @jax.jit
-def group_unigrams(stream: Int[Array, " slots"], boundary: int | Array) -> Groups:
-    """Group by id. An id is its own row, so there must be as many slots as ids."""
+def group_unigrams(stream: Int[Array, " slots"], boundary: int | Array) -> PositionGroups:
+    """Group the positions by id. An id is its own row, so there must be as many slots as ids."""
     rows, positions = _sort_by_id(stream, boundary)
     contexts = take(rows, positions)
-    return Groups(positions, contexts, *_runs(contexts), rows)
+    return PositionGroups(positions, contexts, *_extents(contexts), rows)
 
 
 @jax.jit(static_argnums=(1, 2))
 def group_starts(
     stream: Int[Array, " ids"], size: int, step: int, boundary: int | Array
-) -> tuple[Groups, Int[Array, " slots"]]:
-    """`group_unigrams` for only `size` positions, `step` apart, and the id of each row.
+) -> tuple[PositionGroups, Int[Array, " slots"]]:
+    """Group only `size` positions, `step` apart, by id. Also return the id of each row.
 
     There may be fewer slots than ids, so only the ids that occur get a row.
     """
     unsorted, positions = _sort_by_id(stream[: size * step : step], boundary)
     ids = take(unsorted, positions)
     rows = cumulative((jnp.diff(ids, prepend=ids[:1]) != 0).astype(jnp.int32))
-    firsts, sizes = _runs(rows)
-    return Groups(positions * step, rows, firsts, sizes, None), take(ids, firsts)
+    firsts, sizes = _extents(rows)
+    return PositionGroups(positions * step, rows, firsts, sizes, None), take(ids, firsts)
 
 
 @jax.jit(donate_argnames=("groups", "spare"), keep_unused=True)
 def extend(
-    groups: Groups, spare: Rows | None, stream: Int[Array, " ids"], boundary: int | Array
-) -> tuple[Groups, Rows, Int[Array, ""]]:
-    """Grow every n-gram by the token after it, which the stream must hold. Return the new groups,
-    their rows, and how many of those are real.
+    groups: PositionGroups,
+    spare: SortedNgrams | None,
+    stream: Int[Array, " ids"],
+    boundary: int | Array,
+) -> tuple[PositionGroups, SortedNgrams, Int[Array, ""]]:
+    """Extend every n-gram by the next token, which the stream must hold.
 
-    The new rows take the memory of `spare`, because a CPU is slow to touch fresh pages.
+    Return the new groups, their n-grams, and the number of real rows. `groups` and `spare` are
+    donated: the results reuse their buffers, because a CPU is slow to touch fresh pages.
     """
     slots = jnp.arange(len(groups.positions), dtype=jnp.int32)
     growing = groups.contexts != MISSING
@@ -97,12 +109,12 @@ def extend(
     opens = real & ((slots == first) | (tokens != jnp.roll(tokens, 1)))
     opened = cumulative(opens.astype(jnp.int32))
     rows = jnp.where(real, opened - 1, MISSING)
-    firsts, counts = _runs(rows)
+    firsts, counts = _extents(rows)
 
     def by_row(values: Array, padding: int) -> Array:
         return jnp.where(counts > 0, take(values, firsts), padding)
 
-    table = Rows(by_row(groups.contexts, MISSING), by_row(tokens, PAD), counts, None)
+    table = SortedNgrams(by_row(groups.contexts, MISSING), by_row(tokens, PAD), counts, None)
     if groups.rows is not None:
         suffixes = take_alone(groups.rows, by_row(positions, 0))
         table = table._replace(suffixes=jnp.where(counts > 0, suffixes, MISSING))
@@ -112,13 +124,13 @@ def extend(
         ends = jnp.where(rows < 0, len(rows), positions)
         by_position = by_position.at[ends].set(rows, mode="drop")
     contexts = jnp.where(tokens == boundary, MISSING, rows)
-    return Groups(positions, contexts, firsts, counts, by_position), table, opened[-1]
+    return PositionGroups(positions, contexts, firsts, counts, by_position), table, opened[-1]
 
 
-def spare_rows(groups: Groups) -> Rows:
-    """Memory for the first `extend` to write over."""
+def spare_rows(groups: PositionGroups) -> SortedNgrams:
+    """Allocate the buffers that the first call of `extend` overwrites."""
     like = groups.positions
-    return jax.tree.map(jnp.empty_like, Rows(like, like, like, groups.rows))
+    return jax.tree.map(jnp.empty_like, SortedNgrams(like, like, like, groups.rows))
 
 
 def sort_groups(
@@ -126,9 +138,9 @@ def sort_groups(
 ) -> Int[Array, " slots"]:
     """Sort each group by its keys, and return the slot that each slot's item came from.
 
-    XLA sorts a lone integer far faster than a key with a value, so group, key and slot share one
-    word. A group of `m` slots needs fewer than `2m` values for the offset within it. Giving each
-    slot 2**33 values thus leaves every group room for any 32-bit key, at any size of corpus.
+    XLA sorts plain integers far faster than keys with values, so the group, the key and the slot
+    are packed into one word. A group of `m` slots needs fewer than `2m` values for the offset
+    within it. With 2**33 values for each slot, any 32-bit key thus fits, at any size of corpus.
     """
     offset = jnp.arange(len(keys), dtype=jnp.int32) - first
     bits = 32 - lax.clz(size - 1)
@@ -142,15 +154,15 @@ def sort_groups(
 
 
 def _sort_by_id(stream: Array, boundary: int | Array) -> tuple[Array, Array]:
-    """Each position's id, and the positions by id. Padding opens a sentence, like the boundary."""
+    """Return each position's id, and the positions sorted by id. Padding counts as a boundary."""
     ids, zeros = jnp.where(stream == PAD, boundary, stream), jnp.zeros_like(stream)
     return ids, sort_groups(zeros, zeros + len(stream), ids.astype(jnp.uint32))
 
 
-def _runs(rows: Int[Array, " slots"]) -> tuple[Int[Array, " slots"], Int[Array, " slots"]]:
-    """The first slot and the number of slots of each row.
+def _extents(rows: Int[Array, " slots"]) -> tuple[Int[Array, " slots"], Int[Array, " slots"]]:
+    """Return the first slot and the number of slots of each row.
 
-    Only the two ends of a run write, so a common n-gram does not make a GPU's threads queue.
+    Only the two ends of a group write, so a GPU's threads do not contend for a common n-gram.
     """
     slots = jnp.arange(len(rows), dtype=jnp.int32)
     padded = jnp.pad(rows, 1, constant_values=MISSING)

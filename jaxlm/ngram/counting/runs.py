@@ -1,4 +1,11 @@
-"""The n-grams of one order as sorted runs, on the host or on an accelerator."""
+"""Merge sorted runs. A run holds the distinct n-grams of one order, with their counts.
+
+Input: runs of one order, and for each run the new rows of its contexts. Output: one run in index
+order, and the new row of each old row, which gives the contexts of the next order.
+
+An accelerator merges with one sort, as long as the order fits in its memory. Otherwise the host
+merges, where a new size needs no compilation.
+"""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
@@ -11,30 +18,33 @@ from jax import lax
 from jaxtyping import Array, Int, UInt64
 
 from jaxlm.errors import MAX_ROWS, check_rows
-from jaxlm.ngram.counting.kernel import PADDING, Rows
-from jaxlm.ngram.index import INVERSE, MISSING, cumulative, scramble, take, work_size
+from jaxlm.ngram.columns import MISSING, cumulative, take
+from jaxlm.ngram.counting.kernel import PADDING, SortedNgrams
+from jaxlm.ngram.index import INVERSE, scramble, work_size
 from jaxlm.ngram.tables import RowIndices, scrambled
 from jaxlm.runtime import devices, memory, threads, tuning
-from jaxlm.runtime.transfers import to_device, tree_to_host
+from jaxlm.runtime.transfers import to_device, to_host, tree_to_host
 from jaxlm.streams import PAD
 
-# The n-grams of one order as sorted keys on the host, where a new size costs no compilation.
-
 REMEDY = "Use a lower order, a smaller vocabulary, less text, or a machine with more memory."
-# About the rows of one table that a thread merges at a time, so that they stay in the cache.
+# The peak device memory of a merge for each input row, including the runs themselves.
+MERGE_BYTES = 72
+# Roughly how many rows of a run one thread merges at a time, so that they stay in the cache.
 _BLOCK = 1 << 15
+# The context and the new row of padding, which must sort after every real row.
+_LAST = 2**31 - 1
 
 Keys = UInt64[np.ndarray, " _rows"]
 
 
-class Run(NamedTuple):
-    """The distinct n-grams of one order, by rising key, which is the order of its index.
+class HostRun(NamedTuple):
+    """A run on the host, without padding. It is sorted by key, which is index order.
 
     A key's high word is the row of the context, and its low word the scrambled token.
     """
 
     keys: UInt64[np.ndarray, " rows"]
-    # 32 bits while they fit, and then 64.
+    # These are int32 while they fit, and then int64.
     counts: Int[np.ndarray, " rows"]
 
     @property
@@ -46,7 +56,7 @@ class Run(NamedTuple):
         return int(self.counts.sum(dtype=np.int64))
 
     def columns(self) -> tuple[RowIndices, RowIndices, RowIndices]:
-        """The contexts, tokens and counts."""
+        """Return the contexts, tokens and counts."""
         return self.contexts.copy(), self.tokens, self.counts
 
     @property
@@ -55,9 +65,25 @@ class Run(NamedTuple):
 
     @property
     def tokens(self) -> RowIndices:
-        return (self.keys.view(np.uint32)[1 - np.little_endian :: 2] * np.uint32(INVERSE)).view(
-            np.int32
-        )
+        low = self.keys.view(np.uint32)[1 - np.little_endian :: 2]
+        return (low * np.uint32(INVERSE)).view(np.int32)
+
+
+class DeviceRun(NamedTuple):
+    """A run on an accelerator, in index order. The first `size` rows are real."""
+
+    # These have no suffixes.
+    rows: SortedNgrams
+    size: int
+    # The sum of the counts, which is below 2**31.
+    total: int
+
+    def columns(self) -> tuple[np.ndarray, ...]:
+        """Return the contexts, tokens and counts, on the host."""
+        return tuple(column[: self.size] for column in tree_to_host(self.rows[:3]))
+
+
+Run = HostRun | DeviceRun
 
 
 def keys_of(contexts: RowIndices, tokens: RowIndices) -> Keys:
@@ -67,31 +93,83 @@ def keys_of(contexts: RowIndices, tokens: RowIndices) -> Keys:
     return keys
 
 
-def relabel(run: Run, contexts: RowIndices, ids: RowIndices) -> tuple[Run, RowIndices]:
-    """The run with new numbers for its contexts and tokens, and the new row of each old one."""
-    memory.require(48 * run.size, f"renumbering {run.size:,} n-grams", REMEDY)
+def run_of(rows: SortedNgrams, size: int, contexts: Array | None = None) -> Run:
+    """Copy the `size` real rows to where runs are merged. `contexts` renumbers their contexts."""
+    if tuning.current().merges_on_device:
+        rows, total = _trim(rows, contexts, work_size(size))
+        return DeviceRun(rows, size, int(total))
+    old, tokens, counts = (column[:size] for column in tree_to_host(rows[:3]))
+    keys = keys_of(old if contexts is None else to_host(contexts).take(old), tokens)
+    return HostRun(keys, counts.copy())
+
+
+def on_host(run: Run) -> HostRun:
+    if isinstance(run, HostRun):
+        return run
+    contexts, tokens, counts = run.columns()
+    return HostRun(keys_of(contexts, tokens), counts.copy())
+
+
+def on_device(run: Run) -> SortedNgrams:
+    """Return a run's rows on the current device. Its counts must fit in 32 bits."""
+    if isinstance(run, DeviceRun):
+        return jax.tree.map(_here, run.rows)
+    columns = zip(run.columns(), PADDING, strict=False)
+    size = work_size(run.size)
+    placed = (to_device(x.astype(np.int32, copy=False), size, padding) for x, padding in columns)
+    return SortedNgrams._make([*placed, None])
+
+
+def narrowed(counts: np.ndarray) -> np.ndarray:
+    """Convert counts to int32 if they fit."""
+    return counts.astype(_type_for(counts.max(initial=0)), copy=False)
+
+
+def merge_runs(
+    runs: Sequence[Run], contexts: Sequence[Any], ids: np.ndarray | None
+) -> tuple[Run, list[Any]]:
+    """Merge runs of one order. Return the result, and the new rows of each run's old rows.
+
+    `contexts` are those new rows for the order below. If there is only one run, `ids` may renumber
+    its tokens.
+    """
+    if _fit_device(runs):
+        with devices.unless_exhausted():
+            return merge_on_device(runs, contexts, ids)
+    held, contexts = [on_host(run) for run in runs], [to_host(rows) for rows in contexts]
+    rows = sum(run.size for run in held)
+    memory.require((16 if ids is None else 48) * rows, f"merging {rows:,} n-grams", REMEDY)
+    if ids is None:
+        return merge_on_host(held, contexts)
+    return relabel_on_host(held[0], contexts[0], ids)
+
+
+def relabel_on_host(
+    run: HostRun, contexts: RowIndices, ids: RowIndices
+) -> tuple[HostRun, list[RowIndices]]:
+    """Renumber a run's contexts and tokens, which needs a full sort."""
     keys = keys_of(contexts.take(run.contexts), ids.take(run.tokens))
     run, rows = _distinct(keys, run.counts.astype(np.int64), np.argsort(keys))
-    return run._replace(counts=run.counts.astype(_type_for(run.counts.max(initial=0)))), rows
+    return run._replace(counts=narrowed(run.counts)), [rows]
 
 
-def merge_on_host(runs: list[Run], contexts: list[RowIndices]) -> tuple[Run, list[RowIndices]]:
-    """One order, and the new row of each old one. `contexts` are those of the order below.
-
-    Merging keeps rows in order, so the keys are still sorted once their contexts are renumbered.
-    """
+def merge_on_host(
+    runs: list[HostRun], contexts: list[RowIndices]
+) -> tuple[HostRun, list[RowIndices]]:
+    """Merge block by block. Merging preserves order, so renumbered keys are still sorted."""
     most = sum(len(run.keys) for run in runs)
-    memory.require(16 * most, f"merging {most:,} n-grams", REMEDY)
     kind = _type_for(sum(int(run.counts.max(initial=0)) for run in runs))
-    result, size = Run(np.empty(most, np.uint64), np.empty(most, kind)), 0
+    result, size = HostRun(np.empty(most, np.uint64), np.empty(most, kind)), 0
     moved = [np.empty(len(run.keys), np.int32) for run in runs]
 
-    def block(parts: list[slice]) -> tuple[list[slice], Run, RowIndices]:
-        pieces = [Run(run.keys[at], run.counts[at]) for run, at in zip(runs, parts, strict=True)]
+    def block(parts: list[slice]) -> tuple[list[slice], HostRun, RowIndices]:
+        pieces = [
+            HostRun(run.keys[at], run.counts[at]) for run, at in zip(runs, parts, strict=True)
+        ]
         keys = np.concatenate([piece.keys for piece in pieces])
         counts: RowIndices = np.concatenate([piece.counts for piece in pieces], dtype=kind)
         renumbered = (rows.take(one.contexts) for rows, one in zip(contexts, pieces, strict=True))
-        np.concatenate([*renumbered], out=Run(keys, counts).contexts)
+        np.concatenate([*renumbered], out=HostRun(keys, counts).contexts)
         # A stable sort finds the sorted pieces, and merges them in linear time.
         return parts, *_distinct(keys, counts, np.argsort(keys, kind="stable"))
 
@@ -102,10 +180,10 @@ def merge_on_host(runs: list[Run], contexts: list[RowIndices]) -> tuple[Run, lis
             own, rows = np.split(rows, [at.stop - at.start])
             np.add(own, size, out=target[at])
         size = stop
-    return Run(result.keys[:size], result.counts[:size]), moved
+    return HostRun(result.keys[:size], result.counts[:size]), moved
 
 
-def _blocks(runs: list[Run], contexts: list[RowIndices]) -> Iterator[list[slice]]:
+def _blocks(runs: list[HostRun], contexts: list[RowIndices]) -> Iterator[list[slice]]:
     """Cut all the runs at the same contexts."""
     pairs = [*zip(runs, contexts, strict=True)]
     cuts = np.unique(np.concatenate([rows.take(run.contexts[::_BLOCK]) for run, rows in pairs]))
@@ -117,8 +195,8 @@ def _blocks(runs: list[Run], contexts: list[RowIndices]) -> Iterator[list[slice]
         yield [*map(slice, starts, stops)]
 
 
-def _distinct(keys: Keys, counts: RowIndices, order: RowIndices) -> tuple[Run, RowIndices]:
-    """The distinct keys with their sums, and the row that each key went to. `order` sorts them."""
+def _distinct(keys: Keys, counts: RowIndices, order: RowIndices) -> tuple[HostRun, RowIndices]:
+    """Add up the counts of equal keys, which `order` sorts. Also return each key's new row."""
     keys = keys.take(order)
     closes = np.ones(len(keys), bool)
     np.not_equal(keys[1:], keys[:-1], out=closes[:-1])
@@ -127,63 +205,15 @@ def _distinct(keys: Keys, counts: RowIndices, order: RowIndices) -> tuple[Run, R
     lasts = np.flatnonzero(closes)
     # A running sum may wrap around, which leaves its differences exact.
     sums = np.cumsum(counts.take(order), dtype=counts.dtype).take(lasts)
-    return Run(keys.take(lasts), np.diff(sums, prepend=counts.dtype.type(0))), rows
+    return HostRun(keys.take(lasts), np.diff(sums, prepend=counts.dtype.type(0))), rows
 
 
 def _type_for(largest: int | np.integer) -> type:
     return np.int32 if largest < 2**31 else np.int64
 
 
-# The n-grams of one order on an accelerator, where one sort adds up several runs.
-
-# The peak of a merge for each row that goes in, the runs themselves included.
-MERGE_BYTES = 72
-# The context and the new row of padding, which sorts after every real one.
-_LAST = 2**31 - 1
-
-
-class DeviceRun(NamedTuple):
-    """The first `size` rows are real. They have no suffixes."""
-
-    rows: Rows
-    size: int
-    # The sum of the counts, which is below 2**31.
-    total: int
-
-    def columns(self) -> tuple[np.ndarray, ...]:
-        return columns_on_host(self.rows, self.size)
-
-
-def columns_on_host(rows: Rows, size: int) -> tuple[np.ndarray, ...]:
-    """The contexts, tokens and counts of the `size` real rows."""
-    return tuple(column[:size] for column in tree_to_host(rows[:3]))
-
-
-def on_host(run: Run | DeviceRun) -> Run:
-    if isinstance(run, Run):
-        return run
-    contexts, tokens, counts = run.columns()
-    return Run(keys_of(contexts, tokens), counts.copy())
-
-
-def on_device(run: Run | DeviceRun) -> Rows:
-    """On the current device. The counts must fit 32 bits."""
-    if isinstance(run, DeviceRun):
-        return jax.tree.map(_here, run.rows)
-    columns = zip(run.columns(), PADDING, strict=False)
-    size = work_size(run.size)
-    placed = (to_device(x.astype(np.int32, copy=False), size, padding) for x, padding in columns)
-    return Rows._make([*placed, None])
-
-
-def trimmed(rows: Rows, size: int, contexts: Array | None = None) -> DeviceRun:
-    """A copy of the `size` real rows with little padding, and with renumbered `contexts`."""
-    rows, total = _trim(rows, contexts, work_size(size))
-    return DeviceRun(rows, size, int(total))
-
-
-def can_merge(runs: Sequence[Run | DeviceRun]) -> bool:
-    """Whether the device should merge them, has the memory, and can add their counts in 32 bits."""
+def _fit_device(runs: Sequence[Run]) -> bool:
+    """Return whether the device merges runs, has the memory, and can add these in 32 bits."""
     rows = sum(work_size(run.size) for run in runs)
     return (
         tuning.current().merges_on_device
@@ -194,15 +224,12 @@ def can_merge(runs: Sequence[Run | DeviceRun]) -> bool:
 
 
 def merge_on_device(
-    runs: Sequence[Run | DeviceRun], contexts: Sequence[Any], ids: np.ndarray | None
-) -> tuple[DeviceRun, list[Array]]:
-    """One order, and the new row of each old one. `contexts` are those of the order below, and
-    `ids`, if given, renumber the tokens.
-    """
+    runs: Sequence[Run], contexts: Sequence[Any], ids: np.ndarray | None
+) -> tuple[Run, list[Array]]:
     tables, table = [_table(rows) for rows in contexts], None if ids is None else _table(ids)
     rows, size, moved = _merge([on_device(run) for run in runs], tables, table)
     check_rows(int(size))
-    return trimmed(rows, int(size)), moved
+    return run_of(rows, int(size)), moved
 
 
 def _table(numbers: Array | np.ndarray) -> Array:
@@ -217,7 +244,7 @@ def _here(array: Array) -> Array:
 
 
 @jax.jit(static_argnums=2)
-def _trim(rows: Rows, contexts: Array | None, size: int) -> tuple[Rows, Array]:
+def _trim(rows: SortedNgrams, contexts: Array | None, size: int) -> tuple[SortedNgrams, Array]:
     rows = rows.resized(size)
     if contexts is not None:
         renumbered = jnp.where(rows.counts > 0, take(contexts, rows.contexts), MISSING)
@@ -227,9 +254,9 @@ def _trim(rows: Rows, contexts: Array | None, size: int) -> tuple[Rows, Array]:
 
 @jax.jit
 def _merge(
-    runs: list[Rows], contexts: list[Array], ids: Array | None
-) -> tuple[Rows, Array, list[Array]]:
-    """The distinct rows, their number, and for each run the rows that its own went to."""
+    runs: list[SortedNgrams], contexts: list[Array], ids: Array | None
+) -> tuple[SortedNgrams, Array, list[Array]]:
+    """Return the distinct rows, their number, and the new rows of each run's old rows."""
     renumbered = [
         run._replace(contexts=jnp.where(run.counts > 0, take(table, run.contexts), _LAST))
         for run, table in zip(runs, contexts, strict=True)
@@ -252,5 +279,5 @@ def _merge(
     counts = jax.ops.segment_sum(take(joined.counts, source), rows, len(slots))
     moved = jnp.empty_like(slots).at[source].set(rows, unique_indices=True)
     cuts = [*accumulate(len(run.counts) for run in runs[:-1])]
-    merged = Rows(by_row(high, MISSING), by_row(tokens, PAD), counts, None)
+    merged = SortedNgrams(by_row(high, MISSING), by_row(tokens, PAD), counts, None)
     return merged, opened[-1], jnp.split(moved, cuts)

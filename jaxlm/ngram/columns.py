@@ -1,0 +1,284 @@
+"""Read and sum the columns of n-gram tables, whether they are on one device or sharded.
+
+A model holds each column as a plain array or as a `ShardedColumn`. `as_column` gives both the
+interface `Column`, so that the index, the queries and the sampler are each written once.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
+from typing import Any, ClassVar, Protocol, runtime_checkable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh
+from jaxtyping import Array, Int, Integer
+
+from jaxlm.runtime import meshes, tuning
+from jaxlm.runtime.meshes import AXIS
+from jaxlm.runtime.transfers import to_host
+
+# The row of an n-gram that is not in the table.
+MISSING = -1
+# With this few bins, an accelerator compares faster than it scatters.
+_FEW_BINS = 4
+
+_serial = attrgetter("serial_sums")
+
+
+@runtime_checkable
+class Column(Protocol):
+    """One value for each row of a table. Rows outside the column are clipped to it."""
+
+    # Whether every read is a collective operation, so that reads should be batched.
+    collective: ClassVar[bool]
+
+    @property
+    def mesh(self) -> Mesh | None: ...
+
+    @property
+    def rows_per_device(self) -> int: ...
+
+    def take(self, row: Int[Array, "*n"]) -> Array: ...
+
+    def take_pair(self, one: Array, other: Array, alone: bool = False) -> tuple[Array, Array]:
+        """Read two rows. `alone` asks for the separate loops of `take_alone`."""
+
+    def last(self) -> Any: ...
+
+    def to_array(self) -> Array:
+        """Return the whole column on every device. This may be traced."""
+
+    def gathered(self) -> Any:
+        """Return the column as one array, which is on the host if the column was sharded."""
+
+    def widest_step(self, rows: Array) -> Array:
+        """Return an upper bound on `column[rows + 1] - column[rows]`."""
+
+    def find(self, search: Callable[..., Array], at: Array, start: Array, *key: Array) -> Array:
+        """Return `search(values, at, start, *key)`: a row, or `MISSING`.
+
+        `at` and `start` are rows, and at most one row may match.
+        """
+
+    def count(self, counter: Callable[..., Array], start: Array, size: Array, *key: Array) -> Array:
+        """Return `counter(values, start, size, *key)`: a count of the `size` rows after `start`."""
+
+    def map(self, function: Callable[..., Array], *operands: Any) -> Any:
+        """Replace the values on each device by `function(values, first_row, *operands)`."""
+
+    def scan(self, function: Callable[..., Any]) -> Any:
+        """Return `function(values, prefix_sums)`: columns with one more row than this one."""
+
+
+def as_column(values: Any) -> Column:
+    return values if meshes.is_sharded(values) else WholeColumn(values)
+
+
+@dataclass(frozen=True)
+class WholeColumn(Column):
+    """A temporary view of a plain array."""
+
+    collective: ClassVar[bool] = False
+    values: Any
+
+    @property
+    def mesh(self) -> None:
+        return None
+
+    @property
+    def rows_per_device(self) -> int:
+        return len(self.values)
+
+    def take(self, row: Array) -> Array:
+        return jnp.asarray(self.values).at[row].get(mode="clip", wrap_negative_indices=False)
+
+    def take_pair(self, one: Array, other: Array, alone: bool = False) -> tuple[Array, Array]:
+        read = take_alone if alone else take
+        return read(self.values, one), read(self.values, other)
+
+    def last(self) -> Any:
+        return self.values[-1]
+
+    def to_array(self) -> Array:
+        return self.values
+
+    def gathered(self) -> Any:
+        return self.values
+
+    def widest_step(self, rows: Array) -> Array:
+        return jnp.diff(self.values).max()
+
+    def find(self, search: Callable[..., Array], at: Array, start: Array, *key: Array) -> Array:
+        return search(self.values, at, start, *key)
+
+    def count(self, counter: Callable[..., Array], start: Array, size: Array, *key: Array) -> Array:
+        return counter(self.values, start, size, *key)
+
+    def map(self, function: Callable[..., Array], *operands: Any) -> Array:
+        return function(self.values, 0, *operands)
+
+    def scan(self, function: Callable[..., Any]) -> Any:
+        return function(self.values, _prefix_sums)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class ShardedColumn(meshes.Sharded):
+    """A `Column` that is cut into equal shards of consecutive rows, one on each device.
+
+    Every device sees every query. It answers for its own rows and gives zero for the others, so
+    one sum over the devices is the exact answer, and no rows move. At least one row of padding
+    follows the real `rows`, so that their prefix sums fit the same shards.
+    """
+
+    collective: ClassVar[bool] = True
+    padded: Array
+    rows: int = field(metadata={"static": True})
+    mesh: Mesh = field(metadata={"static": True})
+
+    @classmethod
+    def from_host(cls, values: np.ndarray, mesh: Mesh) -> "ShardedColumn":
+        """Copy each shard straight to its device."""
+        size = len(values) // mesh.size + 1
+
+        def shard(index: Any) -> np.ndarray:
+            real = values[index]
+            return real if len(real) == size else np.pad(real, (0, size - len(real)))
+
+        padded = jax.make_array_from_callback((size * mesh.size,), meshes.split(mesh), shard)
+        return cls(padded, len(values), mesh)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle the whole column, because a mesh is valid in only one process."""
+        return np.asarray, (self.gathered(),)
+
+    def __len__(self) -> int:
+        return self.rows
+
+    @property
+    def rows_per_device(self) -> int:
+        return len(self.padded) // self.mesh.size
+
+    @jax.jit(inline=True)
+    def take(self, row: Array) -> Array:
+        def read(shard: Array, first: Array, row: Array) -> Array:
+            return shard.at[row - first].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+        return self._sum(read, jnp.clip(row, 0, self.rows - 1))
+
+    def take_pair(self, one: Array, other: Array, alone: bool = False) -> tuple[Array, Array]:
+        both = self.take(jnp.stack([one, other]))
+        return both[0], both[1]
+
+    def last(self) -> Array:
+        return self.take(jnp.int32(self.rows - 1))
+
+    def to_array(self) -> Array:
+        return self.take(jnp.arange(self.rows, dtype=jnp.int32))
+
+    def gathered(self) -> np.ndarray:
+        return to_host(self.padded)[: self.rows]
+
+    def widest_step(self, rows: Array) -> Array:
+        low, high = self.take_pair(rows, rows + 1)
+        return jnp.max(high - low, initial=0)
+
+    def find(self, search: Callable[..., Array], at: Array, start: Array, *key: Array) -> Array:
+        def in_shard(shard: Array, first: Array, at: Array, start: Array, *key: Array) -> Array:
+            row = search(shard, jnp.maximum(at - first, 0), start - first, *key)
+            return jnp.where(row == MISSING, 0, first + row - MISSING)
+
+        return MISSING + self._sum(in_shard, at, start, *key)
+
+    def count(self, counter: Callable[..., Array], start: Array, size: Array, *key: Array) -> Array:
+        def in_shard(shard: Array, first: Array, start: Array, size: Array, *key: Array) -> Array:
+            low, high = (jnp.clip(row - first, -1, len(shard) - 1) for row in (start, start + size))
+            return counter(shard, low, high - low, *key)
+
+        return self._sum(in_shard, start, size, *key)
+
+    def map(self, function: Callable[..., Array], *operands: Any) -> "ShardedColumn":
+        return replace(self, padded=self._shard_map(function, jax.P(AXIS), operands))
+
+    def scan(self, function: Callable[..., Any]) -> Any:
+        def in_shard(shard: Array, first: Array) -> Any:
+            def prefix_sums(values: Array) -> Array:
+                sums = _prefix_sums(values)
+                totals, firsts = lax.all_gather((sums[-1], first), AXIS)
+                return sums + jnp.sum(totals, where=firsts < first, dtype=jnp.uint32)
+
+            return jax.tree.map(lambda sums: sums[:-1], function(shard, prefix_sums))
+
+        results = self._shard_map(in_shard, jax.P(AXIS), ())
+        return jax.tree.map(lambda sums: ShardedColumn(sums, self.rows + 1, self.mesh), results)
+
+    def _sum(self, function: Callable[..., Array], *operands: Any) -> Array:
+        return self._shard_map(lambda *given: lax.psum(function(*given), AXIS), jax.P(), operands)
+
+    def _shard_map(self, function: Callable[..., Any], out_specs: jax.P, operands: Any) -> Any:
+        in_specs = jax.P(AXIS), jax.P()
+
+        # The functions also serve whole columns, so their loops do not declare what varies.
+        @jax.shard_map(mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+        def local(shard: Array, operands: Any) -> Any:
+            return function(shard, lax.axis_index(AXIS) * len(shard), *operands)
+
+        return local(self.padded, operands)
+
+
+def take(column: Any, row: Int[Array, "*n"]) -> Array:
+    """Return `column[row]`. `MISSING` reads row 0, which costs no cache miss."""
+    return as_column(column).take(row)
+
+
+def take_alone(column: Any, row: Int[Array, "*n"]) -> Array:
+    """Run `take` in a loop of its own. A CPU overlaps more cache misses in a short loop."""
+    return unfused(take(column, unfused(row)))
+
+
+@jax.jit(inline=True)
+def unfused(x: Array) -> Array:
+    """Place a barrier to fusion, if the device gains from one."""
+    return tuning.select(lambda t: t.separate_gathers, lax.optimization_barrier, lambda x: x, x)
+
+
+def cumulative(values: Integer[Array, " n"]) -> Integer[Array, " n"]:
+    def loop(values: Array) -> Array:
+        return lax.scan(lambda total, x: (total + x,) * 2, jnp.zeros((), values.dtype), values)[1]
+
+    return tuning.select(_serial, loop, lax.cumsum, values)
+
+
+def widest_step(offsets: Int[Array, " n"]) -> Int[Array, ""]:
+    """Return the largest difference between neighbours."""
+
+    def loop(offsets: Array) -> Array:
+        def step(n: Array, widest: Array) -> Array:
+            return jnp.maximum(widest, offsets[n] - offsets[n - 1])
+
+        return lax.fori_loop(1, len(offsets), step, jnp.int32(0))
+
+    return tuning.select(_serial, loop, lambda x: jnp.diff(x).max(), offsets)
+
+
+@jax.jit(static_argnames=("size", "is_sorted"), inline=True)
+def histogram(values: Int[Array, " n"], size: int, is_sorted: bool = False) -> Int[Array, " size"]:
+    """Count how often each number below `size` occurs. Other values are ignored."""
+
+    def scatter(values: Array) -> Array:
+        return jax.ops.segment_sum(jnp.ones_like(values), values, size, is_sorted)
+
+    def compare(values: Array) -> Array:
+        return jnp.stack([jnp.sum(values == k, dtype=jnp.int32) for k in range(size)])
+
+    if size > _FEW_BINS:
+        return scatter(values)
+    return tuning.select(_serial, scatter, compare, values)
+
+
+def _prefix_sums(values: Array) -> Array:
+    """Return the sum before each row and after the last row, modulo 2**32."""
+    return cumulative(jnp.pad(values.astype(jnp.uint32), (1, 0)))
