@@ -1,8 +1,10 @@
 from . import mixtures as mixtures
 from . import neural as neural
 from . import ngram as ngram
+from .applications.classifier import Classification as Classification
 from .applications.classifier import Classifier as Classifier
 from .applications.classifier import Predictions as Predictions
+from .applications.classifier import train_classifier as train_classifier
 from .applications.comparison import Caveat as Caveat
 from .applications.comparison import Comparison as Comparison
 from .applications.comparison import ModelResult as ModelResult

@@ -1,58 +1,98 @@
-"""Label a text by which label's language model finds it likeliest."""
+"""Classify a text by finding the label whose language model makes it most likely."""
 
 import numbers
-from collections.abc import Iterable
-from dataclasses import dataclass
+import os
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxlm import ngram
+from jaxlm import ngram, pipeline
 from jaxlm.errors import MAX_ORDER, InputError, check_integer
 from jaxlm.inference.scoring import score_tokens
-from jaxlm.io.documents import report_skipped
+from jaxlm.io import labelled
+from jaxlm.io.documents import Document, Rejects, report_skipped
+from jaxlm.io.formats import files_of
+from jaxlm.io.labelled import Example, Examples
 from jaxlm.io.outputs import PathLike, is_arpa_name
-from jaxlm.io.reader import Text, TextLike, as_records, documents
+from jaxlm.io.reader import ReadOptions, Text, TextLike, as_records, records_of
 from jaxlm.mixtures.mixture import Mixture
 from jaxlm.streams import PAD, is_unknown, sentence_spans
-from jaxlm.text.corpus import tally_unknown, tokenize, warn_if_unknown
+from jaxlm.text.corpus import read_training_data, tally_unknown, tokenize, warn_if_unknown
 from jaxlm.text.tokenizer import Tokenizer
-from jaxlm.text_model import TextModel
+from jaxlm.text_model import TextModel, check_text_model
 
-Label = str | int
-
-DEFAULT_K = 1.5
+_DEFAULT_K = 1.5
+# If more labels than this have one example each, the label's column may hold ids or texts.
+_MAX_SINGLETONS = 20
+_OTHER_COLUMNS = "`label_field` and `field` name other columns"
 
 
 class Predictions(NamedTuple):
-    """For each text: its likeliest label, that label's probability, and that of every label."""
+    """The result of `Classifier.predict`, with one row for each text.
 
-    label: list[Label]
+    Attributes:
+        label: The most likely label.
+        probability: The probability of that label.
+        probabilities: The probability of every label, in the order of `Classifier.labels`.
+    """
+
+    label: list[str | int]
     probability: Float[np.ndarray, " texts"]
     probabilities: Float[np.ndarray, "texts labels"]
 
 
-class _Encoded(NamedTuple):
-    stream: Int[np.ndarray, " tokens"]
-    # Where each text starts in the stream, of those that were not skipped as bad; and which are.
-    starts: Int[np.ndarray, " texts"]
-    kept: Bool[np.ndarray, " given"]
+class Classification(NamedTuple):
+    """The result of `Classifier.classify_file`.
+
+    The last four fields are `None` unless the file has a label that the classifier knows.
+
+    Attributes:
+        predictions: One row for each line or record.
+        predicted: How often each of `Classifier.labels` was predicted.
+        labelled: The number of texts that have a label in the file.
+        correct: The number of those whose label was predicted.
+        accuracy: `correct / labelled`.
+        confusion: The counts for each label in the file (a row) and each prediction (a column).
+    """
+
+    predictions: Predictions
+    predicted: list[int]
+    labelled: int | None = None
+    correct: int | None = None
+    accuracy: float | None = None
+    confusion: list[list[int]] | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Classifier:
-    """`P(label | text) ∝ P(label) P(text | label)`, by a mixture whose weights are the priors."""
+    """One language model for each label: `P(label | text) ∝ P(label) P(text | label)`.
+
+    Attributes:
+        text_model: A `Mixture` whose weights are the priors, with `labels` in its notes.
+
+    Examples:
+        >>> texts = ["A fine film", "fine acting", "A dull film", "dull and slow"]
+        >>> classifier = jaxlm.Classifier.train(texts, ["good", "good", "bad", "bad"])
+        >>> classifier.predict(["so dull", "Fine"]).label
+        ['bad', 'good']
+    """
 
     text_model: TextModel
 
     def __post_init__(self) -> None:
+        check_text_model("Classifier", self.text_model)
         if not _is_classifier(self.text_model):
             raise InputError("A classifier needs a Mixture, and a label for each of its models.")
 
     @property
-    def labels(self) -> list[Label]:
+    def labels(self) -> list[str | int]:
+        """The labels, in the order of the columns of `Predictions.probabilities`."""
         return list(self.text_model.notes["labels"])
 
     @classmethod
@@ -65,22 +105,29 @@ class Classifier:
         order: int | None = None,
         smoother: ngram.Smoother | None = None,
     ) -> "Classifier":
-        """Count each label's n-grams over one vocabulary.
+        """Train an n-gram model for each label, on one vocabulary. This method runs on the host.
 
-        By default the tokens are words in lower case, with punctuation split off. A label
-        is a string or an integer. A blank text counts for nothing.
+        Args:
+            texts: The examples. A text may have several lines, and a blank text is ignored.
+            labels: A string or an integer for each text. At least two must differ.
+            tokenizer: By default, the texts' words in lower case, with punctuation split off.
+            order: By default 1, which is naive Bayes, or 4 for characters and bytes.
+            smoother: By default `ngram.AddK(1.5)`.
+
+        Returns:
+            The classifier.
         """
-        text, given = as_records(texts), _checked(labels)
+        text, given = as_records(texts), _checked_labels(labels)
         tokenizer = tokenizer or tokenize(text, lowercase=True, split_punctuation=True)[0]
-        order = default_order(tokenizer.unit) if order is None else order
-        check_integer("The order", order, 1, MAX_ORDER)
+        order = _default_order(tokenizer.unit) if order is None else order
+        check_integer("`order`", order, 1, MAX_ORDER)
         stream, starts, kept = _encode(tokenizer, text)
         if len(given) != len(kept):
             raise InputError(
-                f"There are {len(kept):,} texts and {len(given):,} labels; give one label a text."
+                f"There are {len(kept):,} texts and {len(given):,} labels; give one label per text."
             )
-        worded = (stream != PAD) & (stream != tokenizer.alphabet.boundary)
-        filled = np.logical_or.reduceat(worded, starts)
+        is_evidence = (stream != PAD) & (stream != tokenizer.alphabet.boundary)
+        filled = np.logical_or.reduceat(is_evidence, starts)
         names, of_text = np.unique(np.array(given)[kept][filled], return_inverse=True)
         if len(names) < 2:
             found = f"only the label {names[0].item()!r}" if len(names) else "no text with a label"
@@ -88,7 +135,7 @@ class Classifier:
         lengths = np.diff(starts, append=len(stream))
         stream, of_token = stream[filled.repeat(lengths)], of_text.repeat(lengths[filled])
 
-        smoother = smoother or ngram.AddK(DEFAULT_K)
+        smoother = smoother or ngram.AddK(_DEFAULT_K)
         models = tuple(
             ngram.estimate(ngram.count(stream[of_token == n], tokenizer.alphabet, order), smoother)
             for n in range(len(names))
@@ -100,6 +147,14 @@ class Classifier:
 
     @classmethod
     def load(cls, path: PathLike) -> "Classifier":
+        """Load a classifier without starting JAX. This method runs on the host.
+
+        Args:
+            path: A file written by `save` or by `jaxlm train classifier`.
+
+        Returns:
+            The classifier.
+        """
         if not _is_classifier(text_model := TextModel.load(path)):
             raise InputError(
                 f"{path} is a language model, not a classifier; make one with "
@@ -108,49 +163,160 @@ class Classifier:
         return cls(text_model)
 
     def save(self, path: PathLike) -> None:
+        """Write the classifier to a model file. This method runs on the host.
+
+        Args:
+            path: The file to write. It cannot be an ARPA file.
+        """
         if is_arpa_name(path):
             raise InputError("ARPA holds one model, not one for each label; use a .jaxlm file.")
         self.text_model.save(path)
 
     def predict(self, texts: TextLike) -> Predictions:
-        """One row for each item, line or record. Unknown tokens are no evidence, and a text that
-        is blank, or that every label finds impossible, gets the priors.
+        """Predict the label of each text. This method runs on the host.
+
+        Unknown tokens are ignored. A text with no known token, or one that is impossible under
+        every label, gets the priors.
+
+        Args:
+            texts: A list of texts, or a text whose lines or records are classified separately.
+
+        Returns:
+            One row for each item, line or record.
         """
         return self._predict(as_records(texts))[0]
 
+    def classify_file(
+        self,
+        path: PathLike,
+        *,
+        label_field: str | None = None,
+        log: Callable[[str], object] | None = None,
+        **options: Any,
+    ) -> Classification:
+        """Classify the texts in a file, and measure the accuracy if the file has labels.
+
+        This method runs on the host.
+
+        Args:
+            path: A table, or one text per line, each optionally after a label and a tab.
+            label_field: The name of the label's column, or its number from 1.
+            log: A function that is told when a line is taken as the header.
+            **options: The options of `read_text`.
+
+        Returns:
+            The predictions, with their counts and accuracy.
+        """
+        check_label_field(label_field)
+        names, reading = [str(label) for label in self.labels], ReadOptions(**options)
+        text, given = _read_for_classifying(os.fspath(path), label_field, reading, log, names)
+        predictions, kept = self._predict(text)
+        if not kept.any():
+            raise InputError(f"There is nothing to classify in {text}: all its records are bad.")
+        given = [label for label, keep in zip(given, kept, strict=True) if keep]
+        return _measured(predictions, given, names)
+
     def _predict(self, text: Text) -> tuple[Predictions, Bool[np.ndarray, " given"]]:
+        """Also return which texts were kept, as opposed to skipped as bad."""
         mixture: Any = self.text_model.model
         stream, starts, kept = _encode(self.text_model.tokenizer, text)
         warn_if_unknown(*tally_unknown(stream, mixture.alphabet), str(text))
         known = ~is_unknown(stream, mixture.alphabet)
-        worded = known & (stream != PAD) & (stream != mixture.alphabet.boundary)
+        is_evidence = known & (stream != PAD) & (stream != mixture.alphabet.boundary)
         scores = [np.where(known, score_tokens(model, stream), 0) for model in mixture.models]
         evidence = np.transpose([np.add.reduceat(s, starts, dtype=np.float64) for s in scores])
         priors = np.asarray(mixture.weights, np.float64)
         evidence[:, priors == 0] = -np.inf
-        useless = ~np.logical_or.reduceat(worded, starts) | np.isinf(evidence).all(axis=1)
-        evidence[useless] = np.where(priors > 0, 0, -np.inf)
+        uninformative = ~np.logical_or.reduceat(is_evidence, starts) | np.isinf(evidence).all(
+            axis=1
+        )
+        evidence[uninformative] = np.where(priors > 0, 0, -np.inf)
         joint = priors * np.exp(evidence - evidence.max(axis=1, keepdims=True))
         posterior, labels = joint / joint.sum(axis=1, keepdims=True), self.labels
         best = [labels[n] for n in posterior.argmax(axis=1)]
         return Predictions(best, posterior.max(axis=1), posterior), kept
 
 
-def default_order(unit: str) -> int:
+def train_classifier(
+    paths: PathLike | Sequence[PathLike],
+    *,
+    order: int | None = None,
+    smoothing: str | ngram.Smoother = "add-k",
+    parameter: float | Sequence[float] | str | None = None,
+    keep_case: bool = False,
+    keep_punctuation: bool = False,
+    label_field: str | None = None,
+    log: Callable[[str], object] | None = None,
+    **options: Any,
+) -> Classifier:
+    """Train a classifier on labelled files, as `jaxlm train classifier` does.
+
+    For texts in memory, use `Classifier.train`. This function runs on the host.
+
+    Args:
+        paths: Tables, or files with a label, a tab and a text on each line, or folders of those.
+        order: By default 1, or 4 if `unit` is `"char"` or `"byte"`.
+        smoothing: A smoother or its name, as in `train_ngram`.
+        parameter: The named smoother's parameter. For `"add-k"`, the default is 1.5.
+        keep_case: Whether words and characters keep their case instead of being lower-cased.
+        keep_punctuation: Whether punctuation stays attached to words instead of being split off.
+        label_field: The name of the label's column, or its number from 1.
+        log: A function that is told when a line is taken as a file's header.
+        **options: The options of `train_ngram` for reading and tokenizing.
+
+    Returns:
+        The classifier.
+    """
+    tokens, reading = pipeline.split_options(options)
+    check_label_field(label_field)
+    if keep_case and tokens.lowercase:
+        raise InputError("`lowercase` does not go with `keep_case`; leave it out.")
+    if not (tokens.tokenizer or tokens.vocab_size) and tokens.unit in (None, "word", "char"):
+        split = tokens.unit != "char" and not (tokens.bpe or keep_punctuation)
+        tokens = replace(tokens, lowercase=not keep_case, split_punctuation=split)
+    order = _default_order(tokens.unit) if order is None else order
+    check_integer("`order`", order, 1, MAX_ORDER)
+    if smoothing == "add-k" and parameter is None:
+        parameter = _DEFAULT_K
+    smoother = pipeline.choose_smoother(smoothing, parameter, order)
+
+    named = [paths] if isinstance(paths, str | os.PathLike) else paths
+    files = [file for path in named for file in files_of(os.fspath(path))]
+    text, labels = _read_for_training(files, label_field, reading, log)
+    tokenizer = read_training_data(text, tokens).tokenizer
+    trained = Classifier.train(text, labels, tokenizer=tokenizer, order=order, smoother=smoother)
+    settings = pipeline.smoother_notes(smoother)
+    if isinstance(smoothing, str) and parameter is None:  # default parameters are not recorded
+        settings = {"smoothing": smoothing}
+    notes = {**trained.text_model.notes, "order": order, **settings}
+    return Classifier(TextModel(trained.text_model.model, tokenizer, notes))
+
+
+def check_label_field(label_field: str | None) -> None:
+    if label_field is not None and (not isinstance(label_field, str) or not label_field.strip("0")):
+        raise InputError(
+            f"`label_field` is {label_field!r}; give a column's name, or its number from '1'."
+        )
+
+
+def _default_order(unit: str | None) -> int:
     return 4 if unit in ("char", "byte") else 1
 
 
-def _encode(tokenizer: Tokenizer, text: Text) -> _Encoded:
-    stream, _, sentences = tokenizer.encode_documents(documents(text), keep_blank=True)
-    report_skipped(documents(text))
+def _encode(
+    tokenizer: Tokenizer, text: Text
+) -> tuple[Int[np.ndarray, " tokens"], Int[np.ndarray, " texts"], Bool[np.ndarray, " given"]]:
+    """Return the stream, where each kept text starts in it, and which texts were kept."""
+    stream, _, sentences = tokenizer.encode_documents(text.documents, keep_blank=True)
+    report_skipped(text.documents)
     starts, _ = sentence_spans(stream, tokenizer.alphabet.boundary)
     if sentences is None:
-        return _Encoded(stream, starts, np.ones(len(starts), bool))
+        return stream, starts, np.ones(len(starts), bool)
     kept = sentences > 0
-    return _Encoded(stream, starts[(np.cumsum(sentences) - sentences)[kept]], kept)
+    return stream, starts[(np.cumsum(sentences) - sentences)[kept]], kept
 
 
-def _checked(labels: Iterable[Any]) -> list[Any]:
+def _checked_labels(labels: Iterable[Any]) -> list[Any]:
     given = [] if isinstance(labels, str) else list(labels)
     for kind in (str, numbers.Integral):
         if given and all(isinstance(label, kind) for label in given):
@@ -159,7 +325,122 @@ def _checked(labels: Iterable[Any]) -> list[Any]:
 
 
 def _is_classifier(text_model: TextModel) -> bool:
-    model, labels = text_model._held, text_model.notes.get("labels")
+    model, labels = text_model.peek_model(), text_model.notes.get("labels")
     return (
         isinstance(model, Mixture) and isinstance(labels, list) and len(labels) == len(model.models)
     )
+
+
+def _measured(
+    predictions: Predictions, given: list[str | None], names: list[str]
+) -> Classification:
+    """Count the predictions, and compare them with the labels that the file gives."""
+    guesses = [str(label) for label in predictions.label]
+    totals, pairs = Counter(guesses), Counter(zip(given, guesses, strict=True))
+    predicted, present = [totals[name] for name in names], [*filter(None, given)]
+    any_known = not set(names).isdisjoint(present)
+    if unseen := sorted(set(present) - set(names)):
+        warnings.warn(
+            f"The labels {', '.join(map(repr, unseen[:5])):.200} were not seen in training, so "
+            f"{'they count as wrong' if any_known else 'there is no accuracy'}. If the lines do "
+            'not start with labels, pass `format="text"`.',
+            stacklevel=3,
+        )
+    if not any_known:
+        return Classification(predictions, predicted)
+    correct = sum(pairs[name, name] for name in names)
+    confusion = [[pairs[label, guess] for guess in names] for label in names]
+    accuracy = correct / len(present)
+    return Classification(predictions, predicted, len(present), correct, accuracy, confusion)
+
+
+_Log = Callable[[str], object] | None
+
+
+def _read_for_training(
+    paths: list[str], label_field: str | None, reading: ReadOptions, log: _Log
+) -> tuple[Text, list[str]]:
+    """Read the texts that are not blank, each of which needs a label."""
+    rejects, documents, labels = Rejects(reading.skip_bad), list[Document](), list[str]()
+    for path in paths:
+        file = _read_examples(path, label_field, reading, rejects, log)
+        rows = [row for row in file.rows if row.text.strip()]
+        if not any(row.label for row in rows):
+            raise InputError(
+                f"There is no text with a label in {file.name}. Give a label, a tab and a text on "
+                f"each line; {_OTHER_COLUMNS}."
+            )
+        if len({row.text for row in rows}) < len({row.label for row in rows}) / 2:
+            raise InputError(
+                f"{file.name} has far more labels than texts, so its columns seem to be swapped. "
+                f"The label should come first; {_OTHER_COLUMNS}."
+            )
+        for row in rows:
+            if row.label is None:
+                rejects.add(f"{file.name}, {file.noun} {row.place}", "a text without a label")
+        documents += _as_text(file, [row for row in rows if row.label], rejects).documents
+        labels += [row.label for row in rows if row.label]
+    rejects.report()
+    labels = labelled.merge_labels(labels)
+    counts = Counter(labels)
+    singletons = [label for label, count in counts.items() if count == 1]
+    if len(singletons) > max(_MAX_SINGLETONS, len(labels) / 2):
+        raise InputError(
+            f"Most texts have a label of their own, such as {singletons[-1]!r:.40}. The label "
+            f"should come first; {_OTHER_COLUMNS}."
+        )
+    if 0 < len(singletons) < len(counts):
+        warnings.warn(
+            f"The labels {', '.join(map(repr, singletons[:5])):.200} have one example each. If one "
+            "is a header, name its columns with `label_field` and `field`.",
+            stacklevel=3,
+        )
+    return Text(tuple(documents)), labels
+
+
+def _read_for_classifying(
+    path: str, label_field: str | None, reading: ReadOptions, log: _Log, known: list[str]
+) -> tuple[Text, list[str | None]]:
+    """Read every line or record, with its label if it has one."""
+    file = _read_examples(path, label_field, reading, rejects := Rejects(reading.skip_bad), log)
+    if not (rows := file.rows):
+        cause = "all its records are bad" if rejects.count else "it is empty"
+        raise InputError(f"There is nothing to classify in {file.name}: {cause}. Give some text.")
+    labels = labelled.match_labels((row.label for row in rows), known)
+    if label_field is not None and not any(labels):
+        raise InputError(
+            f"{file.name} has no labels in `label_field` {label_field!r}; name another."
+        )
+    unlabelled = [row.place for row in rows if row.label is None and row.text.strip()]
+    if len(unlabelled) > sum(map(bool, labels)) and set(known).isdisjoint(labels):
+        # The file is plain text, in which a few lines happen to hold a tab.
+        rows = [row._replace(text=f"{row.label} {row.text}") if row.label else row for row in rows]
+        labels = [None] * len(rows)
+    elif unlabelled and any(labels):
+        warnings.warn(
+            f"{file.name} has texts without a label, from {file.noun} {unlabelled[0]}; the "
+            f"accuracy leaves out those {len(unlabelled):,}.",
+            stacklevel=3,
+        )
+    return _as_text(file, rows, rejects), labels
+
+
+def _read_examples(
+    path: str, label_field: str | None, reading: ReadOptions, rejects: Rejects, log: _Log
+) -> Examples:
+    file = labelled.read_labelled(
+        path,
+        field=reading.field,
+        label_field=label_field,
+        format=reading.format,
+        encoding=reading.encoding,
+        rejects=rejects,
+    )
+    if file.header and log:
+        log(f"Taking line {file.header} of {file.name} as the names of its columns.")
+    return file
+
+
+def _as_text(file: Examples, rows: list[Example], rejects: Rejects) -> Text:
+    texts, places = [row.text for row in rows], [row.place for row in rows]
+    return records_of(file.name, texts, places, file.noun, rejects)

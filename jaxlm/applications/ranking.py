@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 from jaxlm.errors import MAX_SEED, InputError, check_integer
 from jaxlm.inference.sampling import sample
 from jaxlm.inference.unknown_words import Learnt, score_with_unknown_words
-from jaxlm.io import labelled
+from jaxlm.io.labelled import read_question_rows
 from jaxlm.io.outputs import PathLike
 from jaxlm.io.reader import documents
 from jaxlm.model import Model
@@ -200,7 +200,7 @@ def read_questions(
     if paraphrases == "":
         raise InputError("`paraphrases` is empty; give the mark between them, such as '|'.")
     questions = []
-    for where, row in labelled.read_questions(os.fspath(path), encoding):
+    for where, row in read_question_rows(os.fspath(path), encoding):
         try:
             questions.append(as_question(row.prompt, row.answers, row.correct, paraphrases))
         except InputError as error:
@@ -220,13 +220,14 @@ def as_question(
             f"The answers are {answers!r:.60}; give a list of one or more, each a string or a "
             "list of paraphrases."
         )
+    split = found
     if paraphrases is not None:
-        found = [[part for text in some for part in text.split(paraphrases)] for some in found]
+        split = [[part for text in some for part in text.split(paraphrases)] for some in found]
     if correct is None:
-        return Question(prompt, found)
-    for index, wordings in enumerate(found):
-        if correct in wordings or (type(correct) is int and correct == index):
-            return Question(prompt, found, index)
+        return Question(prompt, split)
+    for index in range(len(found)):
+        if correct in split[index] + found[index] or (type(correct) is int and correct == index):
+            return Question(prompt, split, index)
     raise InputError(f'"correct" is {correct!r:.40}; give an answer, or its index from 0.')
 
 

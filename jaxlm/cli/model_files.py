@@ -25,7 +25,7 @@ def info(
 ) -> None:
     """Check a model or a count file, and describe it."""
     start_jax("cpu")
-    if models.is_count_file(model):
+    if formats.is_count_file(model):
         print_record(models.describe_counts(model), as_json)
     else:
         print_record(models.describe(models.load(model, tokens), model), as_json)

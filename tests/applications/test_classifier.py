@@ -59,7 +59,7 @@ def test_attached_punctuation_does_not_hide_a_word(tmp_path):
 
 
 def test_only_words_have_punctuation_to_split():
-    with pytest.raises(InputError, match="Only words"):
+    with pytest.raises(InputError, match="only to words"):
         jaxlm.tokenize("a!", unit="char", split_punctuation=True)
     listed = jaxlm.Tokenizer("word", ["so-so", "end."], split_punctuation=True)
     assert listed.tokens(range(2, 6)) == ["so", "-", "end", "."]

@@ -6,6 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import jaxlm
 from tests.cli.running import run
 
 ROWS = [("pos", '"A fine" film, truly'), ("neg", "a dull film"), ("pos", "fine"), ("neg", "dull")]
@@ -83,6 +84,20 @@ def test_given_labels_match_in_any_case(trained):
     assert "2 of 2" in run("classify", trained, stdin="POS\tfine\nNeg\tdull").err
 
 
+def test_python_gets_what_the_commands_do(trained):
+    Path("a.tsv").write_text(f"label\ttext\n{TSV}")
+    logged = []
+    classifier = jaxlm.train_classifier(Path("a.tsv"), log=logged.append)
+    classifier.save("python.jaxlm")
+    assert Path("python.jaxlm").read_bytes() == Path(trained).read_bytes()
+    assert logged == ["Taking line 1 of a.tsv as the names of its columns."]
+    result = classifier.classify_file("a.tsv")
+    assert result.predictions.label == [label for label, _ in ROWS]
+    assert result[1:] == ([2, 2], 4, 4, 1, [[2, 0], [0, 2]])
+    with pytest.raises(jaxlm.InputError, match="`label_field` is '0'"):
+        jaxlm.train_classifier("absent", label_field="0")
+
+
 def test_the_flags_reach_the_models():
     flags = "--keep-case --min-count 2 --smoothing dirichlet --parameter 3 --json"
     text = "x\tA A a b\ny\ta b c\n"
@@ -111,6 +126,8 @@ def test_the_flags_reach_the_models():
         ("train classifier - --out c --order 0", TSV, "--order is 0"),
         ("train classifier - --out c --keep-case --lowercase", TSV, "does not go with"),
         ("train classifier text --out text", "", "text"),
+        ("train classifier absent --out c --vocab absent --label-field 0", "", "--label-field is"),
+        ("classify absent absent --label-field 0", "", "--label-field is '0'"),
         ("classify model text", "", "not a classifier"),
         ("classify c.jaxlm", "", "it is empty"),
         ("classify c.jaxlm --skip-bad", "a <s>", "all its records are bad"),
