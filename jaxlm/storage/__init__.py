@@ -1,1 +1,1 @@
-"""Files that jaxlm writes and reads back."""
+"""Save and load models, as model files and as ARPA files."""

@@ -255,7 +255,8 @@ def _decode_mlp(settings: Header, arrays: ArrayReader, alphabet: Alphabet) -> Mo
 
     for name, choices in CHOICES.items():
         check_known(name, [settings[name]], choices)
-    network = Network(alphabet.size, **settings | {"hidden": tuple(settings["hidden"])})
+    settings = {**settings, "hidden": tuple(settings["hidden"])}
+    network = Network(alphabet.size, **settings)
     params = unflatten_dict(arrays.read_all(), sep="/")
     if jax.tree.map(np.shape, params) != jax.tree.map(np.shape, parameter_shapes(network)):
         raise ValueError("the parameters do not match the network")

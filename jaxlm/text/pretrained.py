@@ -18,7 +18,7 @@ from jaxlm.errors import InputError, check_integer
 from jaxlm.io import container, formats
 from jaxlm.io.encodings import decode
 from jaxlm.io.outputs import PathLike, replacing
-from jaxlm.io.reader import TextLike, as_corpus, documents
+from jaxlm.io.reader import TextLike, as_corpus
 from jaxlm.io.sources import open_source
 from jaxlm.runtime import memory, threads
 from jaxlm.streams import Alphabet
@@ -164,12 +164,12 @@ def train_bpe(
     Returns:
         A tokenizer whose unit is "subword".
     """
-    check_integer("The BPE vocabulary size", size, 4, 10**7)
+    check_integer("`size`", size, 4, 10**7)
     trainer, normalizer = library("sentencepiece"), Normalizer(lowercase, normalize)
     text = as_corpus(text)
-    needed = _PEAK_BYTES * sum(len(document.data) for document in documents(text))
+    needed = _PEAK_BYTES * sum(len(document.data) for document in text.documents)
     memory.require(needed, f"learning subwords from {text}", "Learn them from a part of it.")
-    decoded = (normalizer.apply(decode(document)).decode() for document in documents(text))
+    decoded = (normalizer.apply(decode(document)).decode() for document in text.documents)
     segments = [segment for lines in decoded for segment in _SEGMENT.findall(lines)]
     if not segments:
         raise InputError(f"There is no text in {text} to learn subwords from; give some.")

@@ -52,6 +52,8 @@ class SubwordTokenizer(Tokenizer):
     unknown pieces have ids of their own, after the engine's.
     """
 
+    unit = "subword"
+
     def __init__(
         self,
         engine_name: str,
@@ -61,7 +63,7 @@ class SubwordTokenizer(Tokenizer):
         normalizer: Normalizer,
         engine: Engine | None = None,
     ) -> None:
-        self._unit, self.token_strings, self.normalizer = "subword", tokens, normalizer
+        self.token_strings, self.normalizer = tokens, normalizer
         self.engine_name, self.engine_file, self._alphabet = engine_name, file, alphabet
         if engine:
             self.engine = engine
