@@ -5,7 +5,7 @@ import dataclasses
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
@@ -17,6 +17,7 @@ from jaxlm.errors import InputError, check_choice
 from jaxlm.io import encodings, formats, rows, shards
 from jaxlm.io.arrays import load_array
 from jaxlm.io.documents import Document, Records, Rejects, report_skipped
+from jaxlm.io.encodings import read_whole
 from jaxlm.io.rows import File, Row
 from jaxlm.io.shards import ByteRange
 from jaxlm.io.sources import inner_suffix, name_of, open_source, size_of
@@ -149,6 +150,7 @@ class Reader:
         self._plain: list[str] = []
         self._left_out: list[str] = []
         self._files = self._open_files()
+        self._peeked: list[tuple[ByteRange, File]] = []
 
     def __str__(self) -> str:
         return ", ".join(self.names)
@@ -215,9 +217,8 @@ class Reader:
     @cached_property
     def _starts(self) -> list[_ShardStart]:
         """The start of every shard that is not empty. Looking at it consumes no input."""
-        first = list(islice(self._files, 1))
-        self._files = chain(first, self._files)
-        own = [(file.source.name, file.format == formats.IDS, r.start > 0) for r, file in first]
+        self._peeked = list(islice(self._files, 1))
+        own = [(f.source.name, f.format == formats.IDS, r.start > 0) for r, f in self._peeked]
         return [_ShardStart(n, *each[0]) for n, each in enumerate(self._gather(own)) if each]
 
     def _documents(
@@ -232,25 +233,26 @@ class Reader:
 
         A text file of up to `whole_bytes` is one document, and a longer one comes in parts.
         """
-        for byte_range, file in self._files:
-            source = file.source
+
+        def read(byte_range: ByteRange, file: File) -> Iterator[Document]:
+            source, name = file.source, file.source.name
             size = os.path.getsize(source.path) if source.path else sys.maxsize
-            found: Iterable[Document]
             if file.is_table:
-                found = _table_parts(file, keep_rows)
+                yield from _table_parts(file, keep_rows)
             elif file.format == formats.IDS:
-                ids = load_array(source, temp_dir, 4 * part_bytes)
-                found = [Document(source.name, b"", None, ids=ids)]
+                yield Document(name, b"", None, ids=load_array(source, temp_dir, 4 * part_bytes))
             elif byte_range.is_whole_file and size <= whole_bytes:
-                data = encodings.read_whole(source)
-                found = [Document(source.name, data, file.encoding, rejects=file.rejects)]
+                yield Document(name, read_whole(source), file.encoding, rejects=file.rejects)
             else:
-                found = _text_parts(file, byte_range, part_bytes, raw)
-            for document in found:
-                yield document._replace(folder=self._folders[byte_range.file])
+                yield from _text_parts(file, byte_range, part_bytes, raw)
+
+        with contextlib.closing(self._files):
+            for byte_range, file in chain(self._peeked, self._files):
+                folder = self._folders[byte_range.file]
+                yield from (each._replace(folder=folder) for each in read(byte_range, file))
         self._report_files()
 
-    def _open_files(self) -> Iterator[tuple[ByteRange, File]]:
+    def _open_files(self) -> Generator[tuple[ByteRange, File], None, None]:
         for byte_range in self.ranges:
             with self._open(byte_range.file) as file:
                 if file is None:

@@ -236,10 +236,12 @@ def read_training_data(
     """
     paths = [] if isinstance(corpus, Text) else as_paths(corpus)
     check_shared(*paths, *([] if isinstance(valid, Text | None) else as_paths(valid)))
+    # This checks a given vocabulary before any input is opened.
     fixed = None if options.can_infer_size() else options.fixed_tokenizer()
     if not isinstance(valid, Text | None):
         valid = Reader(valid, reading).read()
 
+    # Read the corpus into memory if nothing bounds it or if BPE needs it, and otherwise in batches.
     is_unbounded = temp_dir is None and memory is None and cluster.process_count() == 1
     source: Text | Reader
     if isinstance(corpus, Text):
@@ -249,6 +251,7 @@ def read_training_data(
     else:
         source = Reader(paths, reading, sharded=True)
 
+    # Choose the tokenizer. `fixed` stays None if a vocabulary is built while encoding.
     holds_ids = source.holds_ids() if isinstance(source, Reader) else bool(_arrays(source))
     infer_size = options.can_infer_size() and (holds_ids or bool(_arrays(valid)))
     if infer_size:  # Any id is accepted for now, and the alphabet is narrowed afterwards.
