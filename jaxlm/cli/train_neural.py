@@ -150,12 +150,15 @@ def _train(
     device, mesh = start_cluster(device, cluster)
     from jaxlm import neural
     from jaxlm.applications import plots
-    from jaxlm.cli.corpus import read_training_data
+    from jaxlm.io.reader import ReadOptions
     from jaxlm.neural.checkpoint import check_checkpoint_interval
+    from jaxlm.pipeline import folder_of
+    from jaxlm.text.corpus import read_training_data
 
     out = models.check_output(out, inputs, tokens, arpa=False)
-    settings = settings | {"recipe": neural.Recipe(**recipe), "has_valid": valid is not None}
-    make_plan = partial(neural.plan_training, kind, seed=run.seed, **settings)
+    given = {"recipe": neural.Recipe(**recipe), "seed": run.seed, "has_valid": valid is not None}
+    make_plan: Callable[..., neural.TrainingPlan]
+    make_plan = partial(neural.plan_training, kind, **settings | given)
     make_plan(jaxlm.Alphabet(2), 1)  # Check the flags before the corpus is read.
     check_checkpoint_interval(run.checkpoint, run.checkpoint_every)
     plot, folder = _check_other_outputs(run, [*inputs, out])
@@ -163,7 +166,13 @@ def _train(
     with _resumable(folder):
         with progress_bar() as show:
             show("reading", 0, 1)
-            data = read_training_data(corpus, valid, reading, tokens, vocabulary, beside=out)
+            data = read_training_data(
+                corpus,
+                options.tokenizer_options(tokens, vocabulary, reading.encoding),
+                ReadOptions(**vars(reading)),
+                valid=valid,
+                temp_dir=folder_of(out),
+            )
             plan = make_plan(data.tokenizer.alphabet, len(data.stream), checkpoint=run.checkpoint)
             show("compiling", 0, 1)
             model = plan.init_model(mesh)
@@ -178,7 +187,7 @@ def _train(
         text_model = jaxlm.TextModel(result.model, data.tokenizer, plan.notes(result, data.tokens))
         models.save(text_model, out, tokens)
         if plot is not None:
-            plots.plot_history(result, plot)
+            plots.save_figure(plots.plot_history(result), plot)
     print_record(models.describe(text_model, out) | {"device": device}, as_json)
 
 

@@ -64,7 +64,7 @@ class Checkpointer:
 
         def restore(name: str, leaf: Any) -> Any:
             like, own = _as_array(leaf), (arrays or {}).pop(name, np.zeros(0))
-            array = cluster.gather(own.ravel().view(np.uint8))[0]
+            array: Any = cluster.gather(own.ravel().view(np.uint8))[0]
             array = array.view(like.dtype).reshape(like.shape)
             if not isinstance(leaf, jax.Array):
                 return array.copy() if like.ndim else array.item()

@@ -83,7 +83,8 @@ def default_recipe(
     if has_valid and recipe.holdout:
         raise InputError("There is validation text, so none is held out; leave out `holdout`.")
     rule = _log_linear_settings if isinstance(model, LogLinear) else _network_settings
-    chosen = rule(model, tokens, recipe) | {"warmup": 0.05, "holdout": _holdout(tokens)}
+    chosen = rule(model, tokens, recipe)
+    chosen |= {"warmup": 0.05, "holdout": _holdout(tokens)}
     if saved := _saved_run(checkpoint, type(model)):
         # An optax optimizer cannot be restored, so the caller must give it again.
         lost = ("optimizer", *OPTIMIZER_SETTINGS) if saved["optimizer"] == "optax" else ()
