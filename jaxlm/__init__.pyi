@@ -47,6 +47,10 @@ from .io.reader import ReadOptions as ReadOptions
 from .io.reader import Text as Text
 from .io.reader import read_text as read_text
 from .model import Model as Model
+from .pipeline import count_ngrams as count_ngrams
+from .pipeline import train_classes as train_classes
+from .pipeline import train_ngram as train_ngram
+from .pipeline import train_skipgram as train_skipgram
 from .streams import PAD as PAD
 from .streams import Alphabet as Alphabet
 from .streams import Batch as Batch

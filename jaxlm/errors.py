@@ -20,11 +20,6 @@ MIN_MEMORY = 1 << 15
 MAX_SEED = 2**32 - 1
 # A line or a record is held in memory whole. The longest in common use is text8, at 100 MB.
 MAX_LINE_BYTES = 1 << 27
-# The keys of `ngram.smoothers.SMOOTHERS`, repeated here so that they can be checked without JAX.
-SMOOTHINGS = (
-    "mle", "add-k", "interpolated", "dirichlet", "witten-bell", "absolute", "kneser-ney",
-    "modified-kneser-ney",
-)  # fmt: skip
 
 
 class InputError(ValueError):

@@ -20,7 +20,7 @@ import numpy as np
 from jaxlm.errors import MAX_ORDER, MAX_SEED, MIN_MEMORY, InputError, check_choice, check_integer
 from jaxlm.io import formats
 from jaxlm.io.outputs import PathLike, guard, is_arpa_name
-from jaxlm.io.reader import ReadOptions, Text, read_text
+from jaxlm.io.reader import Paths, ReadOptions, Text, as_paths, read_text
 from jaxlm.runtime import cluster, internals
 from jaxlm.text.corpus import (
     TokenizerOptions,
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     import jaxlm.ngram.counting.corpus
     import jaxlm.text_model
 
-Corpus = PathLike | Sequence[PathLike] | Text
+Corpus = Paths | Text
 Parameter = float | Sequence[float] | str | None
 Report = Callable[[str, int, int], object]
 
@@ -183,14 +183,14 @@ def count_ngrams(
         'char'
     """
     tokenizing, reading = split_options(options)
-    counting = _Counting.checked(order, memory, mesh, folder_of(out), reading, report)
-    if chosen := _given(tokenizing, _VOCABULARY_OPTIONS):
-        raise InputError(f"A count file keeps every token; leave out `{next(iter(chosen))}`.")
+    if chosen := tokenizing.given(_VOCABULARY_OPTIONS):
+        raise InputError(f"A count file keeps every token; leave out `{chosen[0]}`.")
     if cluster.is_first():
         if is_arpa_name(out) or os.fspath(out).endswith(".jaxlm"):
             raise InputError(f"{out} is the name of a model; use one such as corpus.counts.")
         # Counts may be all that is left of a corpus, and `--out *.counts` is an easy mistake.
         out = guard(out, formats.COUNTS, _paths(corpus), replace_existing=False)
+    counting = _Counting.checked(order, memory, mesh, folder_of(out), reading, report)
 
     total = _sum_parts(corpus, _inherit(tokenizing, corpus, order), counting, will_smooth=False)
     if not cluster.is_first():
@@ -322,9 +322,15 @@ class _Counting:
         report: Report | None,
     ) -> "_Counting":
         check_integer("`order`", order, 1, MAX_ORDER)
+        if mesh is not None:
+            from jaxlm.runtime import meshes
+
+            mesh = meshes.flat(mesh)
         if cluster.process_count() > 1 and (mesh is None or not mesh.is_multi_process):
             raise InputError("Many processes count together; give a `mesh` with a device of each.")
         folder = os.fspath(temp_dir or tempfile.gettempdir())
+        if cluster.is_first() and not os.path.isdir(folder):
+            raise InputError(f"`temp_dir` is {folder!r}; give a folder that exists.")
         return cls(order, _memory_in_bytes(memory), mesh, folder, reading, report or _ignore)
 
     def read(self, corpus: Corpus, tokenizing: TokenizerOptions, **more: Any) -> TrainingData:
@@ -511,10 +517,9 @@ def summarize_counts(total: "jaxlm.ngram.counting.corpus.CorpusCounts") -> dict[
 def _paths(corpus: Corpus) -> list[str]:
     if isinstance(corpus, Text):
         return []
-    paths = [corpus] if isinstance(corpus, str | os.PathLike) else corpus
-    if not paths:
+    if not (paths := as_paths(corpus)):
         raise InputError("`corpus` is an empty list; give at least one path.")
-    return [os.fspath(path) for path in paths]
+    return paths
 
 
 def _has_count_files(corpus: Corpus) -> bool:
@@ -541,20 +546,14 @@ def _inherit(tokenizing: TokenizerOptions, corpus: Corpus, order: int) -> Tokeni
         stored = {name: settings[name] for name in _TOKEN_OPTIONS if name in settings}
         if stored["unit"] == "id":
             stored |= {"boundary": alphabet.boundary, "unknown": alphabet.unknown}
-        for name, value in _given(tokenizing, _TOKEN_OPTIONS).items():
-            if stored.get(name) != value:
+        for name in tokenizing.given(_TOKEN_OPTIONS):
+            if stored.get(name) != getattr(tokenizing, name):
                 raise InputError(f"{path} was not counted with this `{name}`; leave it out.")
     if stored["unit"] == "subword":
         stored = {"tokenizer": load_tokenizer(path)}
     largest = max(alphabet.size for _, alphabet, _ in headers.values())
     size = (tokenizing.vocab_size or largest) if stored.get("unit") == "id" else None
     return replace(_without(tokenizing, _TOKEN_OPTIONS), vocab_size=size, **stored)
-
-
-def _given(options: TokenizerOptions, names: Sequence[str]) -> dict[str, Any]:
-    """Return those of the named options that differ from their defaults."""
-    defaults = TokenizerOptions()
-    return {n: getattr(options, n) for n in names if getattr(options, n) != getattr(defaults, n)}
 
 
 def _without(options: TokenizerOptions, names: Sequence[str]) -> TokenizerOptions:

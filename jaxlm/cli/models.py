@@ -1,130 +1,39 @@
-"""The models and count files that commands open and write, and checks of the shared flags."""
+"""Open, save and describe the models that commands take and produce."""
 
 import os
 import shlex
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jaxlm
 from jaxlm.cli.options import Tokens, check_flags, flags, refuse, tokenizer_options  # noqa: F401
 from jaxlm.cli.output import note
 from jaxlm.errors import InputError
 from jaxlm.io import formats
-from jaxlm.io.formats import files_of, holds_counts, is_folder_of_counts
+from jaxlm.io.formats import is_count_file, is_model_file  # noqa: F401
 from jaxlm.io.outputs import guard, is_arpa_name
-
-if TYPE_CHECKING:
-    from jaxlm.io.documents import Document
-
-# Count files among a command's inputs, and the tokens that they commit it to.
-
-
-def is_count_file(path: str) -> bool:
-    try:
-        with open(path if os.path.isfile(path) else os.devnull, "rb") as file:
-            return path != "-" and holds_counts(file.read(64))
-    except OSError:  # the reader will say why
-        return False
-
-
-def has_counts(*corpus: str) -> bool:
-    return any(is_count_file(path) or is_folder_of_counts(path) for path in corpus)
-
-
-def listed(corpus: list[str]) -> list[str]:
-    """With the files of each folder of counts in its place."""
-    return [path for x in corpus for path in (files_of(x) if is_folder_of_counts(x) else [x])]
-
-
-def inherited(tokens: Tokens, paths: list[str], order: int) -> Tokens:
-    """Text beside count files is read as theirs was, and no flag may say otherwise."""
-    from jaxlm.ngram.counting import count_file
-
-    asked, sizes = flags(replace(tokens, vocab_size=None)), []
-    found = {path: count_file.peek(path) for path in filter(is_count_file, paths)}
-    for path, (counted_to, alphabet, settings) in found.items():
-        if counted_to < order:
-            raise InputError(
-                f"{path} was counted to order {counted_to}; pass --order {counted_to}, or count "
-                "its text again."
-            )
-        stored = Tokens(**{k: settings[k] for k in settings.keys() - {"engine"}})
-        if stored.unit == "id":
-            sizes.append(alphabet.size)
-            stored = replace(stored, boundary=alphabet.boundary, unknown=alphabet.unknown)
-            stored = replace(stored, vocab_size=tokens.vocab_size or max(sizes))
-        for flag in () if "--tokenizer" in asked else asked:
-            if flags(stored).get(flag) != asked[flag]:
-                raise InputError(f"{path} was not counted with this {flag}; leave the flag out.")
-    if not found or "--tokenizer" in asked:
-        return tokens
-    return Tokens(tokenizer=path) if stored.unit == "subword" else stored
-
-
-# The models that commands open and write.
-
-_OF_IDS = "--boundary", "--unknown", "--vocab-size"
 
 
 def load(
     path: str, tokens: Tokens, encoding: str | None = None, mesh: Any = None
 ) -> "jaxlm.TextModel":
+    """Open a model file or an ARPA file. The flags say what the tokens of an ARPA file are."""
+    from jaxlm.storage.model_file import describes_tokens
+
+    options = tokenizer_options(tokens)
     read = partial(jaxlm.TextModel.load, path, encoding=encoding, mesh=mesh)
-    if tokenizer := fixed_tokenizer(tokens):
+    if tokenizer := options.tokenizer or options.id_tokenizer():
         return read(tokenizer=tokenizer)
     text_model = read(unit=tokens.unit, lowercase=tokens.lowercase, normalize=tokens.normalize)
-    if tokens.unit == "id" and not says_its_tokens(path):
-        boundary = text_model.model.alphabet.boundary
+    if tokens.unit == "id" and not describes_tokens(path):
+        boundary = text_model.tokenizer.alphabet.boundary
         note(f"Taking the id {boundary} as </s>; --boundary and --vocab-size name another.")
     return text_model
 
 
-def check_numbering(
-    path: str, tokens: Tokens, tokenizer: "jaxlm.Tokenizer", documents: Iterable["Document"]
-) -> None:
-    """The words of an ARPA file get their ids as it is read, so no array can be in those."""
-    arrays = [document.name for document in documents if document.ids is not None]
-    numbered_here = tokens.tokenizer is None and tokenizer.unit in ("word", "char")
-    if arrays and numbered_here and not is_model_file(path):
-        raise InputError(
-            f"{arrays[0]} holds ids, and {path} does not say how its tokens are numbered. Give "
-            "--tokenizer, or if they are numbers, --vocab-size and --boundary."
-        )
-
-
-def fixed_tokenizer(tokens: Tokens) -> "jaxlm.Tokenizer | None":
-    """The tokenizer, if the options define it without a corpus or an ARPA file."""
-    given = flags(tokens)
-    if (path := tokens.tokenizer) is not None and (is_model_file(path) or is_count_file(path)):
-        refuse(given, "another model's tokenizer", *sorted(given.keys() - {"--tokenizer"}))
-        from jaxlm.ngram.counting import count_file
-        from jaxlm.storage import model_file
-
-        return (model_file if is_model_file(path) else count_file).load_tokenizer(path)
-    if tokens.tokenizer is not None:
-        refuse(given, "--tokenizer", "--unit", "--unknown", "--vocab-size")
-        return jaxlm.load_tokenizer(
-            tokens.tokenizer,
-            boundary=tokens.boundary,
-            lowercase=tokens.lowercase,
-            normalize=tokens.normalize,
-        )
-    if tokens.unit not in (None, "id"):
-        refuse(given, f"--unit {tokens.unit}", *_OF_IDS)
-    elif tokens.unit or given.keys() & _OF_IDS:
-        refuse(given, "ids", "--lowercase", "--normalize")
-    if tokens.vocab_size is not None:
-        alphabet = jaxlm.Alphabet(tokens.vocab_size, tokens.boundary or 0, tokens.unknown)
-        return jaxlm.id_tokenizer(alphabet)
-    if given.keys() & _OF_IDS:
-        raise InputError("--boundary and --unknown are for ids; add --vocab-size, or drop them.")
-    return None
-
-
 def check_output(out: str, inputs: list[str], tokens: Tokens, *, arpa: bool = True) -> str:
-    """Guard a model's path before the work, and return the path to save to."""
+    """Check before the work that a model can be saved as `out`, and return the path to save to."""
     from jaxlm.runtime import cluster
 
     if not cluster.is_first():
@@ -146,8 +55,9 @@ def tokenizer_files(tokens: Tokens) -> list[str]:
 
 
 def save(text_model: "jaxlm.TextModel", out: str, tokens: Tokens, source: str = "") -> None:
-    """ARPA cannot hold a subword tokenizer, so the user is told where to find it. `source` is the
-    file that the model came from. Of many processes, the first writes.
+    """Save a model, if this is the first process. `source` is the file that the model came from.
+
+    ARPA cannot hold a subword tokenizer, so a note then says where to find the tokenizer.
     """
     from jaxlm.runtime import cluster
 
@@ -161,38 +71,54 @@ def save(text_model: "jaxlm.TextModel", out: str, tokens: Tokens, source: str = 
 
 
 def describe(text_model: "jaxlm.TextModel", path: str) -> dict[str, Any]:
-    from jaxlm.runtime import cluster
+    """Return the record that commands print about a model and its file."""
     from jaxlm.storage import codecs
-    from jaxlm.text import serialization
+    from jaxlm.text.serialization import summarize_tokenizer
 
     record = {
-        "file": path,
-        "file_bytes": os.path.getsize(path) if cluster.is_first() else None,
-        **serialization.summarize_tokenizer(text_model.tokenizer),
-        "vocabulary": text_model.model.alphabet.size,
-        **codecs.summarize(text_model.model),
+        **describe_file(path),
+        **summarize_tokenizer(text_model.tokenizer),
+        "vocabulary": text_model.tokenizer.alphabet.size,
+        **codecs.summarize(text_model.peek_model()),
     }
     return record | {name: value for name, value in text_model.notes.items() if name not in record}
 
 
+def describe_counts(path: str) -> dict[str, Any]:
+    """Check a count file, and return the record that `jaxlm info` prints about it."""
+    from jaxlm.ngram.counting.corpus import CorpusCounts
+    from jaxlm.pipeline import summarize_counts
+
+    total = CorpusCounts(None)
+    total.add_file(path)
+    return describe_file(path) | summarize_counts(total)
+
+
+def describe_file(path: str) -> dict[str, Any]:
+    from jaxlm.runtime import cluster
+
+    return {"file": path, "file_bytes": os.path.getsize(path) if cluster.is_first() else None}
+
+
 def says_its_tokens(path: str) -> bool:
-    from jaxlm.storage.arpa.sections import has_comment
+    from jaxlm.storage.model_file import describes_tokens
 
-    return is_model_file(path) or has_comment(path)
-
-
-def is_model_file(path: str) -> bool:
-    if not os.path.isfile(path):
-        return False
-    with open(path, "rb") as file:
-        return formats.is_model_file(file.read(64))
+    return describes_tokens(path)
 
 
 _is_model = is_model_file
 
 
-def describe_counts(path: str) -> dict[str, Any]:
-    from jaxlm.cli.train_ngram import of_file, summarize
-    from jaxlm.ngram.counting import count_file
+def check_numbering(path: str, tokens: Tokens, tokenizer: Any, documents: Iterable[Any]) -> None:
+    arrays = [document.name for document in documents if document.ids is not None]
+    numbered_here = tokens.tokenizer is None and tokenizer.unit in ("word", "char")
+    if arrays and numbered_here and not is_model_file(path):
+        raise InputError(
+            f"{arrays[0]} holds ids, and {path} does not say how its tokens are numbered. Give "
+            "--tokenizer, or if they are numbers, --vocab-size and --boundary."
+        )
 
-    return of_file(path) | summarize(count_file.load(path))
+
+def fixed_tokenizer(tokens: Tokens) -> Any:
+    options = tokenizer_options(tokens)
+    return options.tokenizer or options.id_tokenizer()

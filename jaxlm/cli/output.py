@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from jaxlm.io.rows import to_json
+from jaxlm.io.outputs import to_json
 
 if TYPE_CHECKING:
     from rich.progress import Task
@@ -23,6 +23,7 @@ LOG_SECONDS = 30.0
 _FLAG_NAMES = {
     "max_size": "--max-vocab",
     "mesh": "--devices",
+    "thresholds": "--prune",
     "vocabulary": "--vocab",
 }
 

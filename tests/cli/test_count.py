@@ -97,7 +97,7 @@ def test_version_1_opens():
         ("train ngram a.counts --out new", "counted to order 3; pass --order 3"),
         ("train ngram a.counts --order 3 --lowercase --out new", "not counted with this --lower"),
         ("train ngram a.counts --order 3 --bpe 300 --out new", "--bpe does not go with count"),
-        ("train ngram a.counts --order 3 --min-count 0 --out new", "minimum count is 0"),
+        ("train ngram a.counts --order 3 --min-count 0 --out new", "--min-count is 0"),
         ("train ngram a.counts chars --order 3 --out new", "have different tokenizers"),
         ("train ngram chars --order 3 --tokenizer model --out new", "have different tokenizers"),
         ("train ngram packed.gz --out new", "neither compressed nor piped"),

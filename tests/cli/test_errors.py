@@ -29,7 +29,7 @@ NGRAM, MLP = "train ngram text --out model", "train mlp text --out model"
         ("train ngram absent --bpe 50 --out model.arpa", "cannot hold the tokenizer"),
         ("train mlp absent --out model.arpa", "only n-gram models"),
         ("train ngram model --out new", "is a model, not a corpus"),
-        (f"{NGRAM} --prune 1,0", "none below the one before"),
+        (f"{NGRAM} --prune 1,0", "do not decrease"),
         (f"{NGRAM} --prune 0,0,1 --order 2", "up to 2 counts"),
         (f"{NGRAM} --prune x", "such as 0,0,1"),
         (f"{NGRAM} --unit byte --lowercase", "never decoded"),
@@ -90,7 +90,7 @@ NGRAM, MLP = "train ngram text --out model", "train mlp text --out model"
         ("sample model --top-p 0", "above 0 and at most 1"),
         ("sample model --top-k 0", "Top-k is 0"),
         ("next model the --top 0", "is 0"),
-        ("split text --valid 0.6 --test 0.6", "sum of the two shares"),
+        ("split text --valid 0.6 --test 0.6", "sum of --valid and --test"),
         ("split text --out text", "Cannot write"),
     ],
 )

@@ -5,8 +5,6 @@ import os
 import pytest
 
 from jaxlm import cli
-from jaxlm.cli.train_ngram import SMOOTHINGS
-from jaxlm.ngram.smoothers import SMOOTHERS
 from tests.cli.running import build_once, run
 
 # No input exists, so a command that opens one fails with "Cannot read".
@@ -60,20 +58,16 @@ def test_every_flag_is_checked_before_the_input_is_opened(name, arguments):
     ("name", "flags", "cause"),
     [
         ("train ngram", "--smoothing absolute --parameter 2", "at most 1"),
-        ("train ngram", "--prune 1,0", "none below the one before"),
+        ("train ngram", "--prune 1,0", "do not decrease"),
         ("train ngram", "--device cpu:99", "the last is cpu:"),
         ("train skipgram", "--distances 2,2", "give different ones"),
         ("train classes", "--smoothing add-k --parameter nan", "is nan"),
         ("count", "--vocab-size 5 --boundary 5", "from 0 to 4"),
         ("mix", "--weights 0.9,0.9", "add up to 1.8"),
         ("calibrate", "--bins 1001", "from 1 to 1,000"),
-        ("split", "--valid 0.5 --test 0.5", "sum of the two shares"),
+        ("split", "--valid 0.5 --test 0.5", "sum of --valid and --test"),
     ],
 )
 def test_values_that_are_bad_in_other_ways(name, flags, cause):
     done = run(*f"{name} {COMMANDS[name]} {flags}".split())
     assert (done.status, cause in done.err) == (1, True), done.err
-
-
-def test_the_command_line_knows_every_smoother():
-    assert sorted(SMOOTHINGS) == sorted(SMOOTHERS)
