@@ -327,8 +327,10 @@ def _text_parts(file: File, byte_range: ByteRange, size: int, raw: bool) -> Iter
     if not byte_range.is_whole_file:
         source.narrow(byte_range.start, byte_range.stop)
     blocks = encodings.blocks(source, file.encoding, size, raw, first_line, rejects.skip)
-    for data, line in chain([next(blocks, (b"", first_line))], blocks):
-        yield Document(source.name, data, "utf-8", first_line=line, rejects=rejects)
+    empty = Document(source.name, b"", "utf-8", first_line=first_line, rejects=rejects)
+    parts = (empty._replace(data=data, first_line=line) for data, line in blocks)
+    yield next(parts, empty)
+    yield from parts
 
 
 def _table_parts(table: File, keep_rows: bool) -> Iterator[Document]:
