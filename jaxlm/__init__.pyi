@@ -16,6 +16,8 @@ from .applications.correction import Suspect as Suspect
 from .applications.correction import correct as correct
 from .applications.derived import mix as mix
 from .applications.derived import prune as prune
+from .applications.filtering import ScoredBatch as ScoredBatch
+from .applications.filtering import score_files as score_files
 from .applications.inspection import BigramTable as BigramTable
 from .applications.inspection import Profile as Profile
 from .applications.inspection import bigram_table as bigram_table
@@ -55,7 +57,6 @@ from .streams import PAD as PAD
 from .streams import Alphabet as Alphabet
 from .streams import Batch as Batch
 from .streams import batches as batches
-from .text.corpus import TokenizerOptions as TokenizerOptions
 from .text.corpus import TokenizerOptions as TokenizerOptions
 from .text.corpus import tokenize as tokenize
 from .text.pretrained import load_tokenizer as load_tokenizer

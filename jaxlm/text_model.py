@@ -1,8 +1,7 @@
-"""A model paired with its tokenizer, kept on the host until a device needs it."""
+"""A model paired with its tokenizer, so that it works on text instead of ids."""
 
 import threading
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,63 +9,29 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxlm.applications.text_scoring import Learnt, learnt_unknown, lined_up, score_documents
+from jaxlm.applications import text_scoring
 from jaxlm.errors import MAX_SEED, InputError, check_integer
-from jaxlm.inference.sampling import is_truncated, sample_quietly, warn_if_truncated
+from jaxlm.inference import sampling, unknown_words
 from jaxlm.inference.scoring import Evaluation, SentenceScores, evaluate, next_log_probs
-from jaxlm.io.documents import report_skipped
+from jaxlm.io.documents import Document, report_skipped
 from jaxlm.io.outputs import PathLike
 from jaxlm.io.reader import TextLike, as_text, documents
-from jaxlm.model import Model, check_host_call
+from jaxlm.model import Learnt, Model, SentenceModel, check_host_call, check_model
 from jaxlm.ngram import sharding
-from jaxlm.ngram.model import BackoffModel
 from jaxlm.runtime import forks
 from jaxlm.storage import model_file
-from jaxlm.storage.arpa.tokens import Tokens
+from jaxlm.storage.arpa.tokens import TokenOptions
 from jaxlm.text.corpus import encode_corpus, tally_unknown, warn_if_unknown
 from jaxlm.text.normalization import Normalizer
 from jaxlm.text.tokenizer import Tokenizer
 
-# Keep a model on the host until it is needed on a device.
-#
-# Reading a model therefore starts no JAX backend, and the process can still fork. On a CPU, JAX
-# adopts the n-gram tables without a copy, so forked workers share them with their parent.
-
-
-class Placement:
-    """A model, and whether its NumPy arrays have yet to go to the device.
-
-    `held` is the model as it is now. Its kind, shapes and settings can be read without JAX.
-    """
-
-    def __init__(self, model: Model, pending: bool = True) -> None:
-        self.held, self._pending = model, pending
-        self._device, self._lock = jax.config.jax_default_device, threading.Lock()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Unpickling must neither compute nor fail: a `Pool` would wait for ever for that task."""
-        return Placement, (jax.device_get(sharding.gathered(self.held)),)
-
-    def placed(self) -> Model:
-        """The model on the device that had been chosen when it was read, or else the default."""
-        forks.check()
-        with self._lock:
-            if self._pending:
-                self.held, self._pending = self._moved(), False
-        return self.held
-
-    def _moved(self) -> Model:
-        """The result is kept, so it must not depend on a `jit` or a mesh around the first use."""
-        device = self._device or jax.config.jax_default_device
-        with jax.core.eval_context(), jax.set_mesh(None), jax.default_device(device):
-            return sharding.placed(self.held)
-
-
-# A model paired with the tokenizer that it was trained with.
-
 
 class Sample(str):
-    """A sampled sentence. It is `truncated` if it reached `max_length` before it ended."""
+    """A sampled sentence.
+
+    Attributes:
+        truncated: Whether the sentence reached `max_length` before it ended.
+    """
 
     truncated: bool
 
@@ -80,46 +45,64 @@ class Sample(str):
         return f"Sample({text}, truncated=True)" if self.truncated else text
 
 
-class _PlacedOnUse:
-    """A dataclass field that holds a `Placement`, and reads as the model on its device."""
-
-    def __set__(self, owner: object, model: Model | Placement) -> None:
-        given = model if isinstance(model, Placement) else Placement(model, pending=False)
-        vars(owner)["model"] = given
-
-    def __get__(self, owner: object, _class: object = None) -> Model:
-        if owner is None:
-            raise AttributeError("The field has no default.")
-        return vars(owner)["model"].placed()
-
-
-@dataclass(frozen=True, eq=False, repr=False)
 class TextModel:
-    """The functions that take ids, for text. `notes` is any JSON, and is saved with the model.
+    """A model together with the tokenizer that encoded its training text.
 
-    A model that was loaded or unpickled goes to the device when it is first used or read as
-    `model`. Until then JAX is not started, so the process can fork workers that use the model.
+    A model that was loaded or unpickled moves to the device when it is first used. Until then JAX
+    is not started, so the process can fork workers that share the model.
+
+    Args:
+        model: Any model.
+        tokenizer: A tokenizer with the model's alphabet.
+        notes: Any JSON data to save with the model.
+
+    Examples:
+        >>> tokenizer, stream = jaxlm.tokenize(["a b", "a c"])
+        >>> model = ngram.estimate(ngram.count(stream, tokenizer.alphabet, 2), ngram.AddK(1))
+        >>> jaxlm.TextModel(model, tokenizer).save("tiny.jaxlm")
+        >>> lm = jaxlm.TextModel.load("tiny.jaxlm")
+        >>> lm.score(["a b", "b a"]).perplexity.round(1)
+        array([2.9, 6.6])
     """
 
-    model: _PlacedOnUse = _PlacedOnUse()
-    tokenizer: Tokenizer  # type: ignore[misc]
-    notes: Mapping[str, Any] = field(default_factory=dict)
-    # An ARPA file is scored as written, to agree with other programs.
-    _from_arpa: bool = field(default=False, kw_only=True)
-
-    def __post_init__(self) -> None:
-        if self._held.alphabet != self.tokenizer.alphabet:
+    def __init__(
+        self, model: Model, tokenizer: Tokenizer, notes: Mapping[str, Any] | None = None
+    ) -> None:
+        check_model(model)
+        if model.alphabet != tokenizer.alphabet:
             raise InputError(
-                f"The model has {self._held.alphabet} and the tokenizer {self.tokenizer.alphabet}; "
+                f"The model has {model.alphabet} and the tokenizer {tokenizer.alphabet}; "
                 "pair a model with the tokenizer that encoded its training text."
             )
+        self._placement = _Placement(model, pending=False)
+        self._tokenizer = tokenizer
+        self._notes = {} if notes is None else notes
+        self._from_arpa = False
+        # The ARPA file, if its tokens got their ids only as it was read.
+        self._unnumbered_file: str | None = None
 
     def __repr__(self) -> str:
-        return f"TextModel(model={self._held!r}, tokenizer={self.tokenizer}, notes={self.notes})"
+        model = self.peek_model()
+        return f"TextModel(model={model!r}, tokenizer={self.tokenizer}, notes={self.notes})"
 
     def __getstate__(self) -> dict[str, Any]:
-        """Only the fields, because what is cached beside them may be on a device."""
-        return {each.name: vars(self)[each.name] for each in fields(self)}
+        """Leave out the cached model, whose arrays are on a device."""
+        return {name: value for name, value in vars(self).items() if name != "_without_start"}
+
+    @property
+    def model(self) -> Model:
+        """The model of ids, on its device. Reading this starts JAX."""
+        return self._placement.placed()
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """The tokenizer that turns text into the model's ids."""
+        return self._tokenizer
+
+    @property
+    def notes(self) -> Mapping[str, Any]:
+        """JSON data that is saved with the model."""
+        return self._notes
 
     @classmethod
     def load(
@@ -133,97 +116,184 @@ class TextModel:
         encoding: str | None = None,
         mesh: Mesh | None = None,
     ) -> "TextModel":
-        """Open a model file or an ARPA file, without starting JAX. No code in it is run.
+        """Read a model file or an ARPA file. No code in the file is run.
 
-        The options say what an ARPA file does not. By default it holds words, in UTF-8. N-gram
-        tables that outgrow the device are sharded over the `mesh`.
+        This method runs on the host, and starts JAX only if it is given a mesh. A model file holds
+        its own tokenizer, so the options that describe the tokens are for ARPA files.
+
+        Args:
+            path: The file.
+            unit: "word" (the default), "char", "byte" or "id".
+            tokenizer: The tokenizer of the ARPA file's tokens, instead of the other options.
+            lowercase: Whether to lowercase text before scoring it.
+            normalize: The Unicode normalization to apply to text before scoring it.
+            encoding: The encoding of the ARPA file. The default is UTF-8.
+            mesh: Devices over which to shard n-gram tables that do not fit on one.
+
+        Returns:
+            The model with its tokenizer.
         """
-        tokens = Tokens(unit, tokenizer, Normalizer(lowercase, normalize))
-        model, tokenizer, notes = model_file.load(path, tokens, encoding, mesh=mesh)
-        return cls(Placement(model), tokenizer, notes or {}, _from_arpa=notes is None)
+        options = TokenOptions(unit, tokenizer, Normalizer(lowercase, normalize))
+        model, found, notes = model_file.load(path, options, encoding, mesh=mesh)
+        self = cls.from_host(model, found, notes)
+        self._from_arpa = notes is None
+        if self._from_arpa and tokenizer is None and found.unit in ("word", "char"):
+            self._unnumbered_file = str(path)
+        return self
 
     def save(self, path: PathLike) -> None:
-        """Write a model file, or ARPA if the name says so. An earlier file is replaced only once
-        the new one is whole.
+        """Write the model. This method runs on the host.
+
+        An existing file is replaced only once the new one is complete.
+
+        Args:
+            path: The file. A name such as `model.arpa` or `model.arpa.gz` selects ARPA format.
         """
-        model_file.save(path, self._held, self.tokenizer, self.notes)
+        model_file.save(path, self.peek_model(), self.tokenizer, self.notes)
 
     def evaluate(self, text: TextLike, *, mesh: Mesh | None = None) -> Evaluation:
-        """Pooled measures over the lines that are not blank."""
+        """Measure the perplexity of a text, without its blank lines. This method runs on the host.
+
+        Args:
+            text: A string, a list of lines, or the result of `read_text`.
+            mesh: Devices over which to distribute the work.
+
+        Returns:
+            The measures over the whole text.
+        """
+        check_text_model("TextModel.evaluate", self)
         stream, num_bytes = encode_corpus(self.tokenizer, text)
         return evaluate(self.model, stream, num_bytes=num_bytes, mesh=mesh)
 
     def score(
         self, text: TextLike, *, bos: bool = True, eos: bool = True, mesh: Mesh | None = None
     ) -> SentenceScores:
-        """One score for each line, or each record. A blank one scores as the empty sentence.
+        """Score each line or record of a text. This method runs on the host.
 
-        Without `bos` a line's first token has no context, and without `eos` its end is not scored.
-        An unknown word gets only its own part of a learnt `<unk>`, except from an ARPA file.
+        A blank line scores as the empty sentence. If the model saw `<unk>` in training, an unknown
+        word gets only its own part of that probability, unless the model is from an ARPA file. For
+        files that do not fit in memory, use `score_files`.
+
+        Args:
+            text: A string, a list of lines, or the result of `read_text`.
+            bos: Whether a line starts a sentence. If not, its first token has no context.
+            eos: Whether to score the end of each line.
+            mesh: Devices over which to distribute the work.
+
+        Returns:
+            One score for each line or record. A line that was skipped as bad has NaN.
         """
-        text, model = as_text(text), self.model if bos else self._without_start
-        learnt = self._learnt_unknown
-        scored = score_documents(model, self.tokenizer, documents(text), eos, (), mesh, learnt)
-        report_skipped(documents(text))
+        check_text_model("TextModel.score", self)
+        found = documents(text := as_text(text))
+        scored = self.score_documents(self.scoring_model(bos), found, eos, mesh=mesh)
+        report_skipped(found)
         warn_if_unknown(*scored.unknown, str(text))
-        return lined_up(scored, documents(text))
+        return text_scoring.lined_up(scored, found)
 
     def next(self, prompt: str = "", top: int = 10) -> list[tuple[str, float]]:
-        """The `top` likeliest tokens after the start of a sentence, with their probabilities."""
-        check_integer("The number of tokens to list", top, 1)
+        """List the likeliest tokens after a prompt. This method runs on the host.
+
+        Args:
+            prompt: The start of a sentence, which may be empty.
+            top: The number of tokens to list.
+
+        Returns:
+            Pairs of a token and its probability, the likeliest first.
+        """
+        check_text_model("TextModel.next", self)
+        check_integer("`top`", top, 1)
         log_probs = next_log_probs(self.model, self._encode_prompt(prompt))
         ids = np.argsort(-log_probs, kind="stable")[:top]
         probabilities = np.exp(log_probs[ids].astype(np.float64)).tolist()
         return list(zip(self.tokenizer.tokens(ids), probabilities, strict=True))
 
     def sample(
-        self, count: int = 1, *, prompt: str = "", seed: int = 0, **options: Any
+        self, count: int = 1, *, prompt: str = "", seed: int = 0, warn: bool = True, **options: Any
     ) -> list[Sample]:
-        """Sentences that begin with `prompt`. The options are those of `jaxlm.sample`.
+        """Sample sentences. This method runs on the host.
 
-        Each is a string with an attribute `truncated`, and a warning lists those that have it set.
+        Args:
+            count: The number of sentences.
+            prompt: The text with which every sentence begins.
+            seed: The random seed.
+            warn: Whether to warn about truncated sentences.
+            **options: `max_length`, `temperature`, `top_k`, `top_p` and `mesh`, as in `sample`.
+
+        Returns:
+            The sentences, including the prompt, as strings that have an attribute `truncated`.
         """
-        check_integer("The seed", seed, 0, MAX_SEED)
-        model, context = self.model, self._encode_prompt(prompt)
-        drawn = sample_quietly(model, jax.random.key(seed), count, prompt=context, **options)
-        ids = np.asarray(drawn)
-        truncated = np.asarray(is_truncated(ids, model.alphabet))
-        warn_if_truncated(truncated, ids.shape[1], "Each is marked `truncated`")
+        check_host_call("TextModel.sample", "call `jaxlm.sample`", self.peek_model(), seed, options)
+        check_integer("`seed`", seed, 0, MAX_SEED)
+        model, context, key = self.model, self._encode_prompt(prompt), jax.random.key(seed)
+        ids = np.asarray(sampling.sample(model, key, count, prompt=context, warn=False, **options))
+        truncated = np.asarray(sampling.is_truncated(ids, model.alphabet))
+        if warn:
+            sampling.warn_if_truncated(truncated, ids.shape[1], "Each is marked `truncated`")
         return [*map(Sample, self.tokenizer.complete(prompt, ids), truncated.tolist())]
 
-    def peek_model(self) -> Model:
-        return self._held
-
-    def scoring_model(self, bos: bool) -> Model:
-        return self.model if bos else self._without_start
-
-    @property
-    def learnt_unknown(self) -> Learnt:
-        return self._learnt_unknown
+    # The rest of the class is internal: jaxlm's applications and commands build on it.
 
     @classmethod
     def from_host(cls, model: Model, tokenizer: Tokenizer, notes: Any = None) -> "TextModel":
-        return cls(Placement(model), tokenizer, notes or {})
+        """Wrap a model whose NumPy arrays should move to the device when it is first used."""
+        self = cls(model, tokenizer, notes)
+        self._placement = _Placement(model)
+        return self
 
-    @property
-    def _held(self) -> Model:
-        """The model wherever it is now, for what needs no device."""
-        return vars(self)["model"].held
+    def peek_model(self) -> Model:
+        """Return the model without moving it to a device, to inspect its kind and its shapes."""
+        return self._placement.model
+
+    _held = property(peek_model)
+
+    def scoring_model(self, bos: bool) -> Model:
+        """Return the model that scores whole sentences or, without `bos`, fragments."""
+        return self.model if bos else self._without_start
+
+    def score_documents(
+        self,
+        model: Model,
+        found: Sequence[Document],
+        eos: bool,
+        context: Any = (),
+        mesh: Mesh | None = None,
+    ) -> text_scoring.Scored:
+        """Score documents that follow the ids in `context`. `model` is from `scoring_model`."""
+        learnt = self.learnt_unknown
+        return text_scoring.score_documents(
+            model, self.tokenizer, found, eos, context, mesh, learnt
+        )
+
+    def check_numbering(self, found: Sequence[Document]) -> None:
+        """Refuse files of ids if the model's file does not say which id each token has."""
+        for document in found:
+            if document.ids is not None and self._unnumbered_file:
+                raise InputError(
+                    f"{document.name} holds ids, and {self._unnumbered_file} does not say how its "
+                    'tokens are numbered. Give `tokenizer`, or `unit="id"` if they are numbers.'
+                )
 
     @cached_property
-    def _learnt_unknown(self) -> Learnt:
-        return not self._from_arpa and learnt_unknown(self.model)
+    def learnt_unknown(self) -> Learnt:
+        """Whether to discount unknown words. ARPA files are scored as other programs score them."""
+        return not self._from_arpa and unknown_words.learnt_unknown(self.model)
 
     @cached_property
     def _without_start(self) -> Model:
-        if not isinstance(self.model, BackoffModel):
-            raise InputError("Only an n-gram model can score without a sentence's start; keep bos.")
+        if not isinstance(self.model, SentenceModel):
+            raise InputError("Only an n-gram model can score fragments; leave out `bos=False`.")
         return self.model.without_start()
 
     def _encode_prompt(self, prompt: str) -> np.ndarray:
         ids = self.tokenizer.encode_prompt(prompt)
-        warn_if_unknown(*tally_unknown(ids, self.model.alphabet), "the prompt")
+        warn_if_unknown(*tally_unknown(ids, self.tokenizer.alphabet), "the prompt")
         return ids
+
+
+# Until cli/train_ngram.py stops calling dataclasses.replace.
+TextModel.__dataclass_fields__ = __import__("dataclasses").make_dataclass(  # type: ignore
+    "T", ["model", "tokenizer", "notes"]
+).__dataclass_fields__
 
 
 def check_text_model(name: str, model: object) -> None:
@@ -234,3 +304,29 @@ def check_text_model(name: str, model: object) -> None:
             "tokenizer: TextModel(model, tokenizer)."
         )
     check_host_call(name, "call `model.log_probs` on ids", model.peek_model())
+
+
+class _Placement:
+    """Holds a model, and moves its NumPy arrays to the device on first use if it is `pending`.
+
+    On a CPU, JAX adopts the n-gram tables without a copy, so forked workers share their parent's.
+    """
+
+    def __init__(self, model: Model, pending: bool = True) -> None:
+        self.model, self._pending = model, pending
+        self._device, self._lock = jax.config.jax_default_device, threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickling must neither compute nor fail, or a `Pool` would wait forever for the task."""
+        return _Placement, (jax.device_get(sharding.gathered(self.model)),)
+
+    def placed(self) -> Model:
+        """Return the model on the device that was the default when it was loaded, if one was."""
+        forks.check()
+        with self._lock:
+            if self._pending:
+                # The result is kept, so it must not depend on a `jit` or mesh around the first use.
+                device = self._device or jax.config.jax_default_device
+                with jax.core.eval_context(), jax.set_mesh(None), jax.default_device(device):
+                    self.model, self._pending = sharding.placed(self.model), False
+        return self.model

@@ -7,29 +7,33 @@ from typer import Argument, Option
 from jaxlm.cli import models, options
 from jaxlm.cli.output import note, print_lines
 from jaxlm.cli.startup import start_cluster, start_jax
-from jaxlm.io.outputs import visible
-from jaxlm.io.rows import to_json
+from jaxlm.io.outputs import to_json, visible
 
 
 def sample(
     model: options.ModelPath,
-    count: Annotated[int, Option(metavar="N", help="How many sentences.")] = 10,
-    prompt: Annotated[str, Option(metavar="TEXT", help="How each sentence begins.")] = "",
+    count: Annotated[int, Option(metavar="N", help="The number of sentences.")] = 10,
+    prompt: Annotated[str, Option(metavar="TEXT", help="The start of every sentence.")] = "",
     seed: options.Seed = 0,
-    max_length: Annotated[int, Option(metavar="N", help="The most tokens to draw.")] = 200,
-    temperature: Annotated[float, Option(metavar="X", help="0 takes the likeliest token.")] = 1.0,
-    top_k: Annotated[int | None, Option(metavar="K", help="Draw among the K likeliest.")] = None,
+    max_length: Annotated[int, Option(metavar="N", help="The token limit per sentence.")] = 200,
+    temperature: Annotated[
+        float, Option(metavar="X", help="Lower is more conservative; 0 takes the likeliest token.")
+    ] = 1.0,
+    top_k: Annotated[
+        int | None, Option(metavar="K", help="Draw only among the K likeliest tokens.")
+    ] = None,
     top_p: Annotated[
-        float | None, Option(metavar="P", help="Draw among the likeliest that add up to P.")
+        float | None,
+        Option(metavar="P", help="Draw only among the likeliest tokens that add up to P."),
     ] = None,
     *,
     tokens: options.Tokens,
     device: options.Device = "auto",
     cluster: options.Cluster,
 ) -> None:
-    """Draw sentences from a model, one a line.
+    """Sample sentences from a model, one per line.
 
-    A tab and the word truncated follow a sentence that reached --max-length before it ended.
+    A sentence that reached --max-length before it ended is followed by a tab and "truncated".
     """
     device, mesh = start_cluster(device, cluster)
     sentences = models.load(model, tokens, mesh=mesh).sample(
@@ -49,13 +53,13 @@ def sample(
 def next_tokens(
     model: options.ModelPath,
     text: Annotated[str, Argument(metavar="TEXT", help="The start of a sentence; may be empty.")],
-    top: Annotated[int, Option(metavar="K", help="How many tokens to list.")] = 10,
+    top: Annotated[int, Option(metavar="K", help="The number of tokens to list.")] = 10,
     *,
     tokens: options.Tokens,
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
-    """List the likeliest next tokens, with their probabilities."""
+    """List the likeliest next tokens and their probabilities."""
     device = start_jax(device)
     ranked = models.load(model, tokens).next(text, top)
     if as_json:
@@ -66,6 +70,6 @@ def next_tokens(
 
 
 def _printable(sentence: str) -> str:
-    """A subword can hold a line break, and bytes need not be UTF-8."""
+    """Escape the line breaks that a subword can hold, and any bytes that are not UTF-8."""
     line = sentence.replace("\n", "\\n")
     return line.encode(errors="surrogateescape").decode(errors="backslashreplace")

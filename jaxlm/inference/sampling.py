@@ -118,10 +118,6 @@ def sample(
     return rows
 
 
-def sample_quietly(model: Model, key: PRNGKeyArray, *arguments: Any, **options: Any) -> Array:
-    return sample(model, key, *arguments, warn=False, **options)
-
-
 def is_truncated(
     rows: Int[Array | np.ndarray, "*n length"], alphabet: Alphabet
 ) -> Bool[Array | np.ndarray | np.bool_, "*n"]:

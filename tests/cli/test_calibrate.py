@@ -49,7 +49,7 @@ def test_the_new_model_is_the_one_measured():
         ("text --plot text", "would overwrite text"),
         ("text --out new --plot new", "would overwrite new"),
         ("text --plot nowhere/p.png", "Cannot write"),
-        ("text --bins 0", "number of bins"),
+        ("text --bins 0", "--bins is 0"),
         ("- --valid -", "only once"),
         ("text --valid - --out new", "no tokens in standard input"),
     ],

@@ -120,7 +120,7 @@ def test_records_are_printed_before_later_ones_are_read(monkeypatch):
 
     def watched(source, size):
         if source.name == "standard input":
-            leads.append(source.engine_file.tell() // 100 - sys.stdout.getvalue().count("\n"))
+            leads.append(source._file.tell() // 100 - sys.stdout.getvalue().count("\n"))
         return read(source, size)
 
     monkeypatch.setattr(sources.Source, "_read", watched)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jaxlm
+from jaxlm.inference import blocks
 from tests.models import Table
 
 pytestmark = pytest.mark.usefixtures("each_tuning")
@@ -89,3 +90,20 @@ def test_classes_of_one_shape_never_share_a_compilation():
 
         assert jaxlm.score_tokens(Constant(), [0], block_size=1) == -n
         assert jaxlm.next_log_probs(Constant())[0] == -n
+
+
+def test_the_threads_stop_when_the_consumer_does(tune):
+    tune(threads=2)
+    ended = []
+
+    def work(call, start):
+        try:
+            while start:  # Only a cancelled call ends this loop.
+                call()
+        finally:
+            ended.append(start)
+
+    results = blocks.map_in_threads(lambda: None, work, range(100))
+    next(results)
+    results.close()
+    assert sorted(ended) == list(range(5))

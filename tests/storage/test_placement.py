@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-from dataclasses import FrozenInstanceError, replace
 from pathlib import Path
 
 import jax
@@ -40,7 +39,7 @@ def test_the_model_is_placed_once(path):
 
 def test_a_cpu_shares_the_tables_with_the_host(path, on_cpu):
     lm = jaxlm.TextModel.load(path)
-    addresses = [table.ctypes.data for table in jax.tree.leaves(lm._held)]
+    addresses = [table.ctypes.data for table in jax.tree.leaves(lm.peek_model())]
     assert [table.unsafe_buffer_pointer() for table in jax.tree.leaves(lm.model)] == addresses
 
 
@@ -68,11 +67,12 @@ def test_a_model_that_does_not_fit_is_refused_and_kept(path, monkeypatch):
     assert lm.score("a cat").tokens == [3]
 
 
-def test_a_text_model_is_still_a_frozen_dataclass():
+def test_a_text_model_is_immutable_and_keeps_the_model_that_it_is_given():
     lm = jaxlm.TextModel(model=(model := jax.device_get(build("mle"))), tokenizer=TOKENIZER)
-    assert lm.model is replace(lm, notes={"a": 1}).model is model
-    with pytest.raises(FrozenInstanceError):
-        lm.model = model
+    assert lm.model is model
+    for name in "model", "tokenizer", "notes":
+        with pytest.raises(AttributeError):
+            setattr(lm, name, getattr(lm, name))
     with pytest.raises(TypeError, match="model"):
         jaxlm.TextModel(tokenizer=TOKENIZER)
 

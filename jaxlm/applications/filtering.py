@@ -1,0 +1,193 @@
+"""Score files of any size in bounded memory, and filter their lines or records by perplexity."""
+
+import math
+from collections.abc import Iterator
+from itertools import compress, pairwise
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxlm.applications.open_vocabulary import OpenVocabulary
+from jaxlm.applications.text_scoring import Scored, lined_up
+from jaxlm.errors import InputError
+from jaxlm.inference.blocks import mesh_for, on_mesh
+from jaxlm.inference.scoring import SentenceScores
+from jaxlm.io import encodings
+from jaxlm.io.documents import Document
+from jaxlm.io.outputs import PathLike
+from jaxlm.io.reader import Reader, ReadOptions
+from jaxlm.io.rows import json_line
+from jaxlm.streams import PAD
+from jaxlm.text.corpus import warn_if_unknown
+from jaxlm.text.tokenizer import Tokenizer
+from jaxlm.text_model import TextModel, check_text_model
+
+COLUMNS = "log_prob", "tokens", "oov", "perplexity"
+
+
+class ScoredBatch:
+    """Consecutive lines or records of one file, with their scores. `score_files` yields these.
+
+    Attributes:
+        scores: The scores of the lines or records that are within the bounds.
+        dropped: The number of lines or records that are outside the bounds.
+    """
+
+    scores: SentenceScores
+    dropped: int
+
+    def __init__(
+        self,
+        document: Document,
+        scored: Scored,
+        tokenizer: Tokenizer,
+        eos: bool,
+        bounds: tuple[float, float],
+    ) -> None:
+        self._document, self._scored, self._tokenizer, self._eos = document, scored, tokenizer, eos
+        perplexities = scored.rows.perplexity
+        self._passed = ~((perplexities < bounds[0]) | (perplexities > bounds[1]))
+        self.dropped = int(np.count_nonzero(~self._passed))
+        if bounds == (0, math.inf):
+            self.scores = lined_up(scored, [document])
+        else:
+            self.scores = SentenceScores(*(x[self._passed] for x in vars(scored.rows).values()))
+
+    @property
+    def texts(self) -> list[str]:
+        """The text behind each score. A line that was skipped as bad is blank."""
+        document, scored = self._document, self._scored
+        if document.records is not None:
+            spans = compress(pairwise([0, *document.records.ends.tolist()]), scored.kept)
+            texts = [document.data[a : b - 1].decode(errors="surrogateescape") for a, b in spans]
+        elif document.ids is not None or self._tokenizer.unit == "byte":
+            texts = self._tokenizer.decode(scored.stream)
+        else:
+            texts = [*compress(encodings.decode(document).decode().split("\n"), scored.kept)]
+        passed = compress(texts, self._passed)
+        if len(self.scores.tokens) > len(texts):
+            return [next(passed) if kept else "" for kept in scored.kept]
+        return [*passed]
+
+    @property
+    def records(self) -> list[dict[str, Any]] | None:
+        """The fields of the record behind each score, or `None` if the file is not a table."""
+        return None if self._document.rows is None else [row.fields for row in self._rows()]
+
+    def to_dicts(self, per_token: bool = False) -> Iterator[dict[str, Any]]:
+        """Convert the scores to dictionaries. This method runs on the host.
+
+        Args:
+            per_token: Whether to add "per_token", a list of each "token" and its "log_prob".
+
+        Returns:
+            An iterator over dictionaries with "log_prob", "tokens", "oov" and "perplexity".
+        """
+        if per_token:
+            (names, log_probs), start = self._token_scores(), 0
+        for values in zip(*(getattr(self.scores, name).tolist() for name in COLUMNS), strict=True):
+            row = dict(zip(COLUMNS, values, strict=True))
+            if per_token:
+                span = slice(start, start := start + row["tokens"])
+                pairs = zip(names[span], log_probs[span], strict=True)
+                row["per_token"] = [{"token": name, "log_prob": value} for name, value in pairs]
+            yield row
+
+    def to_json_lines(self, per_token: bool = False, prefix: str = "") -> list[str]:
+        """Convert a table's records to JSON, with their scores added. This method runs on the host.
+
+        Args:
+            per_token: Whether to add the score of each token, as in `to_dicts`.
+            prefix: Text to put before the names of the added fields.
+
+        Returns:
+            One line for each record. A record from JSON Lines keeps its exact spelling.
+        """
+        name, lines = self._document.name, []
+        if self._document.rows is None:
+            raise InputError(f"{name} is not a table; use `texts` and `to_dicts` instead.")
+        for row, scores in zip(self._rows(), self.to_dicts(per_token), strict=True):
+            added = {prefix + key: value for key, value in scores.items()}
+            if taken := sorted(added.keys() & row.fields.keys()):
+                raise InputError(
+                    f"{name} already has a field {taken[0]!r}; give the new ones a `prefix`, such "
+                    "as lm_."
+                )
+            lines.append(json_line(row, added))
+        return lines
+
+    def _rows(self) -> Iterator[Any]:
+        return compress(compress(self._document.rows or (), self._scored.kept), self._passed)
+
+    def _token_scores(self) -> tuple[list[str], list[float]]:
+        stream, counted = self._scored.stream, self._scored.stream != PAD
+        if not self._eos:
+            counted &= stream != self._tokenizer.alphabet.boundary
+        places = np.flatnonzero(counted)[self._passed.repeat(self._scored.rows.tokens)]
+        return self._tokenizer.tokens(stream[places]), self._scored.log_probs[places].tolist()
+
+
+def score_files(
+    model: TextModel | OpenVocabulary,
+    *paths: PathLike,
+    bos: bool = True,
+    eos: bool = True,
+    min_perplexity: float = 0,
+    max_perplexity: float = math.inf,
+    mesh: Mesh | None = None,
+    **reading: Any,
+) -> Iterator[ScoredBatch]:
+    """Score each line or record of some files, and keep those whose perplexity is within bounds.
+
+    This function runs on the host. It reads a few megabytes at a time, and gives the same scores as
+    `model.score`. Without bounds, the scores of plain text line up with its lines: a line that was
+    skipped as bad has NaN.
+
+    Args:
+        model: The model to score with.
+        *paths: Files or folders, compressed or not. "-" is standard input.
+        bos: Whether a line starts a sentence. If not, its first token has no context.
+        eos: Whether to score the end of each line.
+        min_perplexity: Drop the lines or records whose perplexity is lower.
+        max_perplexity: Drop the lines or records whose perplexity is higher.
+        mesh: Devices over which to distribute the work.
+        **reading: `encoding`, `field`, `format` and `skip_bad`, as in `read_text`.
+
+    Returns:
+        An iterator over batches of scores with their texts, in the order of the input.
+
+    Examples:
+        >>> tokenizer, stream = jaxlm.tokenize(["emma", "anna"], unit="char")
+        >>> counts = ngram.count(stream, tokenizer.alphabet, 2)
+        >>> lm = jaxlm.TextModel(ngram.estimate(counts, ngram.AddK(0.1)), tokenizer)
+        >>> for batch in jaxlm.score_files(lm, "names.txt", max_perplexity=2.2):
+        ...     print(batch.texts)
+        ['emma', 'anna', ...]
+    """
+    words = model.words if isinstance(model, OpenVocabulary) else model
+    check_text_model("score_files", words)
+    if not 0 <= min_perplexity <= max_perplexity:
+        raise InputError("The bounds let nothing pass; give 0 <= `min_perplexity` <= the maximum.")
+    reader, tokenizer = Reader(paths, ReadOptions(**reading)), words.tokenizer
+    scorer = words.scoring_model(bos)
+    scorer = on_mesh(scorer, mesh_for(scorer, mesh))  # Otherwise every batch would copy it.
+
+    def batches() -> Iterator[ScoredBatch]:
+        context: Any = ()
+        rows = unknown = tokens = 0
+        for document in reader.stream(raw=tokenizer.unit == "byte"):
+            words.check_numbering([document])
+            context = context if document.continues else ()
+            scored = model.score_documents(scorer, [document], eos, context, mesh)
+            context, rows = scored.context, rows + len(scored.rows.tokens)
+            unknown, tokens = unknown + scored.unknown[0], tokens + scored.unknown[1]
+            yield ScoredBatch(document, scored, tokenizer, eos, (min_perplexity, max_perplexity))
+        cause = "all its records are bad" if reader.rejects.count else "it is empty"
+        reader.rejects.report()
+        if not rows:
+            raise InputError(f"There is nothing to score in {reader}: {cause}. Give some text.")
+        if model is words:  # An open vocabulary spells its unknown words.
+            warn_if_unknown(unknown, tokens, str(reader))
+
+    return batches()
