@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxlm
-from jaxlm import mixtures, neural, ngram
-from jaxlm.ngram.smoothers import SMOOTHERS
+from jaxlm import mixtures, neural, ngram, pipeline
 from jaxlm.runtime import devices, tuning
 
+SMOOTHERS = {name: getattr(ngram, kind) for name, kind in pipeline.SMOOTHERS.items()}
 TEXT = "the cat sat\nthe dog sat down\na cat ran\nthe cat ran down the hill\na dog sat\nsat\n"
 TOKENIZER, STREAM = jaxlm.tokenize(TEXT)
 ALPHABET = TOKENIZER.alphabet

@@ -86,7 +86,7 @@ def test_counting_and_smoothing(fused_rows, gpu, tune):
 
 def test_chunks_merge_on_the_device(gpu, monkeypatch):
     expected, seen = cpu_counts(3), []
-    monkeypatch.setattr("jaxlm.ngram.counting.merge.merge_on_host", None)
+    monkeypatch.setattr("jaxlm.ngram.counting.runs.merge_on_host", None)
     assert_same(ngram.count(ZIPF, WORDS, 3, memory=20 << 20, report=seen.append), expected, gpu)
     assert len(seen) == 3
 

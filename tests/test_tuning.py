@@ -8,7 +8,7 @@ import pytest
 
 import jaxlm
 from jaxlm.neural import softmax
-from jaxlm.ngram import index
+from jaxlm.ngram import columns
 from jaxlm.runtime import tuning
 
 
@@ -25,7 +25,7 @@ def test_the_device_the_variable_and_the_context_choose_in_turn(on_cpu, monkeypa
 
 
 def test_a_jitted_function_follows_the_record():
-    function, found = jax.jit(index.cumulative), []
+    function, found = jax.jit(columns.cumulative), []
     for record in tuning.CPU, tuning.H100, tuning.CPU:
         with tuning.using(record):
             found.append("while" in function.lower(jnp.arange(9)).as_text())

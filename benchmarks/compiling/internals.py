@@ -20,8 +20,7 @@ from jaxlm import Model, neural
 from jaxlm.applications.compression import coder
 from jaxlm.applications.compression.coder import Predictor
 from jaxlm.applications.compression.predictors import exact_predictor, is_exact
-from jaxlm.neural import training as epochs
-from jaxlm.neural.steps import planned_bytes
+from jaxlm.neural.steps import planned_bytes, take_steps
 from jaxlm.ngram import index
 from jaxlm.ngram.counting import chunked, count, counts, kernel, runs
 from jaxlm.runtime import devices
@@ -84,7 +83,7 @@ def corpus(rehearsal: Rehearsal, tokens: int, sizes: Sequence[int]) -> Iterator[
 
 
 def plan_at_once(tokens: int, sizes: Sequence[int]) -> Plan:
-    return Plan("counting.planned_bytes", count.planned_bytes(tokens, sizes[0], len(sizes)))
+    return Plan("count.planned_bytes", count.planned_bytes(tokens, sizes[0], len(sizes)))
 
 
 def plan_of_model(sizes: Sequence[int]) -> Plan:
@@ -97,8 +96,8 @@ def training(
 ) -> Iterator[None]:
     """Compare training with its plan, which leaves out the model that the caller holds."""
     planned = planned_bytes(model, tokens, recipe)
-    steps = {name_of(epochs.advance): lambda results: results[-1].shape[0]}
-    plan = Plan("updates.planned_bytes", planned, _held_besides(()))
+    steps = {name_of(take_steps): lambda results: results[-1].shape[0]}
+    plan = Plan("steps.planned_bytes", planned, _held_besides(()))
     with patch.dict(rehearsal.steps, steps), rehearsal.planning(plan):
         yield
 

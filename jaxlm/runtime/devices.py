@@ -1,4 +1,4 @@
-"""Which device runs the work, and whether the work fits on it."""
+"""Find the device that runs the work, and measure its memory."""
 
 import ctypes
 import math
@@ -22,14 +22,14 @@ INSTALL = {
 
 
 def current() -> jax.Device:
-    """The device on which JAX makes new arrays."""
+    """Return the device on which JAX makes new arrays."""
     forks.check()
     chosen = jax.config.jax_default_device
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
 def find(name: str) -> jax.Device:
-    """The device called `cpu`, `gpu` or `tpu`, with an optional index; `auto` is JAX's choice."""
+    """Find `cpu`, `gpu` or `tpu`, with an optional index. `auto` is JAX's own choice."""
     platform, _, index = name.partition(":")
     if platform not in ("auto", "cpu", "gpu", "tpu") or not (index or "0").isdecimal():
         raise InputError(f"The device is {name!r}; choose auto, cpu, gpu, tpu, or one like gpu:1.")
@@ -38,12 +38,12 @@ def find(name: str) -> jax.Device:
     except (RuntimeError, AssertionError) as error:
         if platform in INSTALL:
             raise InputError(
-                f"JAX can use no {platform.upper()} here. Pass --device cpu, or if this machine "
+                f'JAX can use no {platform.upper()} here. Pass `device="cpu"`, or if this machine '
                 f"has one, run: {INSTALL[platform]}."
             ) from None
         raise InputError(
             f"JAX cannot start ({str(error).partition(os.linesep)[0] or 'no device'}). Pass "
-            f"--device cpu, unset JAX_PLATFORMS, or for an NVIDIA GPU run: {INSTALL['gpu']}."
+            f'`device="cpu"`, unset JAX_PLATFORMS, or for an NVIDIA GPU run: {INSTALL["gpu"]}.'
         ) from None
     if int(index or 0) >= len(found):
         raise InputError(f"There is no {name}; the last is {platform}:{len(found) - 1}.")
@@ -61,16 +61,16 @@ def has_nvidia_gpu() -> bool:
 
 
 def peak_memory() -> int:
-    """The most that this process has held on the current device; for a CPU, all that it has."""
+    """Return this process's peak memory on the current device, or for a CPU, on the host."""
     return (current().memory_stats() or {}).get("peak_bytes_in_use") or memory.peak_on_host()
 
 
 def free_memory() -> int:
-    """On the current device. A CPU reports no memory of its own, and has the host's."""
+    """Return the free memory of the current device, which for a CPU is that of the host."""
     device = current()
     if "bytes_limit" not in (stats := device.memory_stats() or {}):
         return memory.free()
-    # XLA's limit is a share of the whole card, even if other processes hold most of it.
+    # XLA's limit is a fraction of the whole card, even if other processes hold most of it.
     unclaimed = _unclaimed(device) if device.platform == "gpu" else None
     claimed = stats.get("pool_bytes", stats["bytes_in_use"])
     reachable = math.inf if unclaimed is None else claimed + unclaimed
@@ -78,10 +78,10 @@ def free_memory() -> int:
 
 
 class unless_exhausted:
-    """Leave the block quietly if the device runs out of memory, so that the code after it can
-    take a leaner way. JAX is asynchronous, so the block must wait for its results.
+    """Suppress an out-of-memory error, so that the code after the block can try with less memory.
 
-    As a generator, this would keep the failed block's arrays alive in a reference cycle.
+    JAX is asynchronous, so the block must wait for its results. This is a class because
+    `contextlib.contextmanager` would keep the failed block's arrays alive in a reference cycle.
     """
 
     def __enter__(self) -> None:
@@ -97,15 +97,15 @@ def require_memory(size: int, work: str, remedy: str) -> None:
 
 
 def _unclaimed(device: jax.Device) -> int | None:
-    """The bytes of an NVIDIA card that no process holds. Only its driver knows them."""
+    """Ask the NVIDIA driver how many bytes of a card no process holds. JAX cannot tell."""
     try:
         cuda = ctypes.CDLL("libcuda.so.1")
-    except OSError:  # another maker's GPU
+    except OSError:  # This is another maker's GPU.
         return None
     card, context, free = ctypes.c_int(), ctypes.c_void_p(), ctypes.c_size_t()
     if cuda.cuDeviceGet(byref(card), device.local_hardware_id):
         return None
-    if cuda.cuDevicePrimaryCtxRetain(byref(context), card):  # the context that XLA has opened
+    if cuda.cuDevicePrimaryCtxRetain(byref(context), card):  # This is XLA's own context.
         return None
     cuda.cuCtxPushCurrent_v2(context)
     failed = cuda.cuMemGetInfo_v2(byref(free), byref(ctypes.c_size_t()))

@@ -1,4 +1,7 @@
-"""Refuse work that cannot fit. Linux would grant the memory, then kill us without a word."""
+"""Measure the host's memory, and refuse work that cannot fit.
+
+Linux would grant a large allocation and later kill the process without a message.
+"""
 
 import contextlib
 import ctypes
@@ -17,7 +20,7 @@ _MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def require(size: int, work: str, remedy: str, free: int | None = None) -> None:
-    """Raise unless `size` bytes fit in `free`, by default the host's free memory."""
+    """Raise an error unless `size` bytes fit in `free`, by default the host's free memory."""
     free = _free_on_host() if free is None else free
     if size > free:
         raise InputError(
@@ -31,13 +34,13 @@ def free() -> int:
 
 
 def release() -> None:
-    """Hand back what glibc keeps of freed arrays, which may be as much again as is in use."""
+    """Return freed memory to the system. glibc may otherwise keep as much again as is in use."""
     if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
         library.malloc_trim(0)
 
 
 def peak_on_host() -> int:
-    # On Linux `getrusage` counts the parent's peak too, so it serves only where the kernel keeps
+    # On Linux `getrusage` counts the parent's peak too, so it is used only where the kernel keeps
     # no high-water mark, as under gVisor.
     if _STATUS.exists() and (peak := re.search(rb"^VmHWM:\s*(\d+)", _STATUS.read_bytes(), re.M)):
         return 1024 * int(peak[1])
@@ -51,19 +54,19 @@ def peak_on_host() -> int:
 def _free_on_host() -> int:
     process = psutil.Process()
     used = process.memory_info()
-    room = [psutil.virtual_memory().available]
+    limits = [psutil.virtual_memory().available]
     membership = _MEMBERSHIP.read_text() if _MEMBERSHIP.exists() else ""
     for path in _limit_files(_CGROUPS, membership):
-        with contextlib.suppress(OSError, ValueError):  # absent, or "max"
-            room.append(int(path.read_text()) - used.rss)
+        with contextlib.suppress(OSError, ValueError):  # The file is absent, or says "max".
+            limits.append(int(path.read_text()) - used.rss)
     if hasattr(process, "rlimit") and (cap := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
-        room.append(cap - used.vms)
-    return max(min(room), 0)
+        limits.append(cap - used.vms)
+    return max(min(limits), 0)
 
 
-@cache  # building the paths would take a good part of a small call to `sample`
+@cache  # Building the paths would take much of the time of a small call to `sample`.
 def _limit_files(root: Path, membership: str) -> list[Path]:
-    """Where a container or a job scheduler may cap our memory: our cgroups and their parents."""
+    """List the memory limits of our cgroups and their parents, which containers and jobs set."""
     files = []
     for line in membership.splitlines():
         _, controllers, name = line.split(":", 2)

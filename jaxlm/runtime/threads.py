@@ -1,4 +1,4 @@
-"""Spread work that frees the GIL over the cores."""
+"""Run work that releases the GIL on all the cores."""
 
 import os
 from collections import deque
@@ -8,12 +8,12 @@ from typing import Any
 
 
 def cores() -> int:
-    """How many CPU cores this process may use."""
+    """Return the number of CPU cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def each(function: Callable[..., Any], items: Sequence[Any], *others: Iterable[Any]) -> list[Any]:
-    """`map`, in order."""
+    """Like `map`, in threads. The results are in order."""
     if len(items) < 2:
         return list(map(function, items, *others))
     with ThreadPoolExecutor(cores()) as pool:
@@ -23,7 +23,7 @@ def each(function: Callable[..., Any], items: Sequence[Any], *others: Iterable[A
 def streamed(
     function: Callable[[Any], Any], items: Iterable[Any], workers: int | None = None
 ) -> Iterator[Any]:
-    """`map`, in order, with only a few items taken ahead of the results."""
+    """Like `each`, but lazy: only a few items are taken ahead of the results."""
     workers = workers or cores()
     with ThreadPoolExecutor(workers) as pool:
         running: deque[Future[Any]] = deque()
@@ -36,6 +36,6 @@ def streamed(
 
 
 def slices(size: int) -> list[slice]:
-    """Parts of a table, at least one, whose temporary arrays stay in the cache."""
+    """Cut `size` rows into one or more slices whose temporary arrays fit in the cache."""
     step = 1 << 16
     return [slice(start, min(start + step, size)) for start in range(0, max(size, 1), step)]

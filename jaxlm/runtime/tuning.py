@@ -20,7 +20,7 @@ from jaxlm.runtime import devices, threads
 
 @dataclass(frozen=True, kw_only=True)
 class Tuning:
-    """How to cut up work for one kind of device. It changes no result beyond float rounding."""
+    """How to divide work on one kind of device. It changes no result beyond float rounding."""
 
     # How many numbers one call works on: few enough for a CPU's cache, or enough to fill a GPU.
     working_set: int
@@ -30,15 +30,15 @@ class Tuning:
     block_ratio: int
     # A block is scored in tiles of this many tokens, which stay in a core's cache, or all at once.
     scoring_tile: int | None
-    # How many lanes one call of the range coder takes, if it has few to code and if it has many.
+    # How many lanes one call of the range coder handles, for a small input and for a large one.
     coder_lanes: tuple[int, int]
 
-    # Above this many logits in a batch, training makes them in blocks, and so computes them twice.
+    # Above this many logits in a batch, training computes them in blocks, and therefore twice.
     most_logits: int
     # The product of parameters and tokens that takes a few seconds to train on.
     work_per_call: int
 
-    # A longer chunk of a corpus would be counted no faster.
+    # The longest chunk of a corpus. A longer chunk would be counted no faster.
     chunk_tokens: int
     # Up to this size, work arrays are padded to a power of two, so that corpora share programs.
     coarse_size: int
@@ -48,11 +48,11 @@ class Tuning:
     # Whether the counts of chunks are added up and indexed on the device, while they fit there.
     merges_on_device: bool
 
-    # Whether the device's memory is the host's, so that all local devices draw on one supply.
+    # Whether the device's memory is the host's, so that all local devices share it.
     host_memory: bool
-    # An array up to this size is simply copied to the host, which costs less than avoiding that.
+    # An array up to this size is simply copied to the host, which is cheaper than avoiding a copy.
     direct_bytes: int
-    # A larger one goes through pinned memory in blocks of this size, if the device has such memory.
+    # A larger array goes through pinned memory in blocks of this size, if the device has any.
     stage_bytes: int | None
 
     # Whether long sums are one plain loop. On a CPU, XLA's tree of kernels is slower to compile
@@ -61,7 +61,7 @@ class Tuning:
     # Whether each random read has a loop of its own, in which a CPU can overlap its cache misses.
     # An accelerator hides latency by itself, and gains from fusing.
     separate_gathers: bool
-    # Whether a binary search is unrolled: one kernel on a GPU, but seconds for a CPU's compiler.
+    # Whether a binary search is unrolled. A GPU gets one kernel, but a CPU compiles for seconds.
     unrolled_search: bool
     # Whether a scatter adds its updates in order. A GPU uses atomic additions, so a floating-point
     # scatter-add can round differently on every call.
@@ -91,9 +91,9 @@ CPU = Tuning(
 
 
 def accelerator(memory: int, *, pinned: bool = True) -> Tuning:
-    """The record for a GPU or TPU on which JAX may use `memory` bytes.
+    """Return the tuning for a GPU or TPU on which JAX may use `memory` bytes.
 
-    It depends on the device's size and not on what is free, so that every run cuts work alike.
+    It depends on the device's size and not on what is free, so every run divides work alike.
     """
     size = 1 << (memory.bit_length() - 1)
     return Tuning(
@@ -122,22 +122,22 @@ def accelerator(memory: int, *, pinned: bool = True) -> Tuning:
 H100 = accelerator(84_942_979_072 * 3 // 4)
 
 _NAMED = {"cpu": CPU, "gpu": H100}
-# Part of every `jit`'s cache key, because some choices are made while tracing.
+# This context is part of the cache key of every `jit`, because some choices are made while tracing.
 _chosen = jax.make_user_context(default_value=None)
 
 
 def current() -> Tuning:
-    """The record in force: the one that was chosen, or else that of the current device."""
+    """Return the tuning that was chosen, or else the tuning of the current device."""
     return _override() or _of_device(devices.current())
 
 
 def using(record: Tuning) -> AbstractContextManager[None]:
-    """A context in which this thread works by `record`, whatever the device."""
+    """Return a context in which this thread uses `record`, whatever the device."""
     return _chosen(record)
 
 
 def carried(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` with this thread's record and default device, for another thread to call."""
+    """Wrap `function` so that another thread runs it with this thread's tuning and device."""
     record, device = _chosen.value, jax.config.jax_default_device
 
     def call(*arguments: Any) -> Any:
@@ -155,8 +155,8 @@ def select(
 ) -> Any:
     """Call one of two equivalent functions, in code that may be traced.
 
-    Unless a record was chosen, the platform that the code is compiled for decides. That need not
-    be the current device's, as when a function is exported or its arguments live elsewhere.
+    Unless a tuning was chosen, the platform that the code is compiled for decides. That may differ
+    from the current device's platform, if a function is exported or its arguments are elsewhere.
     """
     forms = {True: if_true, False: if_false}
     if record := _override():
@@ -177,6 +177,6 @@ def _override() -> Tuning | None:
 def _of_device(device: jax.Device) -> Tuning:
     if device.platform == "cpu":
         return CPU
-    # An allocator that keeps no statistics is taken to have a small card.
+    # If the allocator keeps no statistics, assume a small card.
     memory = (device.memory_stats() or {}).get("bytes_limit") or 1 << 33
     return accelerator(memory, pinned=device.platform == "gpu")

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import jaxlm
 from jaxlm import ngram
 from jaxlm.ngram.index import scramble
-from jaxlm.ngram.smoothers import SMOOTHERS
+from tests.models import SMOOTHERS
 from tests.reference import Reference, ngrams, stream
 
 pytestmark = pytest.mark.usefixtures("each_tuning")

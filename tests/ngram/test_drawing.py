@@ -12,8 +12,7 @@ import pytest
 import jaxlm
 from jaxlm import PAD, ngram
 from jaxlm.ngram.sampler import running_sums
-from jaxlm.ngram.smoothers import SMOOTHERS
-from tests.models import ALPHABET, HELD_OUT, STREAM, altered, build
+from tests.models import ALPHABET, HELD_OUT, SMOOTHERS, STREAM, altered, build
 
 pytestmark = pytest.mark.usefixtures("each_tuning")
 

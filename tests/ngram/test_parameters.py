@@ -1,3 +1,6 @@
+import inspect
+from dataclasses import dataclass
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,8 +8,7 @@ import pytest
 
 import jaxlm
 from jaxlm import ngram
-from jaxlm.ngram.smoothers import SMOOTHERS
-from tests.models import ALPHABET, HELD_OUT, STREAM
+from tests.models import ALPHABET, HELD_OUT, SMOOTHERS, STREAM, TOKENIZER, build
 
 FITTABLE = [ngram.AddK, ngram.Interpolated, ngram.Dirichlet, ngram.Absolute, ngram.KneserNey]
 
@@ -53,6 +55,56 @@ def test_fitting_beats_a_grid(counts, kind):
 @pytest.mark.parametrize("kind", [ngram.MLE, ngram.WittenBell, ngram.ModifiedKneserNey])
 def test_nothing_to_fit(counts, kind):
     assert ngram.fit(counts, kind(), HELD_OUT) == kind()
+
+
+@dataclass(frozen=True)
+class ScaledDirichlet(ngram.Smoother):
+    alpha: float = 1.0
+    scale: float = 2.0
+
+    def masses(self, h, vocabulary):
+        return self.alpha * self.scale, h.total + self.alpha * self.scale
+
+
+@pytest.mark.slow
+def test_a_smoother_of_ones_own(counts):
+    expected = likelihood(counts, ngram.Dirichlet(2.0))
+    np.testing.assert_allclose(likelihood(counts, ScaledDirichlet()), expected, rtol=1e-6)
+    fitted = [ngram.fit(counts, kind(), HELD_OUT) for kind in (ScaledDirichlet, ngram.Dirichlet)]
+    np.testing.assert_allclose(*(likelihood(counts, each) for each in fitted), rtol=1e-4)
+    with pytest.raises(jaxlm.InputError, match="scale is -1"):
+        ngram.estimate(counts, ScaledDirichlet(scale=-1))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda counts, model, ids: ngram.count(ids, ALPHABET, 3),
+        lambda counts, model, ids: ngram.fit(counts, ngram.AddK(), ids),
+        lambda counts, model, ids: ngram.merge(counts, counts),
+        lambda counts, model, ids: ngram.prune_by_count(counts, [0, 1]),
+        lambda counts, model, ids: ngram.prune_by_entropy(model, size=20),
+        lambda counts, model, ids: counts.save("unwritten.counts"),
+        lambda counts, model, ids: counts.unigram_counts(),
+    ],
+)
+def test_host_functions_say_what_to_do_under_jit(counts, call):
+    with pytest.raises(jaxlm.InputError, match=r"runs on the host.* grad; \w+"):
+        jax.jit(call)(counts, build("kneser-ney"), STREAM)
+
+
+def test_a_text_model_is_neither_a_model_nor_counts(mesh):
+    given = jaxlm.TextModel(build("kneser-ney"), TOKENIZER)
+    for remedy, function, *rest in [
+        ("pass its `.model`", ngram.shard, mesh),
+        ("pass its `.model`", ngram.prune_by_entropy, 0.1),
+        ("result of ngram.count", ngram.estimate),
+        ("result of ngram.count", ngram.modified_discounts),
+        ("result of ngram.count", ngram.fit, ngram.AddK(), STREAM),
+        ("result of ngram.count", ngram.prune_by_count, [0]),
+    ]:
+        with pytest.raises(jaxlm.InputError, match=remedy):
+            inspect.unwrap(function)(given, *rest)  # Users have no run-time type checker.
 
 
 def test_equal_modified_discounts_are_kneser_ney(counts):

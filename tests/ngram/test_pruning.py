@@ -8,10 +8,9 @@ import pytest
 
 import jaxlm
 from jaxlm import ngram
-from jaxlm.ngram.smoothers import SMOOTHERS
 from jaxlm.ngram.tables import tables_of
 from tests import reference
-from tests.models import build
+from tests.models import SMOOTHERS, build
 
 CASES = Path(__file__).parent.parent / "cases/arpa"
 ALPHABET = jaxlm.Alphabet(7, unknown=1)

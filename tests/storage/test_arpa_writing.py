@@ -13,9 +13,8 @@ from hypothesis import strategies as st
 
 import jaxlm
 from jaxlm import ngram
-from jaxlm.ngram.smoothers import SMOOTHERS
 from jaxlm.storage.arpa import tokens, writer
-from tests.models import TEXT, TOKENIZER, build
+from tests.models import SMOOTHERS, TEXT, TOKENIZER, build
 from tests.storage import arpa_reference
 
 SENTENCES = [*TEXT.splitlines(), "a fox ran down", "", "hill hill the"]
