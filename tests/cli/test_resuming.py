@@ -56,6 +56,16 @@ def test_a_run_that_is_killed_and_interrupted_ends_as_an_unbroken_one(monkeypatc
     assert Path("new").read_bytes() == Path("unbroken").read_bytes()
 
 
+def test_a_full_disk_gives_one_error_and_no_traceback():
+    """Orbax writes the arrays concurrently, and each write that fails would print a traceback."""
+    small_files = ["sh", "-c", 'ulimit -f 1024; exec "$@"', "sh"]
+    flags = "--context 8 --embedding 64 --hidden 2048 --checkpoint saved --out new --device cpu"
+    command = [*small_files, *COMMAND, "train", "mlp", "text", *flags.split()]
+    done = subprocess.run(command, **PIPES)
+    assert done.returncode == 1
+    assert re.fullmatch("error: Cannot write a checkpoint .*File too large.*\n", done.stderr)
+
+
 def test_a_run_that_began_with_other_defaults_keeps_them(folder):
     """The release's defaults trained another network, and held out nothing from this corpus."""
     stored = Path(__file__).parents[1] / "stored/defaults-v1"
