@@ -53,6 +53,7 @@ def estimate(counts: Counts, smoother: Smoother | None = None) -> BackoffModel:
         >>> jnp.exp(model.log_probs(jnp.array([1, 0]))).round(3).tolist()
         [1.0, 0.5]
     """
+    check_counts(counts)
     return smooth(counts, smoother)[0]
 
 
@@ -108,7 +109,6 @@ def smooth(
     The recursion ends in a uniform distribution over `size` ids. The rows that are marked as
     `dropped` give all their mass to the order below.
     """
-    check_counts(counts)
     smoother = ModifiedKneserNey() if smoother is None else smoother
     fused = sum(level.counts.size for level in counts.levels) <= tuning.current().fused_rows
     log_probs, log_backoffs, estimated = (_smooth_at_once if fused else _smooth)(

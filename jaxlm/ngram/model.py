@@ -151,26 +151,23 @@ class BackoffModel:
         Returns:
             The log-probability of the least likely token at each of those positions.
         """
-        rarest, places = rarest_unigram(self, self.alphabet.unknown), np.flatnonzero(unknown)
+        rarest, places = _rarest_unigram(self, self.alphabet.unknown), np.flatnonzero(unknown)
         blocks = query_positions(
             _backed_off, self.scoring_width, self, stream, rarest, places=places, mesh=mesh
         )
         return np.concatenate([rows for _, rows in blocks])
 
 
-def _backed_off(model: BackoffModel, contexts: Array, _tokens: Array, rarest: Array) -> Array:
-    return rarest + jax.vmap(log_backoff, (None, 0))(model, contexts)
-
-
-def log_backoff(model: BackoffModel, context: Ids) -> Float[Array, ""]:
-    """Return the log back-off weight of the whole path from `context` down to the unigrams."""
-    rows = context_rows(model.indexes, context, model.alphabet.boundary)
-    weights = map(_weight, model.log_backoffs, rows)
-    return sum(weights, jnp.zeros((), jnp.float32))
+@jax.jit
+def has_counted(model: BackoffModel, token: int | Array) -> Bool[Array, ""]:
+    """Return whether a token starts a bigram, or is likelier than the rarest other unigram."""
+    token = jnp.int32(token)
+    counted = take(model.stored_log_probs[0], token) > _rarest_unigram(model, token)
+    return counted | (model.indexes[0].span(token)[1] > 0) if model.order > 1 else counted
 
 
 @jax.jit
-def rarest_unigram(model: BackoffModel, besides: int | Array) -> Float[Array, ""]:
+def _rarest_unigram(model: BackoffModel, besides: int | Array) -> Float[Array, ""]:
     """Return the lowest finite log-probability of a unigram other than `besides`."""
     ids = jnp.arange(model.alphabet.size, dtype=jnp.int32)
     log_probs = take(model.stored_log_probs[0], ids)
@@ -178,12 +175,14 @@ def rarest_unigram(model: BackoffModel, besides: int | Array) -> Float[Array, ""
     return jnp.min(log_probs, where=known, initial=0)
 
 
-@jax.jit
-def has_counted(model: BackoffModel, token: int | Array) -> Bool[Array, ""]:
-    """Return whether a token starts a bigram, or is likelier than the rarest other unigram."""
-    token = jnp.int32(token)
-    counted = take(model.stored_log_probs[0], token) > rarest_unigram(model, token)
-    return counted | (model.indexes[0].span(token)[1] > 0) if model.order > 1 else counted
+def _backed_off(model: BackoffModel, contexts: Array, _tokens: Array, rarest: Array) -> Array:
+    """Score the rarest unigram after each context, paying the back-off weight of every order."""
+
+    def log_backoff(context: Array) -> Array:
+        rows = context_rows(model.indexes, context, model.alphabet.boundary)
+        return sum(map(_weight, model.log_backoffs, rows), jnp.zeros((), jnp.float32))
+
+    return rarest + jax.vmap(log_backoff)(contexts)
 
 
 def _weight(column: Any, row: Int[Array, "*n"]) -> Float[Array, "*n"]:

@@ -227,15 +227,3 @@ class ModifiedKneserNey(Smoother):
     def masses(self, h: ContextCounts, vocabulary: int) -> tuple[Any, Any]:
         d1, d2, d3 = self.discounts
         return d1 * h.once + d2 * h.twice + d3 * (h.distinct - h.once - h.twice), h.total
-
-
-SMOOTHERS: dict[str, type[Smoother]] = {
-    "mle": MLE,
-    "add-k": AddK,
-    "interpolated": Interpolated,
-    "dirichlet": Dirichlet,
-    "witten-bell": WittenBell,
-    "absolute": Absolute,
-    "kneser-ney": KneserNey,
-    "modified-kneser-ney": ModifiedKneserNey,
-}

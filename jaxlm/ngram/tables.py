@@ -383,9 +383,7 @@ def normalized(model: Model) -> Model:
     return model_of(tables, model.alphabet, model.indexes)
 
 
-Table, Listing, RepeatError, from_listings = (
-    NgramTable,
-    UnsortedTable,
-    DuplicateError,
-    from_unsorted,
-)
+Table = NgramTable
+Listing = UnsortedTable
+RepeatError = DuplicateError
+from_listings = from_unsorted

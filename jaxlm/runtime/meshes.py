@@ -56,9 +56,6 @@ def mesh_of(tree: Any) -> Mesh | None:
     return None
 
 
-holding = mesh_of
-
-
 def replicate(tree: Any, mesh: Mesh | None) -> Any:
     """Copy the arrays of a pytree to every device, except those in `Sharded` nodes.
 

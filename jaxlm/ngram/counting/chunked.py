@@ -251,15 +251,3 @@ def _mix(x: Array) -> Array:
     x = (x ^ x >> 16) * jnp.uint32(0x85EBCA6B)
     x = (x ^ x >> 13) * jnp.uint32(0xC2B2AE35)
     return x ^ x >> 16
-
-
-# OLD
-class Chunks(ChunkCounter):
-    def __init__(self, *given, own_share):  # noqa
-        super().__init__(*given, own_share)
-
-    def tally(self, report, everywhere):  # noqa
-        from jaxlm.ngram.counting.merge import Tally
-
-        total = ChunkCounter(*list(vars(self).values())[:6]).count(report)
-        return Tally(total.unigrams, total.total())

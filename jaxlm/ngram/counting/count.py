@@ -210,6 +210,3 @@ def _link_orders(
         for n, rows in enumerate(orders, 1)
     ]
     return None if stream is None else histogram(stream, vocabulary), linked
-
-
-prepare = precompile

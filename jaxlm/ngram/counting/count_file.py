@@ -89,22 +89,3 @@ def _checked(column: np.ndarray, rows: int, low: int, high: int) -> np.ndarray:
     if rows and not (low <= int(column.min()) and int(column.max()) < high):
         raise ValueError("a number is out of range")
     return column
-
-
-# OLD
-Counted = __import__("collections").namedtuple("Counted", "tokenizer tally")
-
-
-def save(path, counted):  # noqa
-    write(path, counted.tokenizer, *counted.tally)
-
-
-def load(path, order=None):  # noqa
-    from jaxlm.ngram.counting.merge import Tally
-
-    tokenizer, unigrams, runs = read(path, order)
-    return Counted(tokenizer, Tally(unigrams, list(runs)))
-
-
-def load_tokenizer(path):  # noqa
-    return read(path, 1)[0]

@@ -173,9 +173,10 @@ def merge(counts: Any, *others: Any) -> Counts:
                 f"Counts of order {counts.order} over {counts.alphabet} cannot merge with those of "
                 f"order {each.order} over {each.alphabet}; count with one tokenizer and one order."
             )
-    total = CountAccumulator(sum(each.unigram_counts() for each in (counts, *others)))
+    total = CountAccumulator(np.zeros(counts.alphabet.size, np.int64))
     with jax.set_mesh(None):  # A mesh that the caller has set would clash with one device's work.
         for each in counts, *others:
+            total.add_unigrams(each.unigram_counts())
             total.add_runs(runs_of(each))
         return link_runs(total.unigrams, total.pop_runs(), counts.alphabet)
 
