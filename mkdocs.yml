@@ -79,7 +79,15 @@ plugins:
               returns_multiple_items: false
               returns_named_value: false
             docstring_section_style: list
-            filters: ["!^_"]
+            # Members that only jaxlm's own modules use. tests/test_public_api.py reads this list.
+            filters:
+              - "!^_"
+              - "!^tree_(un)?flatten$"
+              - "!^(fast_sampler|score_by_parts|learnt_unknown|least_log_probs|min_blocked_batch)$"
+              - "!^(from_host|peek_model|scoring_model|score_documents|check_numbering)$"
+              - "!^(from_strings|encode_documents|encode_marking_unknown|complete|normalizer)$"
+              - "!^(documents|fixed_tokenizer|id_tokenizer|can_infer_size|given)$"
+              - "!^(indexes|levels|stored_log_probs|log_backoffs|has_optax_optimizer)$"
             heading_level: 3
             members_order: [__all__, source]
             merge_init_into_class: true

@@ -42,17 +42,18 @@ def test_imports_point_down():
 @pytest.mark.parametrize(
     ("code", "absent"),
     [
-        ("import jaxlm.cli; jaxlm.cli.run(['--help'])", "jax"),
+        ("import jaxlm.cli; jaxlm.cli.run(['--help'])", "jax numpy pyarrow"),
         ("import jaxlm.cli; jaxlm.cli.run(['train', 'mlp', '--help'])", "jax"),
         ("import jaxlm; jaxlm.tokenize('a b')", "jax"),
-        ("import jaxlm; jaxlm.TextModel, jaxlm.ngram, jaxlm.mixtures", "flax"),
+        ("import jaxlm; jaxlm.train_ngram", "jax"),  # so that reading overlaps with that import
+        ("import jaxlm; jaxlm.TextModel, jaxlm.ngram, jaxlm.mixtures", "flax matplotlib"),
     ],
 )
 @pytest.mark.slow
 def test_heavy_imports_wait(code, absent):
     modules = modules_after(code)
     assert "jaxlm" in modules
-    assert absent not in modules
+    assert not set(absent.split()) & set(modules)
 
 
 @pytest.mark.slow
