@@ -244,8 +244,6 @@ class TextModel:
         """Return the model without moving it to a device, to inspect its kind and its shapes."""
         return self._placement.model
 
-    _held = property(peek_model)
-
     def scoring_model(self, bos: bool) -> Model:
         """Return the model that scores whole sentences or, without `bos`, fragments."""
         return self.model if bos else self._without_start
@@ -288,12 +286,6 @@ class TextModel:
         ids = self.tokenizer.encode_prompt(prompt)
         warn_if_unknown(*tally_unknown(ids, self.tokenizer.alphabet), "the prompt")
         return ids
-
-
-# Until cli/train_ngram.py stops calling dataclasses.replace.
-TextModel.__dataclass_fields__ = __import__("dataclasses").make_dataclass(  # type: ignore
-    "T", ["model", "tokenizer", "notes"]
-).__dataclass_fields__
 
 
 def check_text_model(name: str, model: object) -> None:

@@ -158,12 +158,13 @@ def score_files(
         An iterator over batches of scores with their texts, in the order of the input.
 
     Examples:
-        >>> tokenizer, stream = jaxlm.tokenize(["emma", "anna"], unit="char")
-        >>> counts = ngram.count(stream, tokenizer.alphabet, 2)
-        >>> lm = jaxlm.TextModel(ngram.estimate(counts, ngram.AddK(0.1)), tokenizer)
-        >>> for batch in jaxlm.score_files(lm, "names.txt", max_perplexity=2.2):
-        ...     print(batch.texts)
-        ['emma', 'anna', ...]
+        >>> tokenizer, stream = jaxlm.tokenize(jaxlm.read_text("names.txt"), unit="char")
+        >>> model = ngram.estimate(ngram.count(stream, tokenizer.alphabet, 3))
+        >>> lm = jaxlm.TextModel(model, tokenizer)
+        >>> batches = jaxlm.score_files(lm, "names.txt", max_perplexity=8)
+        >>> typical = [name for batch in batches for name in batch.texts]
+        >>> "anna" in typical, "xzavier" in typical
+        (True, False)
     """
     words = model.words if isinstance(model, OpenVocabulary) else model
     check_text_model("score_files", words)

@@ -183,7 +183,7 @@ def _map_on_mesh(
         cluster.wait()
 
     def dispatch(first: int) -> tuple[int, Array]:
-        def shard(index: tuple[slice, ...]) -> np.ndarray:
+        def shard(index: Any) -> np.ndarray:
             return np.asarray(block(starts[first] + (index[0].start or 0) * starts.step))[None]
 
         return first, program(operands, jax.make_array_from_callback(shape, sharding, shard))
