@@ -14,7 +14,7 @@ from jaxlm.applications.open_vocabulary import OpenVocabulary
 from jaxlm.errors import InputError
 from jaxlm.io.documents import Document, Records
 from jaxlm.io.encodings import end_last_line, raw_bytes
-from jaxlm.io.reader import Text, TextLike, as_text, documents
+from jaxlm.io.reader import Text, TextLike, as_text
 from jaxlm.streams import PAD
 from jaxlm.text import encode, words
 from jaxlm.text.corpus import check_encoded
@@ -172,7 +172,7 @@ def _common_text(text: Text, tokenizers: Collection[Tokenizer]) -> _CommonText:
     Only byte models see blank lines, whitespace at the ends of a line and the bytes of an encoding.
     Word models read any run of whitespace as one space.
     """
-    if any(document.ids is not None for document in documents(text)):
+    if any(document.ids is not None for document in text.documents):
         first, *others = tokenizers
         if any(
             t.alphabet != first.alphabet or t.token_strings != first.token_strings for t in others
@@ -181,14 +181,14 @@ def _common_text(text: Text, tokenizers: Collection[Tokenizer]) -> _CommonText:
         return _CommonText(text, b"", 0)
     if (units := {tokenizer.unit for tokenizer in tokenizers}) != {"byte"}:
         text = _round_trip(text, "word" if {"word", "id"} & units else "char")
-    data = b"".join(end_last_line(raw_bytes(document)) for document in documents(text))
+    data = b"".join(end_last_line(raw_bytes(document)) for document in text.documents)
     counts = (words.fields(chunk)[1] for chunk in words.chunks(data))
     return _CommonText(text, data, sum(int(per_line.sum()) + len(per_line) for per_line in counts))
 
 
 def _round_trip(text: Text, unit: str) -> Text:
     """Split a text into tokens and join them again. Each file or record becomes a record."""
-    found = documents(text)
+    found = text.documents
     types, pieces = encode.discover(found, unit, Normalizer())
     stream, sizes, _ = assemble(found, pieces, Rules(keep_blank=False))
     check_encoded(found, sizes)

@@ -53,6 +53,7 @@ def mix(
     tokenizer, stream = _joint_tokenizer([model.tokenizer for model in models]), None
     parts = [_widened_to(tokenizer, model) for model in models]
     if valid is not None:
+        models[0].check_numbering(valid.documents)
         renumbered = any(part is not model.model for part, model in zip(parts, models, strict=True))
         if renumbered and any(document.ids is not None for document in valid.documents):
             raise InputError("The models number their tokens differently; give text, not ids.")

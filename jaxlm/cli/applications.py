@@ -50,6 +50,8 @@ def train_classifier(
 ) -> None:
     """Train a classifier with one n-gram model per label."""
     check_flags(tokens, reading, vocabulary)
+    if keep_case:
+        options.refuse(options.flags(tokens), "--keep-case", "--lowercase")
     out = models.check_output(out, input_paths(files, vocabulary.vocab), tokens, arpa=False)
     device = start_jax(device)
     from jaxlm.applications.classifier import check_label_field

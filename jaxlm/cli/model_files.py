@@ -126,7 +126,6 @@ def mix(
     with progress_bar() as show:
         show("reading", 0, 3)
         parts = [models.load(path, tokens) for path in paths]
-        models.check_numbering(paths[0], tokens, parts[0].tokenizer, text.documents if text else ())
         show("fitting", 1, 3)
         mixed = jaxlm.mix(parts, text, weights=fixed, cache=cache)
         # The model may be published, so it does not record the folders that its parts were in.

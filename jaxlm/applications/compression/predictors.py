@@ -22,7 +22,7 @@ from jaxlm.mixtures.skipgram import SkipGram
 from jaxlm.model import Ids, Model, last_tokens
 from jaxlm.ngram.index import capacity, take
 from jaxlm.ngram.model import BackoffModel
-from jaxlm.ngram.tables import Table, tables_of
+from jaxlm.ngram.tables import NgramTable, tables_of
 from jaxlm.runtime import devices
 from jaxlm.streams import PAD, Alphabet
 
@@ -135,13 +135,13 @@ def trie_of(model: BackoffModel) -> Trie:
     return Trie(masks, firsts, log_backoffs, log_probs, model.context_size, model.alphabet)
 
 
-def sorted_tables(model: BackoffModel) -> Iterator[Table]:
+def sorted_tables(model: BackoffModel) -> Iterator[NgramTable]:
     """Yield each order's n-grams in lexicographic order, whatever the layout of the index."""
     ranks = np.zeros(1, np.int32)
     for table in tables_of(model):
         table = table._replace(contexts=ranks[table.contexts])
         order = np.argsort(table.contexts * np.int64(model.alphabet.size) + table.tokens)
-        yield Table(*(column[order] for column in table))
+        yield NgramTable(*(column[order] for column in table))
         ranks = np.empty_like(table.tokens)
         ranks[order] = np.arange(len(order))
 
