@@ -1,7 +1,6 @@
 """`jaxlm train classifier`, `classify`, `rank`, `correct`, `compress` and `decompress`."""
 
 import math
-from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from typing import Annotated
@@ -242,18 +241,7 @@ def compress(
     as_json: options.Json = False,
 ) -> None:
     """Compress a file with a model of bytes."""
-    check_flags(tokens)
-    out = guard(out, BYTES, input_paths([model, file]), replace_existing=force)
-    device = start_jax(device)
-    from jaxlm.applications.compression.predictors import is_exact
-
-    text_model = models.load(model, tokens)
-    size, compressed_size = _transcode(
-        partial(jaxlm.compress, text_model), "compressing", file, out
-    )
-    if not is_exact(text_model.model):
-        note("This model is not exact: decompress on the same kind of device, with the same JAX.")
-    _print_sizes(out, size, compressed_size, device, as_json)
+    _code_file(model, file, out, force, tokens, device, as_json, compressing=True)
 
 
 def decompress(
@@ -267,32 +255,36 @@ def decompress(
     as_json: options.Json = False,
 ) -> None:
     """Restore a file with the model that compressed it."""
+    _code_file(model, file, out, force, tokens, device, as_json, compressing=False)
+
+
+def _code_file(
+    model: str,
+    file: str,
+    out: str,
+    force: bool,
+    tokens: options.Tokens,
+    device: str,
+    as_json: bool,
+    compressing: bool,
+) -> None:
     check_flags(tokens)
     out = guard(out, BYTES, input_paths([model, file]), replace_existing=force)
     device = start_jax(device)
-    restore = partial(jaxlm.decompress, models.load(model, tokens))
-    compressed_size, size = _transcode(restore, "decompressing", file, out)
-    _print_sizes(out, size, compressed_size, device, as_json)
-
-
-def _transcode(function: Callable[..., bytes], stage: str, file: str, out: str) -> tuple[int, int]:
-    """Write `function` of a file's bytes, no more readable than the file. Return both sizes."""
     from jaxlm.applications.compression.file import read_bytes
+    from jaxlm.applications.compression.predictors import is_exact
 
+    text_model = models.load(model, tokens)
     data, status = read_bytes(file)
+    code = jaxlm.compress if compressing else jaxlm.decompress
     with progress_bar() as show:
-        result = function(data, progress=partial(show, stage))
-    with replacing(out, BYTES, status) as scratch:
+        stage = "compressing" if compressing else "decompressing"
+        result = code(text_model, data, progress=partial(show, stage))
+    with replacing(out, BYTES, status) as scratch:  # no more readable than the input
         scratch.write_bytes(result)
-    return len(data), len(result)
-
-
-def _print_sizes(out: str, size: int, compressed_size: int, device: str, as_json: bool) -> None:
-    record = {
-        "file": out,
-        "bytes": size,
-        "compressed_bytes": compressed_size,
-        "bits_per_byte": 8 * compressed_size / size if size else math.nan,
-        "device": device,
-    }
-    print_record(record, as_json)
+    if compressing and not is_exact(text_model.model):
+        note("This model is not exact: decompress on the same kind of device, with the same JAX.")
+    size, packed = (len(data), len(result)) if compressing else (len(result), len(data))
+    record = {"file": out, "bytes": size, "compressed_bytes": packed}
+    rate = 8 * packed / size if size else math.nan
+    print_record(record | {"bits_per_byte": rate, "device": device}, as_json)

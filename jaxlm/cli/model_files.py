@@ -65,7 +65,7 @@ def prune(
     out: options.NgramOut,
     threshold: Annotated[
         float | None,
-        Option(metavar="X", help="Drop n-grams that improve the perplexity by less than X."),
+        Option(metavar="X", help="Drop n-grams worth less than this fraction of the perplexity."),
     ] = None,
     size: Annotated[
         int | None, Option(metavar="N", help="Keep N n-grams, including the unigrams.")

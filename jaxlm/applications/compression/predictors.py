@@ -20,7 +20,8 @@ from jaxlm.mixtures.classes import ClassModel
 from jaxlm.mixtures.mixture import Mixture
 from jaxlm.mixtures.skipgram import SkipGram
 from jaxlm.model import Ids, Model, last_tokens
-from jaxlm.ngram.index import capacity, take
+from jaxlm.ngram.columns import take
+from jaxlm.ngram.index import capacity
 from jaxlm.ngram.model import BackoffModel
 from jaxlm.ngram.tables import NgramTable, tables_of
 from jaxlm.runtime import devices
