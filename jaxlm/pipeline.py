@@ -4,13 +4,12 @@ Importing JAX takes seconds and reading a corpus does not need it, so the two ru
 That is why this module imports JAX, and the modules that use it, only inside its functions.
 """
 
-import dataclasses
 import os
 import re
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import fields, replace
 from itertools import groupby
 from queue import LifoQueue
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -111,22 +110,26 @@ def train_ngram(
     """
     # Check the settings. The name of a smoother needs no JAX, so it does not delay the reading.
     tokenizing, reading = split_options(options)
-    counting = _Counting.checked(order, memory, mesh, temp_dir, reading, report)
+    counting = _Counting(order, memory, mesh, temp_dir, reading, report)
     if isinstance(smoothing, str) and parameter is None:
         check_choice("`smoothing`", smoothing, SMOOTHERS)
     else:
         choose_smoother(smoothing, parameter, order)
-    thresholds = None if prune is None else _thresholds(prune, order)
+    if prune is not None:
+        from jaxlm.ngram.pruning import per_order_thresholds
 
-    # Count the n-grams. The stream of ids is freed before smoothing, which needs the memory.
-    if _has_count_files(corpus):
+        prune = per_order_thresholds(prune, order)
+
+    # Add up count files, or else read and tokenize the text, and count its n-grams.
+    corpus = _expand(corpus)
+    if _count_files(corpus):
         if setup:
             setup()
         counted = _add_up(corpus, valid, tokenizing, counting)
     else:
         data = _read(corpus, valid, tokenizing, counting, setup)
         counted = _count(data, counting)
-        del data
+        del data  # Smoothing needs the memory that the stream of ids takes.
     if counted is None:  # The first process of a job does the rest.
         return None
 
@@ -136,12 +139,12 @@ def train_ngram(
     from jaxlm.runtime.transfers import tree_to_host
     from jaxlm.text_model import TextModel
 
-    # Smooth the counts on the device that holds them, and prune them.
+    # Smooth and prune, on the device that holds the counts.
     device = counted.counts.device
     counting.report("smoothing" if device == devices.current() else SMOOTHING_ON_CPU, 0, 1)
     with jax.default_device(device):
         smoother = choose_smoother(smoothing, parameter, order)
-        model, tokenizer, notes = _smooth(counted, smoother, thresholds)
+        model, tokenizer, notes = _smooth(counted, smoother, prune)
         del counted
         # On the host, the model can be saved and described without another transfer.
         return TextModel.from_host(tree_to_host(model), tokenizer, notes)
@@ -188,10 +191,12 @@ def count_ngrams(
     if cluster.is_first():
         if is_arpa_name(out) or os.fspath(out).endswith(".jaxlm"):
             raise InputError(f"{out} is the name of a model; use one such as corpus.counts.")
-        # Counts may be all that is left of a corpus, and `--out *.counts` is an easy mistake.
-        out = guard(out, formats.COUNTS, _paths(corpus), replace_existing=False)
-    counting = _Counting.checked(order, memory, mesh, folder_of(out), reading, report)
+        # An existing count file may be all that is left of its corpus.
+        inputs = [] if isinstance(corpus, Text) else as_paths(corpus)
+        out = guard(out, formats.COUNTS, inputs, replace_existing=False)
+    counting = _Counting(order, memory, mesh, folder_of(out), reading, report)
 
+    corpus = _expand(corpus)
     total = _sum_parts(corpus, _inherit(tokenizing, corpus, order), counting, will_smooth=False)
     if not cluster.is_first():
         return None
@@ -300,38 +305,31 @@ def train_classes(
 # The stages of `train_ngram` and `count_ngrams`.
 
 
-@dataclass(frozen=True)
 class _Counting:
-    """The settings that say how a corpus is read and counted."""
+    """The checked settings that say how a corpus is read and counted."""
 
-    order: int
-    memory: int | None
-    mesh: Any
-    temp_dir: str
-    reading: ReadOptions
-    report: Report
-
-    @classmethod
-    def checked(
-        cls,
+    def __init__(
+        self,
         order: int,
         memory: int | str | None,
         mesh: Any,
         temp_dir: PathLike | None,
         reading: ReadOptions,
         report: Report | None,
-    ) -> "_Counting":
+    ) -> None:
         check_integer("`order`", order, 1, MAX_ORDER)
+        self.order, self.memory = order, _memory_in_bytes(memory)
+        self.reading, self.report = reading, report or _ignore
+        self.temp_dir = os.fspath(temp_dir or tempfile.gettempdir())
+        if cluster.is_first() and not os.path.isdir(self.temp_dir):
+            raise InputError(f"`temp_dir` is {self.temp_dir!r}; give a folder that exists.")
         if mesh is not None:
             from jaxlm.runtime import meshes
 
             mesh = meshes.flat(mesh)
         if cluster.process_count() > 1 and (mesh is None or not mesh.is_multi_process):
             raise InputError("Many processes count together; give a `mesh` with a device of each.")
-        folder = os.fspath(temp_dir or tempfile.gettempdir())
-        if cluster.is_first() and not os.path.isdir(folder):
-            raise InputError(f"`temp_dir` is {folder!r}; give a folder that exists.")
-        return cls(order, _memory_in_bytes(memory), mesh, folder, reading, report or _ignore)
+        self.mesh = mesh
 
     def read(self, corpus: Corpus, tokenizing: TokenizerOptions, **more: Any) -> TrainingData:
         """Read and tokenize this process's shard of a corpus, in bounded memory."""
@@ -426,7 +424,8 @@ def _add_up(
     if valid is not None and not isinstance(valid, Text):
         valid = read_text(valid, **vars(counting.reading))
 
-    total = _sum_parts(corpus, _without(tokenizing, _VOCABULARY_OPTIONS), counting, True)
+    keeping_all = _without(tokenizing, _VOCABULARY_OPTIONS)
+    total = _sum_parts(corpus, keeping_all, counting, will_smooth=True)
     if not cluster.is_first():
         return None
     if fixed:
@@ -452,7 +451,8 @@ def _sum_parts(
 
     if isinstance(corpus, Text):
         add_text(str(corpus), corpus)
-    for are_counts, group in groupby(_parts(corpus), formats.is_count_file):
+        return total
+    for are_counts, group in groupby(as_paths(corpus), formats.is_count_file):
         paths = list(group)
         if not are_counts:
             add_text(paths[0], paths)
@@ -464,7 +464,7 @@ def _sum_parts(
 
 
 def _smooth(
-    counted: _Counted, smoother: "jaxlm.ngram.Smoother", thresholds: list[int] | None
+    counted: _Counted, smoother: "jaxlm.ngram.Smoother", thresholds: Sequence[int] | None
 ) -> "tuple[jaxlm.ngram.BackoffModel, Tokenizer, dict[str, Any]]":
     """Fit the smoother, apply it, and prune. Return the model, its tokenizer and its notes."""
     from jaxlm import ngram
@@ -514,32 +514,27 @@ def summarize_counts(total: "jaxlm.ngram.counting.corpus.CorpusCounts") -> dict[
     }
 
 
-def _paths(corpus: Corpus) -> list[str]:
+def _expand(corpus: Corpus) -> list[str] | Text:
+    """Return the paths of a corpus, with each folder of count files replaced by its files."""
     if isinstance(corpus, Text):
-        return []
-    if not (paths := as_paths(corpus)):
+        return corpus
+    paths = []
+    for path in as_paths(corpus):
+        paths += formats.files_of(path) if formats.is_folder_of_counts(path) else [path]
+    if not paths:
         raise InputError("`corpus` is an empty list; give at least one path.")
     return paths
 
 
-def _has_count_files(corpus: Corpus) -> bool:
-    return any(map(formats.is_count_file, _parts(corpus)))
-
-
-def _parts(corpus: Corpus) -> list[str]:
-    """Return the paths of a corpus, with each folder of count files replaced by its files."""
-    parts = []
-    for path in _paths(corpus):
-        parts += formats.files_of(path) if formats.is_folder_of_counts(path) else [path]
-    return parts
+def _count_files(corpus: Corpus) -> list[str]:
+    return [] if isinstance(corpus, Text) else [*filter(formats.is_count_file, as_paths(corpus))]
 
 
 def _inherit(tokenizing: TokenizerOptions, corpus: Corpus, order: int) -> TokenizerOptions:
     """Return options that tokenize text as the corpus's count files were, and refuse conflicts."""
     from jaxlm.ngram.counting import count_file
 
-    paths = filter(formats.is_count_file, _parts(corpus))
-    headers = {path: count_file.peek(path, order) for path in paths}
+    headers = {path: count_file.peek(path, order) for path in _count_files(corpus)}
     if not headers or tokenizing.tokenizer is not None:
         return tokenizing
     for path, (_, alphabet, settings) in headers.items():
@@ -565,7 +560,7 @@ def _without(options: TokenizerOptions, names: Sequence[str]) -> TokenizerOption
 
 def split_options(options: Mapping[str, Any]) -> tuple[TokenizerOptions, ReadOptions]:
     """Divide keyword arguments between the two records, which check their values."""
-    names = {field.name for field in dataclasses.fields(ReadOptions)}
+    names = {field.name for field in fields(ReadOptions)}
     reading = {name: value for name, value in options.items() if name in names}
     tokenizing = {name: value for name, value in options.items() if name not in names}
     return TokenizerOptions(**tokenizing), ReadOptions(**reading)
@@ -593,7 +588,7 @@ def choose_smoother(
         values = []
     if len(values) not in (1, order):
         raise InputError(f"`parameter` is {parameter!r}; give one number, or {order} with commas.")
-    name = dataclasses.fields(smoother)[0].name
+    name = fields(smoother)[0].name
     return per_order(replace(smoother, **{name: values * (order // len(values))}), order)
 
 
@@ -627,12 +622,6 @@ def _with_notes(
     if data.valid is not None:
         notes["valid_perplexity"] = evaluate(model, data.valid).perplexity
     return TextModel(model, data.tokenizer, notes)
-
-
-def _thresholds(prune: Sequence[int], order: int) -> list[int]:
-    from jaxlm.ngram.pruning import per_order_thresholds
-
-    return per_order_thresholds(prune, order)
 
 
 def _memory_in_bytes(memory: int | str | None) -> int | None:

@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any
 
 import jaxlm
-from jaxlm.cli.options import Tokens, check_flags, flags, refuse, tokenizer_options  # noqa: F401
+from jaxlm.cli.options import Tokens, flags, tokenizer_options
 from jaxlm.cli.output import note
 from jaxlm.errors import InputError
 from jaxlm.io import formats
-from jaxlm.io.formats import is_count_file, is_model_file  # noqa: F401
+from jaxlm.io.formats import is_model_file
 from jaxlm.io.outputs import guard, is_arpa_name
 
 
@@ -100,15 +100,6 @@ def describe_file(path: str) -> dict[str, Any]:
     return {"file": path, "file_bytes": os.path.getsize(path) if cluster.is_first() else None}
 
 
-def says_its_tokens(path: str) -> bool:
-    from jaxlm.storage.model_file import describes_tokens
-
-    return describes_tokens(path)
-
-
-_is_model = is_model_file
-
-
 def check_numbering(path: str, tokens: Tokens, tokenizer: Any, documents: Iterable[Any]) -> None:
     arrays = [document.name for document in documents if document.ids is not None]
     numbered_here = tokens.tokenizer is None and tokenizer.unit in ("word", "char")
@@ -117,8 +108,3 @@ def check_numbering(path: str, tokens: Tokens, tokenizer: Any, documents: Iterab
             f"{arrays[0]} holds ids, and {path} does not say how its tokens are numbered. Give "
             "--tokenizer, or if they are numbers, --vocab-size and --boundary."
         )
-
-
-def fixed_tokenizer(tokens: Tokens) -> Any:
-    options = tokenizer_options(tokens)
-    return options.tokenizer or options.id_tokenizer()

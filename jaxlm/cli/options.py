@@ -205,9 +205,3 @@ def integers(flag: str, text: str, example: str) -> list[int]:
 def _as_options(tokens: Tokens, chosen: Vocabulary, **more: Any) -> "jaxlm.TokenizerOptions":
     limits = {"min_count": chosen.min_count, "max_size": chosen.max_vocab, "bpe": chosen.bpe}
     return jaxlm.TokenizerOptions(**vars(tokens) | limits | more)
-
-
-def named_smoother(name: str, parameter: str | None, order: int) -> Any:
-    from jaxlm.pipeline import choose_smoother
-
-    return choose_smoother(name, parameter, order)

@@ -20,12 +20,7 @@ if TYPE_CHECKING:
 # The time between progress lines when standard error is not a terminal.
 LOG_SECONDS = 30.0
 # The library's arguments whose flags have another name.
-_FLAG_NAMES = {
-    "max_size": "--max-vocab",
-    "mesh": "--devices",
-    "thresholds": "--prune",
-    "vocabulary": "--vocab",
-}
+_FLAG_NAMES = {"max_size": "--max-vocab", "mesh": "--devices", "vocabulary": "--vocab"}
 
 
 def as_flags(message: str, flags: Collection[str]) -> str:
@@ -46,8 +41,9 @@ def as_flags(message: str, flags: Collection[str]) -> str:
             return match[0]
         if value in (None, "True", "False"):
             return flag
-        # A string loses its quotation marks, and a list its brackets and spaces.
-        return flag + " " + re.sub(r"""["'()\[\] ]""", "", value)
+        if value[0] in "\"'":
+            return f"{flag} {value[1:-1]}"
+        return f"{flag} {value.strip('[]()').replace(' ', '')}"
 
     return re.sub(r"`(\w+)(?:=([^`]+))?`", rewrite, message)
 
@@ -86,9 +82,6 @@ def format_value(value: Any) -> str:
     if isinstance(value, float) and math.isfinite(value):
         return f"{value:.2f}" if 1e4 <= abs(value) < 1e15 else f"{value:.6g}"
     return str(value)
-
-
-_format = format_value
 
 
 @contextlib.contextmanager

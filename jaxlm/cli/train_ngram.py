@@ -7,7 +7,6 @@ from typer import Argument, Option
 
 import jaxlm
 from jaxlm.cli import models, options
-from jaxlm.cli.options import Parameter, Smoothing, named_smoother  # noqa: F401
 from jaxlm.cli.output import note, print_record, progress_bar
 from jaxlm.cli.startup import start_cluster, start_jax
 from jaxlm.errors import MAX_ORDER, InputError

@@ -8,7 +8,6 @@ import pytest
 
 import jaxlm
 from jaxlm.io import container
-from jaxlm.ngram.counting import count_file
 from jaxlm.runtime import devices, memory
 from tests import needs_subwords
 from tests.cli.running import run
@@ -88,7 +87,7 @@ def test_budgets_and_devices_change_nothing(flags):
 
 def test_version_1_opens():
     assert trained(STORED) == trained("text")
-    assert count_file.load(STORED).tally.sizes == [10, 18, 19]
+    assert jaxlm.ngram.Counts.load(STORED).sizes.tolist() == [10, 18, 19]
 
 
 @pytest.mark.parametrize(

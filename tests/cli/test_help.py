@@ -64,6 +64,7 @@ def test_only_the_command_line_names_flags():
             continue
         for node in ast.walk(ast.parse(text)):
             if isinstance(node, ast.Constant) and isinstance(node.value, str):
-                found = flags & set(re.findall(r"--[a-z-]+", node.value))
+                # With "=" it is another program's flag, as in `compile-lm --text=yes`.
+                found = flags & set(re.findall(r"--[a-z-]++(?!=)", node.value))
                 named += [f"{path.relative_to(root)}:{node.lineno} {flag}" for flag in found]
     assert named == []

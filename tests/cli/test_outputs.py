@@ -183,11 +183,11 @@ def test_the_output_is_checked_again_as_it_is_replaced(monkeypatch, appear, caus
 
 
 def test_a_count_fails_if_another_finished_first(monkeypatch):
-    def save(*arguments, real=count_file.save):
+    def save(*arguments, real=count_file.write):
         Path("new").write_bytes(SAMPLES["counts"])
         real(*arguments)
 
-    monkeypatch.setattr(count_file, "save", save)
+    monkeypatch.setattr(count_file, "write", save)
     done = run("count", "text", "--order", 3, "--out", "new")
     assert (done.status, "new exists" in done.err) == (1, True)
     assert Path("new").read_bytes() == SAMPLES["counts"]

@@ -14,6 +14,7 @@ from tests.cli.running import run
 from tests.models import TEXT
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using the discounts")
+SLOW = pytest.mark.slow
 
 
 def written_by(command):
@@ -31,10 +32,10 @@ def saved(text_model):
     ("flags", "arguments"),
     [
         ("", {}),
-        ("--prune 1 --memory 32K", {"prune": [1], "memory": 1 << 15}),
+        pytest.param("--prune 1 --memory 32K", {"prune": [1], "memory": 1 << 15}, marks=SLOW),
         ("--smoothing add-k --parameter 0.5", {"smoothing": "add-k", "parameter": 0.5}),
         ("--smoothing kneser-ney", {"smoothing": ngram.KneserNey()}),
-        ("--max-vocab 5 --valid text", {"max_size": 5, "valid": "text"}),
+        pytest.param("--max-vocab 5 --valid text", {"max_size": 5, "valid": "text"}, marks=SLOW),
     ],
 )
 def test_train_ngram(flags, arguments):
