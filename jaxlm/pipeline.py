@@ -31,6 +31,7 @@ from jaxlm.text.corpus import (
 from jaxlm.text.pretrained import load_tokenizer
 from jaxlm.text.serialization import summarize_tokenizer
 from jaxlm.text.tokenizer import Tokenizer
+from jaxlm.text.vocabulary import UNKNOWN
 
 if TYPE_CHECKING:
     import jax
@@ -483,7 +484,7 @@ def _smooth(
         if counted.sorted_by_count and thresholds[0]:
             tokenizer = without_rare_tokens(tokenizer, counts.unigram_counts(), thresholds[0])
             if valid is not None:
-                valid = np.where(valid < tokenizer.alphabet.size, valid, tokenizer.alphabet.unknown)
+                valid = np.where(valid < tokenizer.alphabet.size, valid, UNKNOWN)
         size = tokenizer.alphabet.size
         model = ngram.prune_by_count(counts, thresholds, smoother, vocabulary_size=size)
 
@@ -636,7 +637,7 @@ def _memory_in_bytes(memory: int | str | None) -> int | None:
     return min(size, 2**62)
 
 
-def _with_commas(parameter: Parameter) -> str:
+def _with_commas(parameter: Any) -> str:
     return ",".join(map(str, np.ravel(parameter).tolist()))
 
 

@@ -203,5 +203,5 @@ def integers(flag: str, text: str, example: str) -> list[int]:
 
 
 def _as_options(tokens: Tokens, chosen: Vocabulary, **more: Any) -> "jaxlm.TokenizerOptions":
-    limits = {"min_count": chosen.min_count, "max_size": chosen.max_vocab, "bpe": chosen.bpe}
-    return jaxlm.TokenizerOptions(**vars(tokens) | limits | more)
+    more |= {"min_count": chosen.min_count, "max_size": chosen.max_vocab, "bpe": chosen.bpe}
+    return jaxlm.TokenizerOptions(**vars(tokens), **more)

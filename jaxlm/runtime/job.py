@@ -76,7 +76,7 @@ def join(arguments: dict[str, Any], heartbeat_seconds: int, start_seconds: int) 
     if arguments.get("process_id") == 0:
         port = arguments["coordinator_address"].rpartition(":")[2]
         _check_port(arguments.get("coordinator_bind_address", f":{port}"))
-    timeouts = {
+    timeouts: dict[str, Any] = {
         "heartbeat_timeout_seconds": heartbeat_seconds,
         "initialization_timeout": 2 * start_seconds,
     }
