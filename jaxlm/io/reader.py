@@ -312,7 +312,8 @@ class Reader:
 
 
 def as_paths(paths: Paths) -> list[str]:
-    return [*map(os.fspath, [paths] if isinstance(paths, str | os.PathLike) else paths)]
+    several = [paths] if isinstance(paths, str | os.PathLike) else paths
+    return [os.fspath(path) for path in several]
 
 
 def _is_regular(path: str) -> bool:
