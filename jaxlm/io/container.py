@@ -93,12 +93,6 @@ def within(part: str, arrays: Arrays) -> Arrays:
     return {name.removeprefix(prefix): arrays[name] for name in arrays if name.startswith(prefix)}
 
 
-def take(part: str, arrays: Arrays) -> Arrays:
-    """Moving the arrays lets a decoder free each one as soon as it has been padded."""
-    names = [name for name in arrays if name.startswith(f"{part}/")]
-    return {name.removeprefix(f"{part}/"): arrays.pop(name) for name in names}
-
-
 @contextlib.contextmanager
 def decoding(path: PathLike) -> Iterator[None]:
     """Report an error in interpreting a header and its arrays as a newer or a damaged file."""

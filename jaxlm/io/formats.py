@@ -87,14 +87,8 @@ def kind_of(path: str, kinds: Iterable[Kind] = OUTPUTS) -> Kind | None:
     return next((kind for kind in kinds if kind.matches(head, path)), None)
 
 
-def is_model_file(path: str | bytes) -> bool:
-    if isinstance(path, bytes):
-        return MODEL.matches(path, "")
+def is_model_file(path: str) -> bool:
     return MODEL.matches(_stored_head(path), path)
-
-
-def holds_counts(head: bytes) -> bool:
-    return COUNTS.matches(head, "")
 
 
 def is_count_file(path: str) -> bool:

@@ -264,6 +264,3 @@ def _question_columns(table: Table) -> tuple[str, list[str], str | None]:
     if unused := [column for column in others if column not in answers]:
         warnings.warn(f"Ignoring the columns {quote_names(unused)} of {name}.", stacklevel=2)
     return prompt, answers, key
-
-
-read_questions, merge_spellings, respell = read_question_rows, merge_labels, match_labels

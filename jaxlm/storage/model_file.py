@@ -99,10 +99,6 @@ def describes_tokens(path: str) -> bool:
     return formats.MODEL.matches(source.head, path) or bool(COMMENT_LINE.search(text))
 
 
-def load_tokenizer(path: PathLike) -> Tokenizer:
-    return _load_model_file(path, None)[1]
-
-
 def _load_model_file(path: PathLike, mesh: Mesh | None) -> tuple[Model, Tokenizer, dict[str, Any]]:
     work = f"loading {path}"
     if mesh is not None and not sharding.outgrows(os.path.getsize(path), mesh, work):

@@ -144,7 +144,7 @@ def save_tokenizer(tokenizer: Tokenizer, path: PathLike) -> None:
             "of their own, because model files and ARPA files describe them."
         )
     with replacing(path, formats.TOKENIZER) as scratch:
-        scratch.write_bytes(to_file(tokenizer))
+        scratch.write_bytes(_to_file(tokenizer))
 
 
 def train_bpe(
@@ -199,7 +199,7 @@ def train_bpe(
     return _from_file("sentencepiece", file.getvalue(), normalizer, None)
 
 
-def to_file(tokenizer: SubwordTokenizer) -> bytes:
+def _to_file(tokenizer: SubwordTokenizer) -> bytes:
     """Return the engine's own file, with jaxlm's settings added where the engine ignores them."""
     engine_name, settings = tokenizer.engine_name, tokenizer.normalizer.settings
     file = _without_paths(engine_name, tokenizer.engine_file)

@@ -124,7 +124,7 @@ def test_the_comment_as_people_save_it(path, folded, save, monkeypatch):
         ('{"unit": "phoneme"}', "the unit is 'phoneme'"),
         ('{"unit": "word", "stem": true}', "stem=True is not a setting"),
         ('{"unit": "word", "lowercase": "no"}', "lowercase='no' is not a setting"),
-        ('{"unit": "word", "normalize": "NFX"}', "normal form is 'NFX'"),
+        ('{"unit": "word", "normalize": "NFX"}', "normalize is 'NFX'"),
         ('{"unit": "byte", "lowercase": true}', "not a setting of bytes"),
         ('{"unit": "id", "vocab_size": 3, "boundary": 3, "unknown": null}', "boundary id is 3"),
     ],

@@ -12,7 +12,7 @@ import jaxlm
 from jaxlm import ngram
 from jaxlm.io import container
 from jaxlm.ngram import tables
-from jaxlm.ngram.index import MISSING
+from jaxlm.ngram.columns import MISSING
 from jaxlm.runtime import devices, tuning
 from tests.models import HELD_OUT, TOKENIZER, build
 

@@ -20,7 +20,7 @@ from jaxlm.errors import MAX_ORDER, MAX_TOKENS, InputError
 from jaxlm.io.encodings import Block, blocks
 from jaxlm.io.sources import Source
 from jaxlm.ngram.model import BackoffModel
-from jaxlm.ngram.tables import Listing, RepeatError, Table, from_listings
+from jaxlm.ngram.tables import DuplicateError, NgramTable, UnsortedTable, from_unsorted
 from jaxlm.runtime import memory, threads
 from jaxlm.storage.arpa import tokens
 from jaxlm.storage.arpa.tokens import MISSING_UNKNOWN, START_ID, bad_line
@@ -147,17 +147,17 @@ def read(
     words = _Words(lexicon, numbering.ids[ranked], names.take(rare), numbering.ids[rare])
     found: list[tuple[_Columns, np.ndarray]] = []
 
-    def listings() -> Iterator[Listing]:
+    def higher_orders() -> Iterator[UnsortedTable]:
         for section in sections:
             columns, missed = _read_section(name, section, sections, words)
             _look_up(name, columns, missed, words)
-            listing, reachable = _reachable(columns, alphabet.boundary)
+            table, reachable = _reachable(columns, alphabet.boundary)
             found.append((columns, reachable))
-            yield listing
+            yield table
 
     try:
-        model = from_listings(_unigram_table(name, weights, numbering), listings(), alphabet)
-    except RepeatError as repeat:
+        model = from_unsorted(_unigram_table(name, weights, numbering), higher_orders(), alphabet)
+    except DuplicateError as repeat:
         order, *rows = repeat.args
         columns, reachable = found[order - 2]
         first, second = columns.lines(np.flatnonzero(reachable)[rows])
@@ -231,7 +231,7 @@ def _look_up(name: str, columns: _Columns, missed: _Missed, words: _Words) -> No
     columns.ids[missed.places, missed.rows] = words.rare_ids.take(found)
 
 
-def _unigram_table(name: str, given: np.ndarray, numbering: tokens.Numbering) -> Table:
+def _unigram_table(name: str, given: np.ndarray, numbering: tokens.Numbering) -> NgramTable:
     """Return the unigram table, in which an id that the file lacks scores as the unknown word.
 
     The boundary takes the probability of `</s>` and the back-off weight of `<s>`.
@@ -258,10 +258,10 @@ def _unigram_table(name: str, given: np.ndarray, numbering: tokens.Numbering) ->
         )
     weights[:, ids[ids >= 0]] = given[:, ids >= 0]
     weights[1, alphabet.boundary] = given[1, ids == START_ID].sum()
-    return Table(np.zeros(size, np.int32), np.arange(size, dtype=np.int32), *weights)
+    return NgramTable(np.zeros(size, np.int32), np.arange(size, dtype=np.int32), *weights)
 
 
-def _reachable(columns: _Columns, boundary: int) -> tuple[Listing, np.ndarray]:
+def _reachable(columns: _Columns, boundary: int) -> tuple[UnsortedTable, np.ndarray]:
     """Return the n-grams that can occur in a sentence, and a mask of their rows."""
     ids, weights, reachable = columns.ids, columns.weights, np.empty(columns.rows, bool)
 
@@ -276,7 +276,7 @@ def _reachable(columns: _Columns, boundary: int) -> tuple[Listing, np.ndarray]:
     threads.each(resolve_markers, threads.slices(columns.rows))
     if not reachable.all():
         ids, weights = ids[:, reachable], weights[:, reachable]
-    return Listing(ids, *weights), reachable
+    return UnsortedTable(ids, *weights), reachable
 
 
 def _parse(name: str, order: int, block: Block) -> tuple[_Entries, Fields]:

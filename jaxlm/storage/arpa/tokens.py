@@ -145,6 +145,7 @@ def parse_comment(name: str, text: bytes, line: int) -> Description:
         return Description(unit, normalizer, alphabet, hashes)
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
+        cause = cause.replace("`", "")  # The names are the file's settings, not arguments.
         cause = f"the comment that says what the tokens are cannot be read ({cause:.200})"
         raise bad_line(name, line, cause, "Upgrade jaxlm, correct the line") from None
 

@@ -19,7 +19,7 @@ from jaxlm.io import formats, sources
 from jaxlm.io.outputs import NO_ZEROS_IN_ARPA, PathLike, replacing
 from jaxlm.model import Model
 from jaxlm.ngram.model import BackoffModel
-from jaxlm.ngram.tables import RowIndices, Table, tables_of
+from jaxlm.ngram.tables import NgramTable, RowIndices, tables_of
 from jaxlm.runtime import memory, threads
 from jaxlm.storage.arpa import tokens
 from jaxlm.text.tokenizer import Tokenizer
@@ -60,7 +60,7 @@ def write(path: PathLike, model: Model, tokenizer: Tokenizer) -> None:
 
 def _parts(
     model: BackoffModel,
-    tables: list[Table],
+    tables: list[NgramTable],
     comment: str,
     names: pa.Array,
     compress: Callable[[Any], Any],
@@ -116,7 +116,7 @@ def _spans(starts: RowIndices, contexts: RowIndices) -> list[slice]:
 
 
 def _block(
-    table: Table,
+    table: NgramTable,
     starts: RowIndices,
     contexts: _Written,
     names: pa.Array,
