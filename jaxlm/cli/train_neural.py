@@ -155,10 +155,13 @@ def _train(
     from jaxlm.pipeline import folder_of
     from jaxlm.text.corpus import read_training_data
 
+    def make_plan(alphabet: jaxlm.Alphabet, length: int, checkpoint: Any = None) -> Any:
+        return neural.plan_training(
+            kind, alphabet, length, neural.Recipe(**recipe),
+            seed=run.seed, has_valid=valid is not None, checkpoint=checkpoint, **settings,
+        )  # fmt: skip
+
     out = models.check_output(out, inputs, tokens, arpa=False)
-    given = {"recipe": neural.Recipe(**recipe), "seed": run.seed, "has_valid": valid is not None}
-    make_plan: Callable[..., neural.TrainingPlan]
-    make_plan = partial(neural.plan_training, kind, **settings | given)
     make_plan(jaxlm.Alphabet(2), 1)  # Check the flags before the corpus is read.
     check_checkpoint_interval(run.checkpoint, run.checkpoint_every)
     plot, folder = _check_other_outputs(run, [*inputs, out])
@@ -173,7 +176,7 @@ def _train(
                 valid=valid,
                 temp_dir=folder_of(out),
             )
-            plan = make_plan(data.tokenizer.alphabet, len(data.stream), checkpoint=run.checkpoint)
+            plan = make_plan(data.tokenizer.alphabet, len(data.stream), run.checkpoint)
             show("compiling", 0, 1)
             model = plan.init_model(mesh)
             if holdout := plan.recipe.holdout:

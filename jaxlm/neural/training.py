@@ -374,6 +374,3 @@ def _divergence(step: int, steps_per_epoch: int) -> InputError:
         f"The loss stopped being finite at step {step} (epoch {-(-step // steps_per_epoch)}); "
         "lower `learning_rate`, or clip the gradients with `clip_norm`."
     )
-
-
-advance = take_steps
