@@ -163,7 +163,7 @@ def score_files(
         >>> lm = jaxlm.TextModel(model, tokenizer)
         >>> batches = jaxlm.score_files(lm, "names.txt", max_perplexity=8)
         >>> typical = [name for batch in batches for name in batch.texts]
-        >>> "anna" in typical, "xzavier" in typical
+        >>> "anna" in typical, "ezequiel" in typical
         (True, False)
     """
     words = model.words if isinstance(model, OpenVocabulary) else model

@@ -184,9 +184,9 @@ def compare(
     device = start_jax(device)
     text = jaxlm.read_text(file, **vars(reading))
     # Model files hold their own tokenizers, so if there is an ARPA file the flags are for it alone.
-    has_arpa, loaded = not all(map(models.is_model_file, paths)), {}
+    has_arpa, loaded = not all(map(formats.is_model_file, paths)), {}
     for path in paths:
-        given = options.Tokens() if has_arpa and models.is_model_file(path) else tokens
+        given = options.Tokens() if has_arpa and formats.is_model_file(path) else tokens
         loaded[path] = models.load(path, given)
         loaded[path].check_numbering(text.documents)
     spelling: Any = unknown_words.load_speller() or unknown_words.spelling

@@ -16,9 +16,9 @@ from jaxlm.errors import InputError, check_integer, check_tokens
 from jaxlm.inference import unknown_words
 from jaxlm.io.reader import Text
 from jaxlm.model import Ids, Learnt, Model, check_host_call, last_tokens, scoring_width
+from jaxlm.ngram.columns import take
 from jaxlm.ngram.counting.count import count
 from jaxlm.ngram.estimation import estimate
-from jaxlm.ngram.index import take
 from jaxlm.ngram.model import has_counted
 from jaxlm.ngram.smoothers import Smoother
 from jaxlm.ngram.tables import normalized

@@ -86,7 +86,7 @@ def paired(name):
     ("tokenizer", "cause"),
     [
         (jaxlm.Tokenizer("char", "abcdefghi"), "unit word and model 2 the unit char"),
-        (jaxlm.Tokenizer("word", list("abcdefghi"), lowercase=True), "same --lowercase"),
+        (jaxlm.Tokenizer("word", list("abcdefghi"), lowercase=True), "same `lowercase`"),
     ],
 )
 def test_models_that_read_text_differently_are_refused(tokenizer, cause):
