@@ -464,22 +464,3 @@ def _path_is_not_text(name: str) -> InputError:
         f"read it, pass jaxlm.read_text({name!r}). If it really is the text, end it with a line "
         f"break: {name + chr(10)!r}."
     )
-
-
-# TEMPORARY: until the callers of read_parts have moved to Reader.stream.
-class Part(NamedTuple):
-    document: Document
-    rows: list[Row] | None = None
-
-
-def read_parts(
-    path: str,
-    encoding: str | None,
-    field: str | None,
-    format: str | None,
-    rejects: Rejects,
-    raw: bool,
-) -> Iterator[Part]:
-    reader = Reader([path], ReadOptions(encoding, field, format))
-    reader.rejects = rejects
-    return (Part(document, document.rows) for document in reader.stream(raw))

@@ -490,13 +490,3 @@ def _check_filled_names(names: list[str], filled: Container[str]) -> None:
                 f"There are no tokens in {name}: it is empty or blank, or all its lines were "
                 "skipped. Give one sentence a line."
             )
-
-
-# TEMPORARY: until cli/corpus.py has moved to read_training_data.
-_check_filled = check_encoded
-
-
-def __getattr__(name: str):  # type: ignore  # noqa: ANN202
-    from jaxlm.text import old_corpus
-
-    return getattr(old_corpus, name)

@@ -41,6 +41,9 @@ class Tokenizer:
         normalize: The Unicode form to convert all text to: `"NFC"`, `"NFD"`, `"NFKC"` or `"NFKD"`.
         split_punctuation: Whether each punctuation mark or symbol is a word of its own.
 
+    Attributes:
+        unit: `"word"`, `"char"`, `"byte"`, `"subword"` or `"id"`.
+
     Examples:
         >>> tokenizer = jaxlm.Tokenizer("word", ["the", "cat"])
         >>> tokenizer.encode("the dog").tolist()
@@ -65,7 +68,7 @@ class Tokenizer:
         check_choice("`unit`", unit, UNITS)
         if (unit == "byte") != (vocabulary is None):
             raise InputError("Give a `vocabulary` for words or characters, and none for bytes.")
-        self._unit, self.normalizer = unit, Normalizer(lowercase, normalize, split_punctuation)
+        self.unit, self.normalizer = unit, Normalizer(lowercase, normalize, split_punctuation)
         self.normalizer.check_unit(unit)
         if vocabulary is not None:
             self.token_strings = vocabularies.from_list(vocabulary, unit, self.normalizer)
@@ -76,15 +79,11 @@ class Tokenizer:
     def from_strings(cls, unit: str, tokens: pa.Array, normalizer: Normalizer) -> "Tokenizer":
         """Make a tokenizer from a vocabulary that is already numbered and checked."""
         tokenizer = cls.__new__(cls)
-        tokenizer._unit, tokenizer.token_strings, tokenizer.normalizer = unit, tokens, normalizer
+        tokenizer.unit, tokenizer.token_strings, tokenizer.normalizer = unit, tokens, normalizer
         return tokenizer
 
     def __repr__(self) -> str:
         return f"<Tokenizer of {self.alphabet.size:,} {self.unit}s>"
-
-    @property
-    def unit(self) -> str:
-        return self._unit
 
     @property
     def alphabet(self) -> Alphabet:
@@ -231,7 +230,7 @@ class IdTokenizer(Tokenizer):
     """A tokenizer whose tokens are the decimal numbers of their ids."""
 
     def __init__(self, alphabet: Alphabet) -> None:
-        self._unit, self.normalizer, self._alphabet = "id", Normalizer(), alphabet
+        self.unit, self.normalizer, self._alphabet = "id", Normalizer(), alphabet
 
     @property
     def alphabet(self) -> Alphabet:
