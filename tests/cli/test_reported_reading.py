@@ -120,7 +120,7 @@ def test_a_marker_is_scored_as_an_unknown_word():
         ("--encoding klingon", "not a text encoding"),
         ("--format xml", "choose one of text"),
         ("--normalize NFX", "choose one of NFC"),
-        ("--min-count 0", "minimum count is 0"),
+        ("--min-count 0", "--min-count is 0"),
         ("--bpe 1", "--bpe is 1"),
         ("--bpe 50 --unit char", "does not go with --bpe"),
         ("--unit byte --max-vocab 9", "fixed vocabularies"),
