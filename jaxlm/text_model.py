@@ -9,9 +9,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxlm.applications import text_scoring
 from jaxlm.errors import MAX_SEED, InputError, check_integer
-from jaxlm.inference import sampling, unknown_words
+from jaxlm.inference import sampling, text_scoring, unknown_words
 from jaxlm.inference.scoring import Evaluation, SentenceScores, evaluate, next_log_probs
 from jaxlm.io.documents import Document, report_skipped
 from jaxlm.io.outputs import PathLike

@@ -9,10 +9,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxlm.applications.open_vocabulary import OpenVocabulary
-from jaxlm.applications.text_scoring import Scored, lined_up
 from jaxlm.errors import InputError
 from jaxlm.inference.blocks import mesh_for, on_mesh
 from jaxlm.inference.scoring import SentenceScores
+from jaxlm.inference.text_scoring import Scored, lined_up
 from jaxlm.io import encodings
 from jaxlm.io.documents import Document
 from jaxlm.io.outputs import PathLike

@@ -5,7 +5,7 @@ import pytest
 
 import jaxlm
 from jaxlm import OpenVocabulary, TextModel
-from jaxlm.applications.text_scoring import score_documents
+from jaxlm.inference.text_scoring import score_documents
 from jaxlm.io.reader import documents
 from tests.models import TEXT, TOKENIZER, build
 
