@@ -87,7 +87,7 @@ plugins:
               - "!^(from_host|peek_model|scoring_model|score_documents|check_numbering)$"
               - "!^(from_strings|encode_documents|encode_marking_unknown|complete|normalizer)$"
               - "!^(documents|fixed_tokenizer|id_tokenizer|can_infer_size|given)$"
-              - "!^(indexes|levels|stored_log_probs|log_backoffs|has_optax_optimizer)$"
+              - "!^(indexes|levels|stored_log_probs|log_backoffs|network|ngrams|has_optax_optimizer)$"
             heading_level: 3
             members_order: [__all__, source]
             merge_init_into_class: true
