@@ -123,7 +123,7 @@ def train_ngram(
 
     # Add up count files, or else read and tokenize the text, and count its n-grams.
     corpus = _expand(corpus)
-    if _count_files(corpus):
+    if _find_count_files(corpus):
         if setup:
             setup()
         counted = _add_up(corpus, valid, tokenizing, counting)
@@ -527,7 +527,7 @@ def _expand(corpus: Corpus) -> list[str] | Text:
     return paths
 
 
-def _count_files(corpus: Corpus) -> list[str]:
+def _find_count_files(corpus: Corpus) -> list[str]:
     return [] if isinstance(corpus, Text) else [*filter(formats.is_count_file, as_paths(corpus))]
 
 
@@ -535,7 +535,7 @@ def _inherit(tokenizing: TokenizerOptions, corpus: Corpus, order: int) -> Tokeni
     """Return options that tokenize text as the corpus's count files were, and refuse conflicts."""
     from jaxlm.ngram.counting import count_file
 
-    headers = {path: count_file.peek(path, order) for path in _count_files(corpus)}
+    headers = {path: count_file.peek(path, order) for path in _find_count_files(corpus)}
     if not headers or tokenizing.tokenizer is not None:
         return tokenizing
     for path, (_, alphabet, settings) in headers.items():
@@ -572,8 +572,14 @@ def choose_smoother(
 ) -> "jaxlm.ngram.Smoother":
     """Return a checked smoother. A `parameter` that is a string has commas between its numbers."""
     from jaxlm import ngram
+    from jaxlm.model import is_traced
     from jaxlm.ngram.estimation import is_fittable, per_order
 
+    if is_traced((smoothing, parameter)):
+        raise InputError(
+            "Training from text runs on the host, so it cannot be called under jit, vmap or grad; "
+            "count once with `ngram.count`, and transform `ngram.estimate`."
+        )
     if isinstance(smoothing, str):
         check_choice("`smoothing`", smoothing, SMOOTHERS)
         smoother = getattr(ngram, SMOOTHERS[smoothing])()

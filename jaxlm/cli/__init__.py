@@ -17,11 +17,11 @@ import typer
 import jaxlm
 from jaxlm.cli import (
     applications,
-    corpus,
     demo,
     generation,
     model_files,
     scoring,
+    split,
     startup,
     train_neural,
     train_ngram,
@@ -67,7 +67,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "decompress": applications.decompress,
     "convert": model_files.convert,
     "prune": model_files.prune,
-    "split": corpus.split,
+    "split": split.split,
     "info": model_files.info,
     "profile": model_files.profile,
 }

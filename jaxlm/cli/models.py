@@ -2,7 +2,6 @@
 
 import os
 import shlex
-from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,6 @@ from jaxlm.cli.options import Tokens, flags, tokenizer_options
 from jaxlm.cli.output import note
 from jaxlm.errors import InputError
 from jaxlm.io import formats
-from jaxlm.io.formats import is_model_file
 from jaxlm.io.outputs import guard, is_arpa_name
 
 
@@ -98,13 +96,3 @@ def describe_file(path: str) -> dict[str, Any]:
     from jaxlm.runtime import cluster
 
     return {"file": path, "file_bytes": os.path.getsize(path) if cluster.is_first() else None}
-
-
-def check_numbering(path: str, tokens: Tokens, tokenizer: Any, documents: Iterable[Any]) -> None:
-    arrays = [document.name for document in documents if document.ids is not None]
-    numbered_here = tokens.tokenizer is None and tokenizer.unit in ("word", "char")
-    if arrays and numbered_here and not is_model_file(path):
-        raise InputError(
-            f"{arrays[0]} holds ids, and {path} does not say how its tokens are numbered. Give "
-            "--tokenizer, or if they are numbers, --vocab-size and --boundary."
-        )

@@ -124,6 +124,8 @@ def test_other_refusals(monkeypatch):
         jaxlm.count_ngrams("text", "new", min_count=2)
     with pytest.raises(jaxlm.InputError, match="Cannot read absent"):
         jaxlm.train_ngram("absent")
+    with pytest.raises(jaxlm.InputError, match=r"transform `ngram\.estimate`"):
+        jax.jit(lambda k: jaxlm.train_ngram("text", smoothing=ngram.AddK(k)))(0.5)
     monkeypatch.setattr(cluster, "process_count", lambda: 2)
     with pytest.raises(jaxlm.InputError, match="give a `mesh`"):
         jaxlm.train_ngram("text")
