@@ -381,9 +381,3 @@ def normalized(model: Model) -> Model:
         for n, order in enumerate(orders[1:]):
             tables[n] = tables[n]._replace(log_backoffs=np.log(order.backoffs))
     return model_of(tables, model.alphabet, model.indexes)
-
-
-Table = NgramTable
-Listing = UnsortedTable
-RepeatError = DuplicateError
-from_listings = from_unsorted

@@ -135,7 +135,7 @@ def test_every_size_is_met():
         (lambda: ngram.prune_by_count(COUNTS, [0, -1]), "give up to 3 counts"),
         (lambda: ngram.prune_by_count(COUNTS, [0], vocabulary_size=6), "from 7 to 7"),
         (lambda: ngram.prune_by_entropy(build("mle")), "threshold or a size"),
-        (lambda: ngram.prune_by_entropy(build("mle"), math.nan), "threshold is nan"),
+        (lambda: ngram.prune_by_entropy(build("mle"), math.nan), "`threshold` is nan"),
         (
             lambda: ngram.prune_by_entropy(jax.tree.map(lambda x: x[None], build("mle")), 0),
             "one n-gram model",

@@ -16,14 +16,14 @@ from jaxlm.ngram.index import mulhi
 from jaxlm.ngram.sharding import gathered
 from jaxlm.runtime import devices
 from jaxlm.storage import model_file
-from jaxlm.storage.arpa.tokens import Tokens
+from jaxlm.storage.arpa.tokens import TokenOptions
 from jaxlm.text.normalization import Normalizer
 from tests.models import ALPHABET, TOKENIZER, build
 
 # Enough n-grams to reach most devices, in tables of the size that other tests compile for.
 TRAIN, TEST = np.random.default_rng(0).integers(ALPHABET.size, size=(2, 250), dtype=np.int32)
 TRAIN[-1] = ALPHABET.boundary
-WORDS = Tokens(None, None, Normalizer(False, None))
+WORDS = TokenOptions(None, None, Normalizer(False, None))
 
 
 @cache

@@ -174,10 +174,11 @@ class ChunkCounter:
     def _add(self, total: CountAccumulator, ids: Array, step: int) -> None:
         """Count the n-grams that start at every `step`-th position, on the device that has them."""
         size = self.chunk_size if step == 1 else len(ids) // step
-        with jax.default_device(ids.device):
+        (device,) = ids.devices()
+        with jax.default_device(device):
             if devices.free_memory() < size * self.token_bytes:
-                total.move_to_host(ids.device.id)
-            total.add_runs(self._count_chunk(ids, size, step), ids.device.id)
+                total.move_to_host(device.id)
+            total.add_runs(self._count_chunk(ids, size, step), device.id)
 
     def _count_chunk(self, ids: Array, size: int, step: int) -> Iterator[Run]:
         groups, first_ids = group_starts(ids, size, step, self.alphabet.boundary)
