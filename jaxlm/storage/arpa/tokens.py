@@ -65,9 +65,6 @@ class TokenOptions:
             raise InputError("A tokenizer has its own unit and normalisation; give it alone.")
 
 
-Tokens = TokenOptions
-
-
 class Description(NamedTuple):
     """What the comment says. Only ids and subwords have an alphabet, and only subwords hashes."""
 
