@@ -47,8 +47,8 @@ def test_examples(page, tmp_path, monkeypatch, request):
             assert doctest.OutputChecker().check_output(shown or "...", done.out, flags), done.out
 
 
-def test_every_public_name_is_documented():
-    manual = "".join(page.read_text() for page in PAGES)
+def test_every_public_name_is_mentioned_outside_the_api_reference():
+    manual = "".join(page.read_text() for page in PAGES if not page.name.startswith("api"))
     packages = jaxlm, jaxlm.ngram, jaxlm.neural, jaxlm.mixtures
     for name in (name for package in packages for name in package.__all__):
         assert re.search(rf"[`.]{name}\b", manual), name

@@ -1,4 +1,6 @@
 import ast
+import functools
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,18 +9,41 @@ import pytest
 
 import jaxlm
 
+# A part of the package may import only from the layers before its own.
 LAYERS = [
     {"errors"},
-    {"streams", "model", "runtime"},
+    {"streams"},
+    {"model"},
+    {"runtime"},
     {"io"},
     {"text"},
     {"inference"},
     {"ngram", "neural"},
     {"mixtures"},
     {"storage"},
-    {"applications", "text_model", "pipeline"},
-    {"cli", "__main__", "__init__"},
+    {"text_model"},
+    {"pipeline"},
+    {"applications"},
+    {"__init__"},
+    {"cli"},
+    {"__main__"},
 ]
+ROOT = Path(jaxlm.__file__).parent
+
+
+@functools.cache
+def imports():
+    """Return each source file with each dotted name that it imports, as a list of its parts."""
+    return [
+        (
+            path.relative_to(ROOT),
+            f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split("."),
+        )
+        for path in ROOT.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for alias in node.names
+    ]
 
 
 def modules_after(code):
@@ -28,15 +53,14 @@ def modules_after(code):
 
 def test_imports_point_down():
     height = {name: n for n, layer in enumerate(LAYERS) for name in layer}
-    root = Path(jaxlm.__file__).parent
-    for path in root.rglob("*.py"):
-        own = path.relative_to(root).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                for alias in node.names:
-                    name = f"{getattr(node, 'module', '')}.{alias.name}.__init__".lstrip(".")
-                    package, layer, *_ = name.split(".")
-                    assert package != "jaxlm" or height[layer] <= height[own], (path, name)
+    for path, name in imports():
+        own, (package, layer, *_) = path.parts[0].removesuffix(".py"), [*name, "__init__"]
+        assert package != "jaxlm" or layer == own or height[layer] < height[own], (path, name)
+
+
+def test_no_module_imports_a_private_name():
+    for path, name in imports():
+        assert not any(re.match("_[^_]", part) for part in name[1:]), (path, name)
 
 
 @pytest.mark.parametrize(
