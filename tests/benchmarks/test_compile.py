@@ -152,11 +152,11 @@ def test_products_are_counted_in_every_trip_of_a_loop(controls, library):
 def test_planned_memory_covers_the_compilers(programs):
     planned = [each for each in programs if each.job.startswith(("count", "train"))]
     assert {each.memory.plan for each in planned} == {
-        "counting.planned_bytes",
-        "_token_bytes",
+        "count.planned_bytes",
+        "token_bytes",
         "MERGE_BYTES",
         "MODEL_BYTES",
-        "updates.planned_bytes",
+        "steps.planned_bytes",
     }
     assert [(x.job, x.name, x.memory) for x in planned if x.memory.peak > x.memory.planned] == []
 
