@@ -128,8 +128,9 @@ class _ShardStart(NamedTuple):
 class Reader:
     """Reads the files under `paths` once: all together, one part at a time, or in batches.
 
-    With `sharded`, each process of a job reads only its own byte ranges. All processes must then
-    make the same calls, and each gets the warnings of the whole corpus.
+    With `sharded`, each process of a job reads only its own byte ranges, and a single process reads
+    everything. All processes must then make the same calls, and each gets the warnings of the whole
+    corpus. `batches`, `holds_ids`, `padded_shards` and `sole_array` need a sharded reader.
     """
 
     def __init__(self, paths: Paths, options: ReadOptions, sharded: bool = False) -> None:
@@ -150,7 +151,10 @@ class Reader:
         self._plain: list[str] = []
         self._left_out: list[str] = []
         self._files = self._open_files()
-        self._peeked: list[tuple[ByteRange, File]] = []
+        # Opening the first file tells how this shard starts, and consumes no input.
+        self._peeked = list(islice(self._files, 1)) if sharded else []
+        own = [(f.source.name, f.format == formats.IDS, r.start > 0) for r, f in self._peeked]
+        self._starts = [_ShardStart(n, *x[0]) for n, x in enumerate(self._gather(own)) if x]
 
     def __str__(self) -> str:
         return ", ".join(self.names)
@@ -194,7 +198,7 @@ class Reader:
             yield batch
 
     def holds_ids(self) -> bool:
-        """Return whether the corpus starts with an array of ids. Call this before reading."""
+        """Return whether the corpus starts with an array of ids."""
         return bool(self._starts) and self._starts[0].holds_ids
 
     def padded_shards(self) -> list[int]:
@@ -213,13 +217,6 @@ class Reader:
         """The size of the corpus, unless it has a pipe or does not start with plain UTF-8 text."""
         is_known = all(map(_is_regular, self._paths)) and self._can_split(0)
         return sum(map(size_of, self._paths)) if is_known else None
-
-    @cached_property
-    def _starts(self) -> list[_ShardStart]:
-        """The start of every shard that is not empty. Looking at it consumes no input."""
-        self._peeked = list(islice(self._files, 1))
-        own = [(f.source.name, f.format == formats.IDS, r.start > 0) for r, f in self._peeked]
-        return [_ShardStart(n, *each[0]) for n, each in enumerate(self._gather(own)) if each]
 
     def _documents(
         self,
