@@ -18,6 +18,8 @@ from numpy.lib.array_utils import byte_bounds
 from jaxlm.errors import MAX_VOCABULARY, InputError, check_integer
 
 PAD = -1
+"""The id of padding. It scores 0, separates documents, and acts as a boundary in a context."""
+
 # The number of ids that a pass over a memory-mapped stream holds at once.
 PART = 1 << 22
 # Reading one page of a map may load its neighbours too, up to the size of a huge page.
