@@ -19,6 +19,7 @@ from jaxlm.errors import MAX_VOCABULARY, InputError, check_integer
 
 PAD = -1
 """The id of padding. It scores 0, separates documents, and acts as a boundary in a context."""
+"""The id of padding. It scores 0, separates documents, and acts as a boundary in a context."""
 
 # The number of ids that a pass over a memory-mapped stream holds at once.
 PART = 1 << 22

@@ -20,7 +20,7 @@ from jaxlm.ngram import sharding
 from jaxlm.runtime import forks
 from jaxlm.storage import model_file
 from jaxlm.storage.arpa.tokens import TokenOptions
-from jaxlm.text.corpus import encode_corpus, tally_unknown, warn_if_unknown
+from jaxlm.text.corpus import count_unknown, encode_corpus, warn_if_unknown
 from jaxlm.text.normalization import Normalizer
 from jaxlm.text.tokenizer import Tokenizer
 
@@ -283,7 +283,7 @@ class TextModel:
 
     def _encode_prompt(self, prompt: str) -> np.ndarray:
         ids = self.tokenizer.encode_prompt(prompt)
-        warn_if_unknown(*tally_unknown(ids, self.tokenizer.alphabet), "the prompt")
+        warn_if_unknown(*count_unknown(ids, self.tokenizer.alphabet), "the prompt")
         return ids
 
 

@@ -49,7 +49,7 @@ def test_work_that_cannot_fit_is_refused_first(work, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     Path("plain.txt").write_bytes(text)
     Path("packed.txt.gz").write_bytes(gzip.compress(text))
-    monkeypatch.setattr(memory, "_free_on_host", lambda: 100)
+    monkeypatch.setattr(memory, "free", lambda: 100)
     monkeypatch.setattr(devices, "current", lambda: devices.find("cpu"))
     with pytest.raises(jaxlm.InputError, match=r"Out of memory: .* needs about"):
         work(model)
@@ -66,7 +66,7 @@ def test_a_jobs_limit_counts(tmp_path, monkeypatch, membership, limit):
     (tmp_path / limit).parent.mkdir(parents=True)
     for value, exhausted in ("max\n", False), ("1000\n", True):
         (tmp_path / limit).write_text(value)
-        assert (memory._free_on_host() == 0) == exhausted
+        assert (memory.free() == 0) == exhausted
 
 
 def test_the_peak_without_a_high_water_mark(tmp_path, monkeypatch):

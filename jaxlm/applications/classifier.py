@@ -23,7 +23,7 @@ from jaxlm.io.outputs import PathLike, is_arpa_name
 from jaxlm.io.reader import ReadOptions, Text, TextLike, as_records, records_of
 from jaxlm.mixtures.mixture import Mixture
 from jaxlm.streams import PAD, is_unknown, sentence_spans
-from jaxlm.text.corpus import read_training_data, tally_unknown, tokenize, warn_if_unknown
+from jaxlm.text.corpus import count_unknown, read_training_data, tokenize, warn_if_unknown
 from jaxlm.text.tokenizer import Tokenizer
 from jaxlm.text_model import TextModel, check_text_model
 
@@ -220,7 +220,7 @@ class Classifier:
         """Also return which texts were kept, as opposed to skipped as bad."""
         mixture: Any = self.text_model.model
         stream, starts, kept = _encode(self.text_model.tokenizer, text)
-        warn_if_unknown(*tally_unknown(stream, mixture.alphabet), str(text))
+        warn_if_unknown(*count_unknown(stream, mixture.alphabet), str(text))
         known = ~is_unknown(stream, mixture.alphabet)
         is_evidence = known & (stream != PAD) & (stream != mixture.alphabet.boundary)
         scores = [np.where(known, score_tokens(model, stream), 0) for model in mixture.models]

@@ -18,7 +18,7 @@ from jaxlm.io.reader import Text, TextLike, as_text
 from jaxlm.streams import PAD
 from jaxlm.text import encode, words
 from jaxlm.text.corpus import check_encoded
-from jaxlm.text.encode import Rules, assemble
+from jaxlm.text.encode import assemble
 from jaxlm.text.normalization import Normalizer
 from jaxlm.text.tokenizer import Tokenizer
 from jaxlm.text.words import LINE_END, is_word
@@ -190,7 +190,7 @@ def _round_trip(text: Text, unit: str) -> Text:
     """Split a text into tokens and join them again. Each file or record becomes a record."""
     found = text.documents
     types, pieces = encode.discover(found, unit, Normalizer())
-    stream, sizes, _ = assemble(found, pieces, Rules(keep_blank=False))
+    stream, sizes, _ = assemble(found, pieces, LineRules(keep_blank=False))
     check_encoded(found, sizes)
     # The table holds each type, then each type with a separator, and then "" for padding.
     line_end, separator, empty = pa.array(

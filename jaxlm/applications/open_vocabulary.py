@@ -13,7 +13,6 @@ from jax.sharding import Mesh
 from jaxtyping import Float, Int
 
 from jaxlm import ngram
-from jaxlm.applications.text_scoring import Layout, Scored, lay_out, lined_up, sum_documents
 from jaxlm.errors import InputError, check_interval
 from jaxlm.inference.scoring import (
     Evaluation,
@@ -22,13 +21,14 @@ from jaxlm.inference.scoring import (
     sum_corpus,
     token_log_probs,
 )
+from jaxlm.inference.text_scoring import Layout, Scored, lay_out, lined_up, sum_documents
 from jaxlm.io.documents import Document, report_skipped
 from jaxlm.io.reader import TextLike, documents
 from jaxlm.model import Model
 from jaxlm.streams import PAD, is_unknown, sentence_spans
 from jaxlm.text import encode
 from jaxlm.text.corpus import check_encoded
-from jaxlm.text.encode import Coded, Rules, assemble
+from jaxlm.text.encode import EncodedText, assemble
 from jaxlm.text.tokenizer import Stream, Tokenizer
 from jaxlm.text.vocabulary import RESERVED, UNKNOWN, look_up
 from jaxlm.text.words import LINE_END
@@ -124,11 +124,13 @@ class OpenVocabulary:
         log_probs = self._log_probs(model, coded.stream, layout, spelt, mesh)
         return sum_documents(model, coded, log_probs, layout.context, eos)
 
-    def _encode(self, found: Sequence[Document], keep_blank: bool) -> tuple[Coded, np.ndarray]:
+    def _encode(
+        self, found: Sequence[Document], keep_blank: bool
+    ) -> tuple[EncodedText, np.ndarray]:
         """Return the stream and each token's `log P_spelling`, spelling each distinct word once."""
         tokenizer = self.words.tokenizer
         types, pieces = encode.discover(found, "word", tokenizer.normalizer)
-        coded = assemble(found, pieces, Rules(keep_blank))
+        coded = assemble(found, pieces, LineRules(keep_blank))
         spellings = spell(self._speller, types)
         spellings[LINE_END] = -np.inf
         if (literal := types.index(RESERVED[UNKNOWN]).as_py()) >= 0:

@@ -87,9 +87,9 @@ def plot_history(run: "Run") -> "Figure":
         raise InputError("`run` holds many runs; pick one with jax.tree.map(lambda x: x[0], run).")
     epochs, best = int(run.epochs), int(run.best_epoch)
     losses, valid = np.asarray(run.train_loss)[:epochs].ravel(), np.asarray(run.valid_loss)[:epochs]
-    # Every point averages the same number of steps, or else the noise would appear to change.
+    # Each point averages at least `size` steps, because a shorter last group would draw a spike.
     size = -(-len(losses) // _CURVE_POINTS)
-    groups = np.split(np.arange(len(losses)), range(size, len(losses), size))
+    groups = np.split(np.arange(len(losses)), range(size, len(losses) - size + 1, size))
     ends = [(group[-1] + 1) * epochs / len(losses) for group in groups]
 
     figure = _figure(7, 4)

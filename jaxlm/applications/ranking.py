@@ -19,7 +19,7 @@ from jaxlm.io.outputs import PathLike
 from jaxlm.io.reader import documents
 from jaxlm.model import Model
 from jaxlm.streams import PAD, Alphabet
-from jaxlm.text.corpus import tally_unknown, warn_if_unknown
+from jaxlm.text.corpus import count_unknown, warn_if_unknown
 from jaxlm.text.tokenizer import Tokenizer
 from jaxlm.text_model import TextModel, check_text_model
 
@@ -122,7 +122,7 @@ def rank(
     scored = _score_answers(model.model, encoded, learnt)
 
     def tally(ids: list[int]) -> tuple[int, int]:
-        return tally_unknown(_model_ids(ids, alphabet), alphabet)
+        return count_unknown(_model_ids(ids, alphabet), alphabet)
 
     rankings = []
     for question, ids in zip(questions, encoded, strict=True):

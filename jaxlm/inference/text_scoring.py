@@ -12,7 +12,7 @@ from jaxlm.inference.unknown_words import score_with_unknown_words
 from jaxlm.io.documents import Document
 from jaxlm.model import Learnt, Model, SentenceModel
 from jaxlm.streams import PAD, sentence_spans
-from jaxlm.text.encode import Coded
+from jaxlm.text.encode import EncodedText
 from jaxlm.text.tokenizer import Tokenizer
 
 
@@ -100,7 +100,7 @@ def lay_out(model: Model, stream: np.ndarray, context: Any, verbatim: bool = Fal
 
 
 def sum_documents(
-    model: Model, coded: Coded, log_probs: np.ndarray, context: np.ndarray, eos: bool
+    model: Model, coded: EncodedText, log_probs: np.ndarray, context: np.ndarray, eos: bool
 ) -> Scored:
     """Sum the scores of each line or record. Without `eos`, the ends of sentences do not count."""
     stream, sentences = coded.stream, coded.sentences

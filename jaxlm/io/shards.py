@@ -40,7 +40,7 @@ def own_ranges(paths: list[str], can_split: Callable[[int], bool]) -> list[ByteR
     A range ends at a file boundary, or at a line boundary in a file whose index `can_split`
     accepts.
     """
-    sizes, index = [size_of(path) for path in paths], cluster.index()
+    sizes, index = [size_of(path) for path in paths], cluster.process_index()
     if any(others != sizes for others in gather_json(sizes)):
         raise InputError(
             "The processes see different files under the corpus's names; give each the same files."
@@ -75,10 +75,10 @@ def gather_json(value: Any) -> list[Any]:
 
 def _own_start(paths: list[str], sizes: list[int], can_split: Callable[[int], bool]) -> list[int]:
     """Return the file and the byte offset at which this process's shard starts."""
-    if cluster.index() == 0:
+    if cluster.process_index() == 0:
         return [0, 0]
     starts = [0, *accumulate(size + 1 for size in sizes)]  # An empty file needs a position too.
-    target = starts[-1] * cluster.index() // cluster.process_count()
+    target = starts[-1] * cluster.process_index() // cluster.process_count()
     file = bisect_right(starts, target) - 1
     offset, size = target - starts[file], sizes[file]
     if not (offset and can_split(file)):

@@ -38,14 +38,14 @@ def process_count() -> int:
     return jax.process_count() if jax and jax.distributed.is_initialized() else 1
 
 
-def index() -> int:
+def process_index() -> int:
     jax = internals.imported_jax()
     return jax.process_index() if jax and jax.distributed.is_initialized() else 0
 
 
 def is_first() -> bool:
     """Return whether this is the process that writes files and prints results."""
-    return index() == 0
+    return process_index() == 0
 
 
 def wait() -> None:
@@ -90,7 +90,7 @@ def exchange(own: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     for process, message in enumerate(_swap_messages(len(data).to_bytes(8) + inline)):
         size = int.from_bytes(message[:8])
         if size > _MESSAGE_BYTES:
-            for block in _broadcast(data, size, is_source=process == index()):
+            for block in _broadcast(data, size, is_source=process == process_index()):
                 yield process, block.view(own.dtype)
         elif size:
             yield process, np.frombuffer(message[8:], own.dtype)
@@ -128,10 +128,10 @@ def _broadcast(data: np.ndarray, size: int, is_source: bool) -> Iterator[np.ndar
 def _swap_messages(own: bytes) -> list[bytes]:
     """Leave a message with the coordinator, and return the messages of all processes."""
     number, coordinator = next(_rounds), internals.coordinator()
-    coordinator.key_value_set_bytes(f"jaxlm/{number}/{index()}", own)
+    coordinator.key_value_set_bytes(f"jaxlm/{number}/{process_index()}", own)
     messages = [_await_message(number, process) for process in range(process_count())]
     if number:  # Every process that has written in this round has read the previous one.
-        coordinator.key_value_delete(f"jaxlm/{number - 1}/{index()}")
+        coordinator.key_value_delete(f"jaxlm/{number - 1}/{process_index()}")
     return messages
 
 
@@ -144,5 +144,7 @@ def _await_message(number: int, process: int) -> bytes:
             if "DEADLINE_EXCEEDED" not in str(error):
                 raise
         if finished:
-            raise InputError(f"Process {process} finished, and {index()} has work left. {_REMEDY}")
+            raise InputError(
+                f"Process {process} finished, and {process_index()} has work left. {_REMEDY}"
+            )
         finished = outcomes().get(process) == Outcome(0)

@@ -19,18 +19,14 @@ _STATUS = Path("/proc/self/status")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
 
-def require(size: int, work: str, remedy: str, free: int | None = None) -> None:
-    """Raise an error unless `size` bytes fit in `free`, by default the host's free memory."""
-    free = _free_on_host() if free is None else free
-    if size > free:
+def require(size: int, work: str, remedy: str, available: int | None = None) -> None:
+    """Raise an error unless `size` bytes are `available`, by default in the host's memory."""
+    available = free() if available is None else available
+    if size > available:
         raise InputError(
-            f"Out of memory: {work} needs about {size / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB "
-            f"are free. {remedy}"
+            f"Out of memory: {work} needs about {size / 1e9:,.1f} GB, and "
+            f"{available / 1e9:,.1f} GB are free. {remedy}"
         )
-
-
-def free() -> int:
-    return _free_on_host()
 
 
 def release() -> None:
@@ -51,7 +47,8 @@ def peak_on_host() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
 
 
-def _free_on_host() -> int:
+def free() -> int:
+    """Return the bytes that this process may still take, within all the limits on it."""
     process = psutil.Process()
     used = process.memory_info()
     limits = [psutil.virtual_memory().available]

@@ -104,7 +104,7 @@ def _joined(vector: Array) -> np.ndarray:
     if not vector.is_fully_addressable:
         places: Any = vector.sharding.devices_indices_map(vector.shape)
         for device, rows in places.items():
-            own = result[rows] if device.process_index == cluster.index() else result[:0]
+            own = result[rows] if device.process_index == cluster.process_index() else result[:0]
             result[rows] = cluster.gather(own)[device.process_index]
     return result
 

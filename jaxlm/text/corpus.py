@@ -21,7 +21,7 @@ from jaxlm.io.reader import Paths, Reader, ReadOptions, Text, TextLike, as_corpu
 from jaxlm.io.shards import check_shared, gather_json
 from jaxlm.runtime import cluster
 from jaxlm.streams import PAD, Alphabet, count_tokens, drop_pages, has_tokens, is_unknown, slabs
-from jaxlm.text.encode import Coded
+from jaxlm.text.encode import EncodedText
 from jaxlm.text.normalization import Normalizer
 from jaxlm.text.pretrained import train_bpe
 from jaxlm.text.tokenizer import Stream, Tokenizer, id_tokenizer
@@ -329,7 +329,9 @@ def _own_shard(stream: Stream, boundary: int) -> Stream:
     if cluster.process_count() == 1:
         return stream
     cuts = np.r_[0, 1 + np.flatnonzero((stream == boundary) | (stream == PAD)), len(stream)]
-    targets = [len(stream) * (cluster.index() + n) // cluster.process_count() for n in (0, 1)]
+    targets = [
+        len(stream) * (cluster.process_index() + n) // cluster.process_count() for n in (0, 1)
+    ]
     return stream[slice(*cuts[np.searchsorted(cuts, targets)])]
 
 
@@ -367,7 +369,7 @@ class _FileEncoder:
                 stream = spool.array()
         totals = np.zeros(3, np.int64)
         for slab in slabs(stream):
-            totals += *tally_unknown(slab, tokenizer.alphabet), count_tokens(slab)
+            totals += *count_unknown(slab, tokenizer.alphabet), count_tokens(slab)
         unknown, words, tokens = np.sum(cluster.gather(totals), axis=0).tolist()
         warn_if_unknown(unknown, words, str(self.reader))
         return tokenizer, stream, tokens
@@ -385,14 +387,14 @@ class _FileEncoder:
                     spool.append(np.array([PAD]))
                     del padded[0]
                 spool.append(block.copy())
-                if process == cluster.index():
+                if process == cluster.process_index():
                     drop_pages(shard[sent : sent + len(block)])
                     sent += len(block)
             spool.append(np.full(len(padded), PAD))
             return spool.array()
 
     def _append_text(
-        self, spool: Spool, encode: Callable[[list[Document]], Coded], raw: bool
+        self, spool: Spool, encode: Callable[[list[Document]], EncodedText], raw: bool
     ) -> None:
         # Tokenizing counts its own bad lines, so that the warnings do not depend on how far
         # reading runs ahead.
@@ -443,7 +445,7 @@ def encode_corpus(tokenizer: Tokenizer, text: TextLike) -> tuple[Stream, int | N
     text = as_corpus(text)
     stream, sizes, _ = tokenizer.encode_documents(text.documents, keep_blank=False)
     check_encoded(text.documents, sizes)
-    warn_if_unknown(*tally_unknown(stream, tokenizer.alphabet), str(text))
+    warn_if_unknown(*count_unknown(stream, tokenizer.alphabet), str(text))
     return stream, None if _arrays(text) else sum(sizes)
 
 
@@ -455,7 +457,7 @@ def without_rare_tokens(tokenizer: Tokenizer, counts: np.ndarray, threshold: int
     )
 
 
-def tally_unknown(stream: Stream, alphabet: Alphabet) -> tuple[int, int]:
+def count_unknown(stream: Stream, alphabet: Alphabet) -> tuple[int, int]:
     """Return the number of unknown tokens, and the number of all tokens other than boundaries."""
     unknown = tokens = 0
     for slab in slabs(stream):

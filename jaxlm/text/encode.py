@@ -133,7 +133,7 @@ def _blocks(codes: np.ndarray, most: int = _BLOCK_CODES) -> list[np.ndarray]:
     return np.array_split(codes, 1 + len(codes) // most)
 
 
-class Coded(NamedTuple):
+class EncodedText(NamedTuple):
     """Documents as one stream, with `PAD` between files and between records."""
 
     stream: Int[np.ndarray, " tokens"]
@@ -144,7 +144,7 @@ class Coded(NamedTuple):
     sentences: Int[np.ndarray, " rows"] | None = None
 
 
-class Rules(NamedTuple):
+class LineRules(NamedTuple):
     """Which lines `assemble` keeps, and how it describes the bad ones."""
 
     # Keep a sentence for every line of plain text, and at least one for every record.
@@ -164,7 +164,7 @@ class _Kept(NamedTuple):
     sentences: Int[np.ndarray, " rows"]
 
 
-def assemble(documents: Sequence[Document], pieces: Pieces, rules: Rules) -> Coded:
+def assemble(documents: Sequence[Document], pieces: Pieces, rules: LineRules) -> EncodedText:
     """Join the pieces of documents into one stream, without the blank and the skipped lines."""
     check_tokens(sum(len(piece.codes) for some in pieces for piece in some))
     kept = [
@@ -178,7 +178,7 @@ def assemble(documents: Sequence[Document], pieces: Pieces, rules: Rules) -> Cod
         if not (files and document.continues):
             files.append([])
         files[-1] += each.codes
-    return Coded(join(files), [each.size for each in kept], sentences)
+    return EncodedText(join(files), [each.size for each in kept], sentences)
 
 
 def join(documents: list[list[np.ndarray]]) -> Int[np.ndarray, " tokens"]:
@@ -187,11 +187,11 @@ def join(documents: list[list[np.ndarray]]) -> Int[np.ndarray, " tokens"]:
     return np.concatenate(parts[:-1] or [np.zeros(0, np.int32)], dtype=np.int32, casting="unsafe")
 
 
-def _keep_lines(document: Document, pieces: list[Piece], rules: Rules) -> _Kept:
-    line_tokens, line_bytes, strays = _by_line(pieces)
+def _keep_lines(document: Document, pieces: list[Piece], rules: LineRules) -> _Kept:
+    line_tokens, line_bytes, bad_lines = _by_line(pieces)
     kept = (line_tokens > 0) | rules.raw | rules.keep_blank
     undecodable = [] if rules.raw else skip_undecodable(document)
-    flagged = np.flatnonzero(strays)
+    flagged = np.flatnonzero(bad_lines)
     places = (document.first_line + flagged).tolist()
     bad = np.zeros(len(kept), bool)
     bad[undecodable], bad[flagged] = True, _reject(document, "line", places, rules)
@@ -205,12 +205,12 @@ def _keep_lines(document: Document, pieces: list[Piece], rules: Rules) -> _Kept:
     return _Kept(codes, int(line_bytes.sum(where=kept)), sentences)
 
 
-def _keep_records(document: Document, pieces: list[Piece], rules: Rules) -> _Kept:
+def _keep_records(document: Document, pieces: list[Piece], rules: LineRules) -> _Kept:
     records = document.records
     assert records
-    line_tokens, line_bytes, strays = _by_line(pieces)
+    line_tokens, line_bytes, bad_lines = _by_line(pieces)
     firsts = document.first_lines(rules.raw)
-    bad = np.logical_or.reduceat(strays, firsts)
+    bad = np.logical_or.reduceat(bad_lines, firsts)
     bad &= _reject(document, records.noun, [records.places[n] for n in np.flatnonzero(bad)], rules)
     kept = (line_tokens > 0) | rules.raw
     kept[firsts] |= rules.keep_blank & ~np.logical_or.reduceat(kept, firsts)
@@ -224,7 +224,7 @@ def _keep_records(document: Document, pieces: list[Piece], rules: Rules) -> _Kep
     return _Kept([codes], int(line_bytes.sum(where=kept)), sentences)
 
 
-def _reject(document: Document, noun: str, places: list[int], rules: Rules) -> bool:
+def _reject(document: Document, noun: str, places: list[int], rules: LineRules) -> bool:
     """Refuse or count the flagged lines or records, and return whether they are left out."""
     rejects = document.rejects or Rejects()
     if places and not (rules.stray or rejects.skip or document.for_training):
@@ -237,7 +237,7 @@ def _reject(document: Document, noun: str, places: list[int], rules: Rules) -> b
 
 
 def _by_line(pieces: list[Piece]) -> list[np.ndarray]:
-    columns = ((piece.line_tokens, piece.line_bytes, piece.strays) for piece in pieces)
+    columns = ((piece.line_tokens, piece.line_bytes, piece.bad_lines) for piece in pieces)
     return [np.concatenate(column) for column in zip(*columns, strict=True)]
 
 

@@ -18,7 +18,7 @@ from jaxlm.io.encodings import decode
 from jaxlm.io.reader import documents
 from jaxlm.streams import Alphabet
 from jaxlm.text import encode, words
-from jaxlm.text.encode import Coded, Rules, assemble
+from jaxlm.text.encode import EncodedText, LineRules, assemble
 from jaxlm.text.normalization import Normalizer
 from jaxlm.text.tokenizer import Stream, Tokenizer
 from jaxlm.text.words import BLANKS, Chunk, Piece
@@ -98,10 +98,10 @@ class SubwordTokenizer(Tokenizer):
             self.engine_name, self.engine_file, tokens, alphabet, self.normalizer, self.engine
         )
 
-    def _encode_text(self, found: Sequence[Document], keep_blank: bool) -> Coded:
+    def _encode_text(self, found: Sequence[Document], keep_blank: bool) -> EncodedText:
         self._ids([])  # Start the engine here, or every thread would start its own.
         (name,) = self.tokens([self.alphabet.boundary])
-        rules = Rules(keep_blank, stray=f"the token {name!r} is the boundary between sentences")
+        rules = LineRules(keep_blank, stray=f"the token {name!r} is the boundary between sentences")
         return assemble(
             found, encode.cut(found, self.unit, self.normalizer, self._encode_chunk), rules
         )
@@ -113,7 +113,7 @@ class SubwordTokenizer(Tokenizer):
         codes = np.fromiter(chain.from_iterable(rows), np.int32, line_tokens.sum())
         piece = words.of_lines(lines, codes, line_tokens, boundary)
         places = np.flatnonzero(codes == boundary)
-        piece.strays[np.searchsorted(np.cumsum(line_tokens), places, "right")] = True
+        piece.bad_lines[np.searchsorted(np.cumsum(line_tokens), places, "right")] = True
         return piece
 
     def _ids(self, lines: list[str]) -> list[list[int]]:
@@ -131,7 +131,7 @@ class SubwordTokenizer(Tokenizer):
         line = self.normalizer.apply(decode(*documents([text]))).decode()
         return np.array(self._ids([line[:-1].lstrip(BLANKS)])[0], np.int32)
 
-    def _spell(self, stream: Stream, spans: list[slice]) -> list[str]:
+    def _decode_spans(self, stream: Stream, spans: list[slice]) -> list[str]:
         return [self._decode(stream[span].tolist()) for span in spans]
 
     def _decode(self, ids: list[int]) -> str:

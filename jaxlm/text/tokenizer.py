@@ -18,7 +18,7 @@ from jaxlm.runtime import memory
 from jaxlm.streams import PAD, Alphabet, as_stream, host_ids, is_unknown, sentence_spans
 from jaxlm.text import encode
 from jaxlm.text import vocabulary as vocabularies
-from jaxlm.text.encode import Coded, Rules, assemble, join
+from jaxlm.text.encode import EncodedText, LineRules, assemble, join
 from jaxlm.text.normalization import Normalizer
 from jaxlm.text.vocabulary import BOUNDARY, UNKNOWN
 from jaxlm.text.words import LINE_END, UNITS, Lexicon, splitter
@@ -54,7 +54,7 @@ class Tokenizer:
 
     # `token_strings`, `normalizer`, `from_strings`, `encode_documents`, `encode_marking_unknown`
     # and `complete` are internal to the package. A subclass may override `complete`,
-    # `_encode_text`, `_encode_prompt` and `_spell`.
+    # `_encode_text`, `_encode_prompt` and `_decode_spans`.
 
     def __init__(
         self,
@@ -137,7 +137,9 @@ class Tokenizer:
         stream = stream[real | np.roll(real, 1)]  # One PAD is enough to end a sentence.
         boundary = self.alphabet.boundary
         starts, stops = sentence_spans(stream, boundary)
-        return self._spell(stream, [*map(slice, starts, stops - (stream[stops - 1] == boundary))])
+        return self._decode_spans(
+            stream, [*map(slice, starts, stops - (stream[stops - 1] == boundary))]
+        )
 
     def tokens(self, ids: Any) -> list[str]:
         """Look up the token of each id. This method runs on the host.
@@ -152,18 +154,18 @@ class Tokenizer:
         indices = pa.array(stream, mask=stream == PAD)
         return self.token_strings.take(indices).fill_null("").to_pylist()
 
-    def encode_documents(self, found: Sequence[Document], keep_blank: bool) -> Coded:
+    def encode_documents(self, found: Sequence[Document], keep_blank: bool) -> EncodedText:
         """Encode documents as one stream. Arrays of ids are checked and passed through."""
         arrays = [(document.name, document.ids) for document in found if document.ids is not None]
         if not found or len(arrays) < len(found):
             return self._encode_text(found, keep_blank)
         streams = [flat_ids(name, ids, self.alphabet) for name, ids in arrays]
         stream = streams[0] if len(streams) == 1 else join([[ids] for ids in streams])
-        return Coded(stream, [int(np.count_nonzero(ids != PAD)) for ids in streams])
+        return EncodedText(stream, [int(np.count_nonzero(ids != PAD)) for ids in streams])
 
     def encode_marking_unknown(
         self, found: Sequence[Document], keep_blank: bool
-    ) -> tuple[Coded, Bool[np.ndarray, " _tokens"]]:
+    ) -> tuple[EncodedText, Bool[np.ndarray, " _tokens"]]:
         """Encode documents, and mark the tokens that replace text outside the vocabulary.
 
         A literal `<unk>` is not marked, and neither is the unknown id in a corpus of ids.
@@ -177,17 +179,17 @@ class Tokenizer:
         coded.stream[unknown] = UNKNOWN
         return coded, unknown
 
-    def _encode_text(self, found: Sequence[Document], keep_blank: bool) -> Coded:
+    def _encode_text(self, found: Sequence[Document], keep_blank: bool) -> EncodedText:
         if self.unit == "byte":
-            return assemble(found, encode.cut_bytes(found), Rules(keep_blank, raw=True))
+            return assemble(found, encode.cut_bytes(found), LineRules(keep_blank, raw=True))
         return self._look_up(found, keep_blank, missing=UNKNOWN)
 
-    def _look_up(self, found: Sequence[Document], keep_blank: bool, missing: int) -> Coded:
+    def _look_up(self, found: Sequence[Document], keep_blank: bool, missing: int) -> EncodedText:
         """Encode words or characters. Those that the vocabulary lacks get the id `missing`."""
         pieces = encode.cut(found, self.unit, self.normalizer, splitter(self.unit, self._lexicon))
         look_up = partial(vocabularies.look_up, vocabulary=self.token_strings, missing=missing)
         encode.resolve([piece for some in pieces for piece in some], look_up)
-        return assemble(found, pieces, Rules(keep_blank))
+        return assemble(found, pieces, LineRules(keep_blank))
 
     def _encode_prompt(self, text: str) -> Stream:
         if self.unit == "char":
@@ -196,7 +198,7 @@ class Tokenizer:
             text = (text + " ").removeprefix("<s> ")
         return self.encode([text], keep_blank=True)[:-1]
 
-    def _spell(self, stream: Stream, spans: list[slice]) -> list[str]:
+    def _decode_spans(self, stream: Stream, spans: list[slice]) -> list[str]:
         if self.unit == "byte":
             data = stream.astype(np.uint8).tobytes()
             return [data[span].decode(errors="surrogateescape") for span in spans]
@@ -242,16 +244,16 @@ class IdTokenizer(Tokenizer):
         memory.require(32 * size, f"naming {size:,} ids", "Number the tokens without gaps.")
         return pa.array(np.arange(size)).cast(pa.large_string())
 
-    def _encode_text(self, found: Sequence[Document], keep_blank: bool) -> Coded:
+    def _encode_text(self, found: Sequence[Document], keep_blank: bool) -> EncodedText:
         types, pieces = encode.discover(found, "word", self.normalizer)
         ids, (size, boundary, _) = parse_ids(types), astuple(self.alphabet)
         bad = (ids < 0) | (ids >= size) | (ids == boundary)
         ids[LINE_END], bad[LINE_END] = boundary, False
         for piece in (piece for some in pieces for piece in some):
             ends = np.cumsum(piece.line_tokens + 1)
-            piece.strays[np.searchsorted(ends, np.flatnonzero(bad[piece.codes]), "right")] = True
+            piece.bad_lines[np.searchsorted(ends, np.flatnonzero(bad[piece.codes]), "right")] = True
         cause = f"the model's tokens are the ids below {size}, of which {boundary} ends a line"
-        rules = Rules(
+        rules = LineRules(
             keep_blank, stray=cause, remedy="Give a .npy file, or such ids between blanks"
         )
         coded = assemble(found, pieces, rules)

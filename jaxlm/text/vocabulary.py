@@ -14,7 +14,7 @@ from jaxlm.io.documents import Document
 from jaxlm.runtime import cluster
 from jaxlm.streams import PART
 from jaxlm.text import encode, words
-from jaxlm.text.encode import Coded, Rules, assemble
+from jaxlm.text.encode import EncodedText, LineRules, assemble
 from jaxlm.text.normalization import Normalizer
 from jaxlm.text.words import BLANKS, LINE_END, Lexicon
 
@@ -54,7 +54,7 @@ class VocabularyBuilder:
         # The count of each type in the first `_counted` codes of the spool.
         self._counts, self._counted = np.zeros(1, np.int64), 0
 
-    def encode(self, batch: Sequence[Document]) -> Coded:
+    def encode(self, batch: Sequence[Document]) -> EncodedText:
         if self._next_code == 1:
             self._types, pieces = encode.discover(batch, self._unit, self._normalizer)
             self._next_code = len(self._types)
@@ -65,7 +65,7 @@ class VocabularyBuilder:
             split = words.splitter(self._unit, self._lexicon)
             pieces = encode.cut(batch, self._unit, self._normalizer, split)
             encode.resolve([piece for some in pieces for piece in some], self._new_codes)
-        return assemble(batch, pieces, Rules(keep_blank=False))
+        return assemble(batch, pieces, LineRules(keep_blank=False))
 
     def finish(
         self, min_count: int, max_size: int | None, sort_by_count: bool
@@ -111,7 +111,7 @@ class VocabularyBuilder:
         total = np.zeros(len(types), np.int64)
         for own, counts in zip(indices, cluster.gather(self._counts), strict=True):
             total[own] += counts
-        return types, total, indices[cluster.index()]
+        return types, total, indices[cluster.process_index()]
 
 
 def most_frequent(

@@ -105,7 +105,7 @@ class Piece(NamedTuple):
     # The size of each line without the blanks and markers at its ends, plus one for its break.
     line_bytes: Int[np.ndarray, " lines"]
     # Which lines are bad, for example because a sentence marker is misplaced.
-    strays: Bool[np.ndarray, " lines"]
+    bad_lines: Bool[np.ndarray, " lines"]
 
 
 class Fields(NamedTuple):
@@ -183,13 +183,13 @@ def split_words(chunk: Chunk, lexicon: Lexicon) -> Piece:
     found, line_tokens = fields(chunk)
     keys, after = found.keys(), np.cumsum(line_tokens)
     codes, fresh = find_words(found, keys, lexicon)
-    first, strays = after - line_tokens, np.zeros(len(after), bool)
+    first, bad_lines = after - line_tokens, np.zeros(len(after), bool)
     opens, closes = is_word(keys, "<s>"), is_word(keys, "</s>")
     if (markers := opens | closes).any():
         wrapped = (line_tokens > 1) & opens.take(first, mode="clip") & closes.take(after - 1)
         line_markers = np.diff(np.searchsorted(np.flatnonzero(markers), after), prepend=0)
-        strays = line_markers != 2 * wrapped
-        if strays.any():  # No vocabulary holds "<s>", so a misplaced marker is an unknown word.
+        bad_lines = line_markers != 2 * wrapped
+        if bad_lines.any():  # No vocabulary holds "<s>", so a misplaced marker is an unknown word.
             codes[markers] = ~len(fresh)
             fresh = pa.concat_arrays([fresh, pa.array(["<s>"], fresh.type)])
         codes = np.delete(codes, np.append(first[wrapped], after[wrapped] - 1))
@@ -197,7 +197,7 @@ def split_words(chunk: Chunk, lexicon: Lexicon) -> Piece:
     line_bytes, filled = np.ones_like(after), np.flatnonzero(line_tokens)
     line_bytes[filled] += found.stops[after[filled] - 1] - found.starts[first[filled]]
     codes = np.insert(codes, np.cumsum(line_tokens), LINE_END)
-    return Piece(codes, fresh, line_tokens, line_bytes, strays)
+    return Piece(codes, fresh, line_tokens, line_bytes, bad_lines)
 
 
 def split_characters(chunk: Chunk) -> Piece:

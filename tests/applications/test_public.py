@@ -33,10 +33,11 @@ CALLS = {
 
 
 @pytest.fixture
-def unchecked_types(request):
+def unchecked_types():
     """Turn off the tests' checks of annotations, which users do not have."""
-    request.addfinalizer(lambda: jaxtyping.config.update("jaxtyping_disable", False))
     jaxtyping.config.update("jaxtyping_disable", True)
+    yield
+    jaxtyping.config.update("jaxtyping_disable", False)
 
 
 @pytest.mark.parametrize(("name", "call"), CALLS.items())

@@ -144,7 +144,7 @@ def test_a_file_that_is_newer_or_unsound(version, change, cause):
 
 def test_a_model_that_cannot_fit_is_refused(monkeypatch):
     Path("long").write_text(" ".join(map(str, np.random.default_rng(0).integers(99, size=9000))))
-    monkeypatch.setattr(memory, "_free_on_host", lambda: 300_000)
+    monkeypatch.setattr(memory, "free", lambda: 300_000)
     done = run("train", "ngram", "long", "--order", 3, "--out", "new", "--device", "cpu")
     assert "a model of some 1" in done.err
     assert "Use a lower order" in done.err

@@ -152,7 +152,7 @@ def test_a_model_that_fits_but_cannot_be_trained_is_never_made(folder, monkeypat
         return model
 
     monkeypatch.setattr("jaxlm.neural.plan.log_linear", make)
-    monkeypatch.setattr(memory, "_free_on_host", lambda: 2 * 10**9)
+    monkeypatch.setattr(memory, "free", lambda: 2 * 10**9)
     (folder / "words").write_text(" ".join(map(str, range(9998))))
     done = run("train", "loglinear", "words", "--out", "new", "--device", "cpu")
     assert re.search("training 300,010,000 parameters .* about 3.6 GB, and 2.0 GB", done.err)

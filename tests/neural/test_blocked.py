@@ -64,7 +64,7 @@ def test_a_step_holds_a_small_part_of_the_logits(make, size, shared, mesh, monke
     logits = 4 * size * model.alphabet.size
     alone = 3 if jax.__version_info__ >= (0, 12) else 2  # JAX 0.10 keeps more temporaries
     assert working_bytes(step, model, state, batch, KEY) < logits / (64 if shared else alone)
-    monkeypatch.setattr(memory, "_free_on_host", lambda: logits)
+    monkeypatch.setattr(memory, "free", lambda: logits)
     check_memory(model, size, recipe)
 
 

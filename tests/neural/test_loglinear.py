@@ -96,6 +96,6 @@ def test_refusals(monkeypatch):
         neural.train_pure(MODEL, STREAM, jax.random.key(0), neural.Recipe(negatives=4))
     with pytest.raises(jaxlm.InputError, match="`context` is 0"):
         neural.log_linear(ALPHABET, context=0)
-    monkeypatch.setattr(memory, "_free_on_host", lambda: 10**9)
+    monkeypatch.setattr(memory, "free", lambda: 10**9)
     with pytest.raises(jaxlm.InputError, match=r"3,000,001,000,000 parameters .* 12,000.0 GB"):
         neural.log_linear(jaxlm.Alphabet(10**6))

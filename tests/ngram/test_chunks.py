@@ -273,7 +273,7 @@ def test_a_model_that_cannot_fit_is_refused_before_counting(monkeypatch):
     stream = RANDOM.integers(-1, 40, 30_000)
     sentences = [part[part > 0].tolist() for part in np.split(stream, np.flatnonzero(stream <= 0))]
     rows = len(reference.ngrams(sentences, 4))
-    monkeypatch.setattr(memory, "_free_on_host", lambda: 20 * rows)
+    monkeypatch.setattr(memory, "free", lambda: 20 * rows)
     monkeypatch.setattr(chunked, "extend", None)
     with pytest.raises(jaxlm.InputError, match=r"needs about .* lower order") as error:
         ngram.count(stream, jaxlm.Alphabet(40), 4)
@@ -282,7 +282,7 @@ def test_a_model_that_cannot_fit_is_refused_before_counting(monkeypatch):
 
 
 def test_a_long_corpus_of_few_ngrams_is_not_refused(monkeypatch):
-    monkeypatch.setattr(memory, "_free_on_host", lambda: 200_000)
+    monkeypatch.setattr(memory, "free", lambda: 200_000)
     monkeypatch.setattr(devices, "current", lambda: devices.find("cpu"))
     counts = ngram.count(np.tile(STREAM, 1000), ALPHABET, 3, memory=SMALL)
     assert counts.sizes.tolist() == ngram.count(STREAM, ALPHABET, 3).sizes.tolist()

@@ -37,7 +37,7 @@ def in_processes(count, work):
             barrier.abort()
             raise
 
-    fakes = {"process_count": lambda: count, "index": lambda: local.index}
+    fakes = {"process_count": lambda: count, "process_index": lambda: local.index}
     with (
         mock.patch.multiple(cluster, gather=gather, exchange=exchange, **fakes),
         ThreadPoolExecutor(count) as pool,

@@ -27,8 +27,8 @@ from jaxlm.runtime import cluster, memory
 from jaxlm.text import encode
 from jaxlm.text.corpus import (
     TokenizerOptions,
+    count_unknown,
     read_training_data,
-    tally_unknown,
     without_rare_tokens,
 )
 from jaxlm.text.vocabulary import VocabularyBuilder
@@ -108,7 +108,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def small_parts(folder, monkeypatch):
-    monkeypatch.setattr(memory, "_free_on_host", lambda: 1 << 40)  # slow, for so many parts
+    monkeypatch.setattr(memory, "free", lambda: 1 << 40)  # slow, for so many parts
     monkeypatch.chdir(folder)
     monkeypatch.setattr(sources, "_HEAD_BYTES", 512)
     monkeypatch.setattr(reader, "_PART_BYTES", 8192)
@@ -297,7 +297,7 @@ def test_an_assumed_boundary_is_reported(options, warned):
 
 
 def test_tokenize_needs_no_other_process():
-    found = in_processes(2, lambda: names(jaxlm.tokenize("ab"[cluster.index()])[0]))
+    found = in_processes(2, lambda: names(jaxlm.tokenize("ab"[cluster.process_index()])[0]))
     assert [vocabulary[2:] for vocabulary in found] == [["a"], ["b"]]
 
 
@@ -335,7 +335,7 @@ def test_processes_need_the_same_files(tmp_path):
         with pytest.raises(InputError, match="Many processes cannot share"):
             in_processes(2, lambda corpus=corpus, options=options: read(corpus, options))
     with pytest.raises(InputError, match="see different files"):
-        in_processes(2, lambda: read(["plain", "tiny"][cluster.index()]))
+        in_processes(2, lambda: read(["plain", "tiny"][cluster.process_index()]))
 
 
 def test_only_a_long_corpus_needs_the_disk():
@@ -389,7 +389,7 @@ def test_a_pass_over_a_map_leaves_little_of_it_in_memory(tmp_path, monkeypatch):
     for walk, expected in [
         (lambda: is_mapped(streams.as_corpus(stream, alphabet)), True),
         (lambda: streams.count_tokens(stream), size),
-        (lambda: tally_unknown(stream, alphabet), (size // 3, 2 * size // 3)),
+        (lambda: count_unknown(stream, alphabet), (size // 3, 2 * size // 3)),
         (lambda: encode.histogram(stream, 3).tolist(), [size // 3] * 3),
         (lambda: sum(int(part.sum()) for _, part in streams.parts(stream)), size),
     ]:

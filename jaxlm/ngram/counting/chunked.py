@@ -66,7 +66,11 @@ class ChunkCounter:
 
     def __post_init__(self) -> None:
         owners = {device.process_index for device in self.mesh.devices.flat} if self.mesh else {0}
-        if self.mesh and owners != {cluster.index()} and len(owners) < cluster.process_count():
+        if (
+            self.mesh
+            and owners != {cluster.process_index()}
+            and len(owners) < cluster.process_count()
+        ):
             raise InputError("The mesh leaves out some processes; give it a device of each.")
 
     def check_size(self, bytes_per_row: int) -> None:
@@ -130,7 +134,7 @@ class ChunkCounter:
         """Yield this process's chunks: `size` tokens, the token before them, and some after."""
         starts = range(0, len(self.stream), size)
         if self._spans_processes and not self.own_shard:
-            starts = starts[cluster.index() :: cluster.process_count()]
+            starts = starts[cluster.process_index() :: cluster.process_count()]
         for start in starts:
             ids = np.full(size + max(self.order - 1, 1), PAD, np.int32)
             real = self.stream[max(start - 1, 0) : start - 1 + len(ids)]

@@ -1,1 +1,0 @@
-from jaxlm.inference.text_scoring import *  # noqa: F403
