@@ -18,7 +18,7 @@ from jaxlm.io.reader import Text, TextLike, as_text
 from jaxlm.streams import PAD
 from jaxlm.text import encode, words
 from jaxlm.text.corpus import check_encoded
-from jaxlm.text.encode import assemble
+from jaxlm.text.encode import LineRules, assemble
 from jaxlm.text.normalization import Normalizer
 from jaxlm.text.tokenizer import Tokenizer
 from jaxlm.text.words import LINE_END, is_word

@@ -28,7 +28,7 @@ from jaxlm.model import Model
 from jaxlm.streams import PAD, is_unknown, sentence_spans
 from jaxlm.text import encode
 from jaxlm.text.corpus import check_encoded
-from jaxlm.text.encode import EncodedText, assemble
+from jaxlm.text.encode import EncodedText, LineRules, assemble
 from jaxlm.text.tokenizer import Stream, Tokenizer
 from jaxlm.text.vocabulary import RESERVED, UNKNOWN, look_up
 from jaxlm.text.words import LINE_END
