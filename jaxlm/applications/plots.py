@@ -1,28 +1,104 @@
-"""Figures of a bigram table, of training curves and of calibration.
+"""See what a model has learned: its bigram table, nearest words, training curve and calibration.
 
 The figures are made without `pyplot`, so they change none of Matplotlib's global state.
 """
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
-from jaxlm.applications.inspection import BigramTable
-from jaxlm.errors import InputError
+from jaxlm.errors import MAX_SEED, InputError, check_integer
 from jaxlm.inference.calibration import Calibration
+from jaxlm.inference.decoding import score_next
+from jaxlm.inference.sampling import sample
 from jaxlm.io import formats
 from jaxlm.io.outputs import replacing, visible
-from jaxlm.model import check_host_call
+from jaxlm.model import Model, check_host_call, signature
+from jaxlm.storage import codecs
+from jaxlm.streams import PAD
+from jaxlm.text.tokenizer import Tokenizer
+from jaxlm.text_model import TextModel, check_text_model
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from jaxlm.neural import Run
 
+# A bigram table is estimated from this many sampled sentences, of at most this length.
+_SENTENCES, _MAX_LENGTH = 1024, 100
+# The maximum number of contexts that are averaged for one row of the table.
+_CONTEXTS = 128
 _MAX_LABEL_LENGTH = 20
 # The training loss is averaged down to at most this many points.
 _CURVE_POINTS = 400
+
+
+class BigramTable(NamedTuple):
+    """The result of `bigram_table`.
+
+    Attributes:
+        tokens: The boundary `</s>` and then the other tokens: words by descending frequency, and
+            characters and bytes in sorted order.
+        probabilities: The probability of each token (a column) after each token (a row). The
+            boundary's row is the distribution at the start of a sentence.
+    """
+
+    tokens: list[str]
+    probabilities: Float[np.ndarray, "tokens tokens"]
+
+
+def bigram_table(model: TextModel, *, top: int = 40, seed: int = 0) -> BigramTable:
+    """Estimate how likely each of a model's most frequent tokens is after each of the others.
+
+    A row is the mean of the model's distributions after the positions where its token was sampled,
+    so it is exact for a bigram model. A token that was never sampled is read at the start of a
+    sentence. This function runs on the host.
+
+    Args:
+        model: Any model, with its tokenizer.
+        top: The number of tokens in the table, including the boundary.
+        seed: The seed of the sampled sentences.
+
+    Returns:
+        The tokens and their probabilities, for `plot_bigrams`.
+    """
+    check_text_model("bigram_table", model)
+    check_integer("`top`", top, 2)
+    check_integer("`seed`", seed, 0, MAX_SEED)
+    tokenizer, boundary = model.tokenizer, model.tokenizer.alphabet.boundary
+    sentences = np.asarray(
+        sample(model.model, jax.random.key(seed), _SENTENCES, max_length=_MAX_LENGTH, warn=False)
+    )
+    counts = np.bincount(sentences[sentences != PAD], minlength=tokenizer.alphabet.size)
+    counts[boundary] = sentences.size + 1
+    ids = np.argsort(-counts, kind="stable")[:top]
+    tokens = ["</s>", *tokenizer.tokens(ids[1:])]
+    if tokenizer.unit in ("char", "byte"):
+        order = [0, *sorted(range(1, len(ids)), key=lambda n: (len(tokens[n]), tokens[n]))]
+        tokens, ids = [tokens[n] for n in order], ids[order]
+
+    def row(token: int) -> np.ndarray:
+        lines, positions = np.nonzero(sentences == token)
+        if token == boundary or not len(lines):
+            contexts, lengths = np.full_like(sentences[:1], token), np.ones(1, np.int32)
+        else:
+            contexts, lengths = sentences[lines[:_CONTEXTS]], positions[:_CONTEXTS] + 1
+        cycle = np.arange(_CONTEXTS) % len(lengths)  # so that every row has the same shape
+        found = _next_probs(
+            signature(model.model), model.model, contexts[cycle], lengths[cycle], ids
+        )
+        return np.asarray(found)[: len(lengths)].mean(axis=0, dtype=np.float64)
+
+    return BigramTable(tokens, np.stack([row(token) for token in ids.tolist()]))
+
+
+@jax.jit(static_argnums=0)
+def _next_probs(_: int, model: Model, contexts: Array, lengths: Array, ids: Array) -> Array:
+    return jnp.exp(score_next(model, contexts, lengths)[:, ids])
 
 
 def plot_bigrams(table: BigramTable) -> "Figure":
@@ -71,6 +147,43 @@ def _label(token: str) -> str:
     font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
     text = "".join(c if font.get_char_index(ord(c)) else ascii(c)[1:-1] for c in visible(token))
     return text if len(text) <= _MAX_LABEL_LENGTH else text[: _MAX_LABEL_LENGTH - 1] + "…"
+
+
+def neighbours(model: TextModel, word: str, *, top: int = 10) -> list[tuple[str, float]]:
+    """List the tokens whose embeddings are nearest to that of a word.
+
+    This function runs on the host. `neural.neighbours` is the pure version, for ids.
+
+    Args:
+        model: A feed-forward model, with its tokenizer.
+        word: A token of the vocabulary, or text that encodes to exactly one token.
+        top: The number of tokens to list. The word itself is left out.
+
+    Returns:
+        Each token with its cosine similarity to the word, nearest first.
+    """
+    check_text_model("neighbours", model)
+    if (kind := codecs.kind_of(model.model)) != "mlp":
+        raise InputError(
+            f"This is a model of the kind {kind}, which has no embeddings; give a feed-forward "
+            "model, of the kind mlp."
+        )
+    from jaxlm import neural  # which imports Flax
+
+    ids, cosines = neural.neighbours(model.model, _token_id(word, model.tokenizer), top=top)
+    return list(zip(model.tokenizer.tokens(ids), cosines.tolist(), strict=True))
+
+
+def _token_id(word: str, tokenizer: Tokenizer) -> int:
+    tokens = tokenizer.tokens(np.arange(tokenizer.alphabet.size))
+    if word in tokens:
+        return tokens.index(word)
+    ids = tokenizer.encode_prompt(word)
+    if len(ids) != 1:
+        raise InputError(f"{word!r} is {len(ids)} tokens to this model; give exactly one.")
+    if ids[0] == tokenizer.alphabet.unknown:
+        raise InputError(f"{word!r} is not in the model's vocabulary; give a token that is.")
+    return int(ids[0])
 
 
 def plot_history(run: "Run") -> "Figure":

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import jaxlm
 from benchmarks import typos
 from jaxlm import InputError, TextModel, correct
-from jaxlm.applications import correction, noisy_channel
-from jaxlm.applications.noisy_channel import EditIndex
+from jaxlm.applications import correction
+from jaxlm.applications.correction import EditIndex
 from tests.models import HELD_OUT, TEXT, TOKENIZER, Table, build
 
 SENTENCES = [
@@ -95,8 +95,8 @@ def test_parts_do_not_change_the_result(model, monkeypatch):
 
 def test_a_window_scores_a_change_as_the_whole_text_does():
     model, places = build("kneser-ney"), np.flatnonzero(HELD_OUT)
-    rows, tokens = noisy_channel.windows(model, HELD_OUT)[places], np.full(len(places), 3)
-    new, old = (noisy_channel.score_in_windows(model, rows, x) for x in (tokens, HELD_OUT[places]))
+    rows, tokens = correction.windows(model, HELD_OUT)[places], np.full(len(places), 3)
+    new, old = (correction.score_in_windows(model, rows, x) for x in (tokens, HELD_OUT[places]))
     changed = [np.where(np.arange(len(HELD_OUT)) == place, 3, HELD_OUT) for place in places]
     totals = np.array([jaxlm.score_tokens(model, each).sum() for each in [HELD_OUT, *changed]])
     np.testing.assert_allclose((new - old).sum(axis=1), totals[1:] - totals[0], atol=1e-4)

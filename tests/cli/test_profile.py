@@ -3,7 +3,7 @@ from itertools import count
 import pytest
 
 import jaxlm
-from jaxlm.applications import inspection
+from jaxlm.applications import profiling
 from tests.cli.running import run
 from tests.models import ALPHABET, TOKENIZER, build
 
@@ -12,7 +12,7 @@ from tests.models import ALPHABET, TOKENIZER, build
 def test_the_figures_follow_from_the_clock(name, monkeypatch, tune):
     """Every call takes two seconds on this clock."""
     jaxlm.TextModel(model := build(name), TOKENIZER).save("model")
-    monkeypatch.setattr(inspection, "time", type("", (), {"perf_counter": count(0, 2).__next__}))
+    monkeypatch.setattr(profiling, "time", type("", (), {"perf_counter": count(0, 2).__next__}))
     tune(working_set=10 * model.scoring_width)
     (record,) = run("profile", "model", "--json", "--count", 6, "--max-length", 1).rows
     size = ALPHABET.size
