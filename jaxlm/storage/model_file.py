@@ -22,9 +22,8 @@ from jaxlm.io.sources import Source, open_source, preview
 from jaxlm.model import Model, check_host_call
 from jaxlm.ngram import sharding
 from jaxlm.runtime import devices, meshes
-from jaxlm.storage import codecs
-from jaxlm.storage.arpa import reader, writer
-from jaxlm.storage.arpa.tokens import COMMENT_LINE, TokenOptions
+from jaxlm.storage import arpa_reader, arpa_writer, codecs
+from jaxlm.storage.arpa_tokens import COMMENT_LINE, TokenOptions
 from jaxlm.streams import Alphabet
 from jaxlm.text.serialization import (
     decode_tokenizer,
@@ -49,7 +48,7 @@ def save(path: PathLike, model: Model, tokenizer: Tokenizer, notes: Mapping[str,
     """Write an ARPA file if the name of `path` asks for one, and otherwise a model file."""
     check_host_call("save", "return the model and save it afterwards", model)
     if is_arpa_name(path):
-        writer.write(path, model, tokenizer)
+        arpa_writer.write(path, model, tokenizer)
         return
     settings, arrays = codecs.encode(model)
     tokenizer_settings, tokenizer_arrays = encode_tokenizer(tokenizer)
@@ -135,7 +134,7 @@ def _load_arpa(
     if not has_data_line and ".arpa" not in name.lower():
         raise InputError(f"{name} is not a jaxlm model or an ARPA file, or is damaged. {_REMEDY}")
 
-    model, tokenizer = reader.read(source, options, encoding)
+    model, tokenizer = arpa_reader.read(source, options, encoding)
     size = sum(table.nbytes for table in jax.tree.leaves(model))
     if mesh is not None and not sharding.fits_one_device(size, mesh):
         model = sharding.shard(model, mesh)

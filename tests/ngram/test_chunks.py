@@ -11,9 +11,9 @@ import pytest
 
 import jaxlm
 from jaxlm import ngram
-from jaxlm.ngram.counting import chunked, count, runs
+from jaxlm.ngram.counting import chunked, count, kernel, runs
 from jaxlm.ngram.counting import counts as linking
-from jaxlm.ngram.counting.accumulator import CountAccumulator
+from jaxlm.ngram.counting.runs import CountAccumulator
 from jaxlm.runtime import devices, memory, tuning
 from tests import reference
 from tests.models import ALPHABET, HELD_OUT, STREAM
@@ -142,7 +142,7 @@ def failing(function, calls):
 def test_running_out_of_memory_leads_to_smaller_chunks(monkeypatch):
     stream, seen = np.tile(ZIPF, 10), []
     whole = ngram.count(stream, WORDS, 4)
-    monkeypatch.setattr(count, "extend", at_once := failing(count.extend, {1}))
+    monkeypatch.setattr(kernel, "extend", at_once := failing(kernel.extend, {1}))
     monkeypatch.setattr(chunked, "extend", in_chunks := failing(chunked.extend, {2}))
     assert_same(ngram.count(stream, WORDS, 4, report=seen.append), whole)
     assert (at_once.failed, in_chunks.failed) == ([1], [2])
@@ -150,7 +150,7 @@ def test_running_out_of_memory_leads_to_smaller_chunks(monkeypatch):
 
 
 def test_a_device_with_no_memory_at_all_is_reported(monkeypatch):
-    for module in count, chunked:
+    for module in kernel, chunked:
         monkeypatch.setattr(module, "extend", failing(None, range(100)))
     with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED"):
         ngram.count(np.tile(ZIPF, 10), WORDS, 4)

@@ -16,7 +16,7 @@ from jaxlm.ngram.index import mulhi
 from jaxlm.ngram.sharding import gathered
 from jaxlm.runtime import devices
 from jaxlm.storage import model_file
-from jaxlm.storage.arpa.tokens import TokenOptions
+from jaxlm.storage.arpa_tokens import TokenOptions
 from jaxlm.text.normalization import Normalizer
 from tests.models import ALPHABET, TOKENIZER, build
 

@@ -9,8 +9,7 @@ import pytest
 
 import jaxlm
 from jaxlm import ngram
-from jaxlm.storage import model_file
-from jaxlm.storage.arpa import reader
+from jaxlm.storage import arpa_reader, model_file
 from jaxlm.text.normalization import Normalizer
 from tests.models import TEXT, TOKENIZER, build
 
@@ -109,7 +108,7 @@ def test_a_given_tokenizer_gains_the_settings_and_is_not_changed(path, folded):
     ids=["Windows", "packed UTF-16", "among other notes"],
 )
 def test_the_comment_as_people_save_it(path, folded, save, monkeypatch):
-    monkeypatch.setattr(reader, "_BLOCK_BYTES", 13)
+    monkeypatch.setattr(arpa_reader, "_BLOCK_BYTES", 13)
     path.write_bytes(save(path.read_text("utf-8")))
     assert jaxlm.TextModel.load(path).tokenizer.normalizer.settings == FOLDED
     assert model_file.describes_tokens(str(path))

@@ -13,7 +13,7 @@ import jaxlm
 from jaxlm import ngram
 from jaxlm.io import sources
 from jaxlm.ngram import tables
-from jaxlm.storage.arpa import reader
+from jaxlm.storage import arpa_reader
 from tests.storage import arpa_reference
 
 FOLDER = Path(__file__).parent.parent / "cases/arpa"
@@ -35,9 +35,9 @@ SENTENCES = ["tea is hot", "milk is sweet", "cold tea", ""]
 @pytest.fixture(params=["whole", "in small blocks"])
 def blocks(request, monkeypatch):
     if request.param != "whole":
-        monkeypatch.setattr(reader, "_BLOCK_BYTES", 13)
+        monkeypatch.setattr(arpa_reader, "_BLOCK_BYTES", 13)
         monkeypatch.setattr(sources, "_HEAD_BYTES", 13)
-        monkeypatch.setattr(reader, "_TRUSTED_ROWS", 1)
+        monkeypatch.setattr(arpa_reader, "_TRUSTED_ROWS", 1)
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import jaxlm
 from jaxlm import ngram
-from jaxlm.storage.arpa import tokens, writer
+from jaxlm.storage import arpa_tokens, arpa_writer
 from tests.models import SMOOTHERS, TEXT, TOKENIZER, build
 from tests.storage import arpa_reference
 
@@ -31,7 +31,7 @@ def trained(text, order, **options):
 
 @pytest.mark.parametrize("name", [*sorted(SMOOTHERS.keys() - {"mle"}), "unigram", "padded-counts"])
 def test_the_file_gives_the_models_scores(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "_BLOCK_ROWS", 3)
+    monkeypatch.setattr(arpa_writer, "_BLOCK_ROWS", 3)
     model = jaxlm.TextModel(build(name), TOKENIZER)
     model.save(path := tmp_path / "m.arpa")
     expected, loaded = model.score(SENTENCES).log_prob, jaxlm.TextModel.load(path)
@@ -81,8 +81,8 @@ def test_awkward_tokens_come_back(tmp_path, unit):
 
 @given(st.lists(st.sampled_from([*"\\x20 \n\0é", "\\x20", "<s>", "</s>", "<unk>"]), min_size=1))
 def test_the_escape_is_reversible(parts):
-    name = tokens.escape(token := "".join(parts))
-    assert tokens.unescape(name) == token
+    name = arpa_tokens.escape(token := "".join(parts))
+    assert arpa_tokens.unescape(name) == token
     assert name.split() == [name]
     assert name not in ("<s>", "</s>", "<unk>")
 
@@ -129,7 +129,7 @@ def test_a_probability_of_zero_is_written(tmp_path):
 @pytest.mark.parametrize("rows", [1, 7, 1000])
 def test_sections_are_sorted_wherever_the_boundary_is(tmp_path, monkeypatch, rows):
     """The boundary of bytes is the id 10, and a tab comes before it."""
-    monkeypatch.setattr(writer, "_BLOCK_ROWS", rows)
+    monkeypatch.setattr(arpa_writer, "_BLOCK_ROWS", rows)
     model = trained(TEXT.replace(" ", "\t"), 3, unit="byte")
     model.save(tmp_path / "m.arpa")
     text = (tmp_path / "m.arpa").read_text()

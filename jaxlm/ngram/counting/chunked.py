@@ -3,6 +3,11 @@
 Input: a stream on the host, which may be memory-mapped. Output: a `CountAccumulator` that holds the
 sum of the chunks, as runs in index order. An n-gram belongs to the chunk in which it starts. Each
 chunk therefore reads a little past its end, and the stream may be cut anywhere.
+
+On a mesh, the devices first exchange windows, which are the `order` tokens that start at each
+position. The first two tokens of a window choose its device, which therefore gets each of its
+n-grams together with that n-gram's contexts. The most common pair of words is far rarer than the
+most common word, so choosing by pairs balances the load.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,22 +19,23 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Int, UInt32
 
 from jaxlm.errors import MAX_ROWS, MIN_MEMORY, InputError, check_rows
-from jaxlm.ngram.counting import exchange
-from jaxlm.ngram.counting.accumulator import CountAccumulator
-from jaxlm.ngram.counting.exchange import Round
-from jaxlm.ngram.counting.kernel import extend, group_starts, spare_rows
-from jaxlm.ngram.counting.runs import REMEDY, HostRun, Run, on_host, run_of
-from jaxlm.ngram.index import capacity, work_size
-from jaxlm.runtime import cluster, devices, memory, threads, tuning
+from jaxlm.ngram.columns import histogram, take
+from jaxlm.ngram.counting.kernel import extend, group_starts, sort_groups, spare_rows
+from jaxlm.ngram.counting.runs import REMEDY, CountAccumulator, HostRun, Run, on_host, run_of
+from jaxlm.ngram.index import capacity, mulhi, scramble, work_size
+from jaxlm.runtime import cluster, devices, memory, meshes, threads, tuning
 from jaxlm.streams import PAD, Alphabet, drop_pages
-from jaxlm.text.encode import histogram
+from jaxlm.text import encode
 
 # The peak memory for each token of a chunk: to count it, and for the rows of each order.
 _COUNTING_BYTES, _ROW_BYTES = 64, 12
+# An all-to-all buffer is this many times the average load, so one round usually sends everything.
+_SLACK = 1.125
 # The sketch of the distinct n-grams has 2**14 registers per order, for a standard error under 1%.
 _REGISTER_BITS = 14
 _EMPTY = np.uint32(2**32 - 1)
@@ -49,6 +55,16 @@ class Progress(NamedTuple):
     exchanged_bytes: int
 
 
+class _Round(NamedTuple):
+    """The work that the devices get at one time."""
+
+    # The ids that each device of this process counts, including padding.
+    windows: list[Int[Array, " _ids"]]
+    # Over the whole mesh: the real windows that each device received, and the bytes sent.
+    loads: Int[np.ndarray, " devices"]
+    sent_bytes: int
+
+
 @dataclass(frozen=True, eq=False)
 class ChunkCounter:
     """The plan for counting a checked stream within a memory `budget` for each device.
@@ -65,12 +81,10 @@ class ChunkCounter:
     own_shard: bool = False
 
     def __post_init__(self) -> None:
-        owners = {device.process_index for device in self.mesh.devices.flat} if self.mesh else {0}
-        if (
-            self.mesh
-            and owners != {cluster.process_index()}
-            and len(owners) < cluster.process_count()
-        ):
+        if self.mesh is None:
+            return
+        owners = {device.process_index for device in self.mesh.devices.flat}
+        if owners != {cluster.process_index()} and len(owners) < cluster.process_count():
             raise InputError("The mesh leaves out some processes; give it a device of each.")
 
     def check_size(self, bytes_per_row: int) -> None:
@@ -86,9 +100,7 @@ class ChunkCounter:
         memory.require(rows * bytes_per_row, work, REMEDY, free)
 
     def count(self, report: Callable[[Progress], object] | None) -> CountAccumulator:
-        """Count the corpus. If its device runs out of memory, a lone process retries with smaller
-        chunks.
-        """
+        """Count the corpus. A lone process that runs out of memory retries with smaller chunks."""
         if self._spans_processes:
             return self._sum_processes(report)
         if (smaller := self.chunk_size * self.token_bytes // 4) < MIN_MEMORY:
@@ -148,7 +160,9 @@ class ChunkCounter:
 
         def chunks() -> Iterator[np.ndarray]:
             for ids in self._chunks(self.chunk_size):
-                total.add_unigrams(histogram(ids[1 : self.chunk_size + 1], self.alphabet.size))
+                total.add_unigrams(
+                    encode.histogram(ids[1 : self.chunk_size + 1], self.alphabet.size)
+                )
                 yield ids
 
         alone = self.mesh is None or self.order == 1
@@ -162,18 +176,18 @@ class ChunkCounter:
         total.total()  # Merge now, while running out of memory still leads to a retry.
         return total
 
-    def _local_rounds(self, chunks: Iterator[np.ndarray]) -> Iterator[Round]:
+    def _local_rounds(self, chunks: Iterator[np.ndarray]) -> Iterator[_Round]:
         for ids in chunks:
             load = np.array([np.count_nonzero(ids[1 : self.chunk_size + 1] != PAD)])
-            yield Round([jax.device_put(ids)] if self.order > 1 else [], load, 0)
+            yield _Round([jax.device_put(ids)] if self.order > 1 else [], load, 0)
 
-    def _mesh_rounds(self, chunks: Iterator[np.ndarray]) -> Iterator[Round]:
+    def _mesh_rounds(self, chunks: Iterator[np.ndarray]) -> Iterator[_Round]:
         assert self.mesh
         local = len(self.mesh.local_devices)
         empty = np.full(self.chunk_size + self.order - 1, PAD, np.int32)
         while self._gather(len(some := [*islice(chunks, local)])).any():
             some += [empty] * (local - len(some))
-            yield from exchange.rounds(some, self.mesh, self.order, self.alphabet.boundary)
+            yield from _exchange_rounds(some, self.mesh, self.order, self.alphabet.boundary)
 
     def _add(self, total: CountAccumulator, ids: Array, step: int) -> None:
         """Count the n-grams that start at every `step`-th position, on the device that has them."""
@@ -226,6 +240,59 @@ class ChunkCounter:
         # This is the maximum-likelihood rate, if a register's numbers are a Poisson process.
         rate = np.count_nonzero(least != _EMPTY, axis=1) / ((least + 0.5) / 2**32).sum(axis=1)
         return np.round(rate * least.shape[1]).astype(np.int64).tolist()
+
+
+def _exchange_rounds(
+    chunks: list[np.ndarray], mesh: Mesh, order: int, boundary: int
+) -> Iterator[_Round]:
+    """Exchange one chunk from each local device.
+
+    The all-to-all buffers have a fixed size, so skewed data needs more rounds but no more memory.
+    """
+    placed = [jax.device_put(*pair) for pair in zip(chunks, mesh.local_devices, strict=True)]
+    shape = (mesh.size * len(chunks[0]),)
+    ids = jax.make_array_from_single_device_arrays(shape, meshes.split(mesh), placed)
+    buffer, first = int(_SLACK * len(chunks[0]) / mesh.size) + 1, 0
+    while True:
+        windows, due = _exchange(mesh, order, buffer, ids, boundary, first)
+        left = np.asarray(due.addressable_data(0), np.int64) - first
+        sent = windows.nbytes * (mesh.size - 1) // mesh.size
+        own = [shard.data for shard in windows.addressable_shards]
+        yield _Round(own, left.clip(0, buffer).sum(axis=0), sent)
+        if left.max() <= buffer:
+            return
+        first += buffer
+
+
+@jax.jit(static_argnums=(0, 1, 2))
+def _exchange(
+    mesh: Mesh, order: int, buffer: int, ids: Array, boundary: int | Array, first: int | Array
+) -> tuple[Array, Int[Array, "senders receivers"]]:
+    """Send each device the next `buffer` of its windows, from number `first` on."""
+    split, whole = jax.P(meshes.AXIS), jax.P()
+
+    @partial(
+        jax.shard_map,
+        mesh=mesh,
+        in_specs=(split, whole, whole),
+        check_vma=False,
+        out_specs=(split, whole),
+    )
+    def exchange(ids: Array, boundary: Array, first: Array) -> tuple[Array, Array]:
+        size = len(ids) - order + 1
+        head, second = jnp.where(ids[:size] == PAD, boundary, ids[:size]), ids[1 : size + 1]
+        pair = scramble((scramble(head) >> 1).astype(jnp.int32) ^ second)
+        owners = jnp.where(second == PAD, mesh.size, mulhi(pair, jnp.uint32(mesh.size)))
+        zeros = jnp.zeros_like(head)
+        positions = sort_groups(zeros, zeros + size, owners)
+        due = histogram(owners.astype(jnp.int32), mesh.size)
+        ranks = first + jnp.arange(buffer)
+        starts = take(positions, (jnp.cumsum(due) - due)[:, None] + ranks)
+        windows = take(ids, starts[..., None] + jnp.arange(order))
+        windows = jnp.where((ranks < due[:, None])[..., None], windows, PAD)
+        return lax.all_to_all(windows, meshes.AXIS, 0, 0).ravel(), lax.all_gather(due, meshes.AXIS)
+
+    return exchange(ids, boundary, first)
 
 
 @jax.jit

@@ -1,9 +1,11 @@
-"""Count the n-grams of a stream: at once if it fits the device, and otherwise in chunks.
+"""Count the n-grams of a stream, or of a corpus that comes in parts.
 
-Input: a stream of ids. Output: `Counts` on the device, with each order in index order.
+Input: a stream of ids, which is counted at once if it fits the device and otherwise in chunks.
+Output: `Counts` on the device, with each order in index order.
 """
 
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -13,25 +15,27 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from jaxlm.errors import MAX_ORDER, MAX_TOKENS, MIN_MEMORY, check_integer, check_tokens
+from jaxlm.errors import MAX_ORDER, MAX_TOKENS, MIN_MEMORY, InputError, check_integer, check_tokens
+from jaxlm.io.outputs import PathLike
 from jaxlm.model import Ids, check_host_call
 from jaxlm.ngram.columns import histogram
+from jaxlm.ngram.counting import count_file, kernel
 from jaxlm.ngram.counting.chunked import ChunkCounter, Progress
 from jaxlm.ngram.counting.counts import MODEL_BYTES, Counts, LinkedOrder, assemble, link, link_runs
-from jaxlm.ngram.counting.kernel import (
-    PositionGroups,
-    SortedNgrams,
-    extend,
-    group_unigrams,
-    spare_rows,
-)
+from jaxlm.ngram.counting.kernel import PositionGroups, SortedNgrams
+from jaxlm.ngram.counting.runs import ACCUMULATOR_BYTES, CountAccumulator, Run
 from jaxlm.ngram.index import capacity, work_size
-from jaxlm.runtime import devices, forks, meshes, threads, tuning
+from jaxlm.runtime import cluster, devices, forks, meshes, threads, tuning
 from jaxlm.runtime.transfers import checked_corpus, to_device, to_host
 from jaxlm.streams import PAD, Alphabet
+from jaxlm.text.serialization import is_same, summarize_tokenizer
+from jaxlm.text.tokenizer import Tokenizer, id_tokenizer
+from jaxlm.text.vocabulary import look_up, most_frequent, union
 
 # The peak memory of counting at once: per token, per row that awaits linking, and per linked row.
 _GROUPING_BYTES, _WAITING_BYTES, _ROW_BYTES = 80, 16, 28
+# The units whose vocabularies are learnt from the text, and so may differ between its parts.
+_LEARNT = "word", "char"
 
 
 def count(
@@ -119,16 +123,11 @@ def precompile(tokens: int, order: int, memory: int | None) -> None:
         return
     slots = _slots(tokens, 0)
     column = jax.ShapeDtypeStruct((slots,), jnp.int32)
-    spare = (
-        None
-        if _links_together(slots, order)
-        else SortedNgrams._make([column] * len(SortedNgrams._fields))
-    )
+    groups = PositionGroups(column, column, column, column, column)
+    spare = None if _links_together(slots, order) else SortedNgrams(column, column, column, column)
     programs = (
-        lambda: group_unigrams.lower(column, 0),
-        lambda: extend.lower(
-            PositionGroups._make([column] * len(PositionGroups._fields)), spare, column, 0
-        ),
+        lambda: kernel.group_unigrams.lower(column, 0),
+        lambda: kernel.extend.lower(groups, spare, column, 0),
     )
     threads.each(tuning.carried(lambda lower: lower().compile()), programs)
 
@@ -186,10 +185,10 @@ def _orders(
     The stream must start and end with padding. With `reuse`, each order overwrites the last.
     """
     if order > 1:
-        groups = group_unigrams(padded, boundary)
-        rows = spare_rows(groups) if reuse else None
+        groups = kernel.group_unigrams(padded, boundary)
+        rows = kernel.spare_rows(groups) if reuse else None
         for _ in range(order - 1):
-            groups, rows, size = extend(groups, rows if reuse else None, padded, boundary)
+            groups, rows, size = kernel.extend(groups, rows if reuse else None, padded, boundary)
             yield rows, size
 
 
@@ -210,3 +209,112 @@ def _link_orders(
         for n, rows in enumerate(orders, 1)
     ]
     return None if stream is None else histogram(stream, vocabulary), linked
+
+
+class CorpusCounts(CountAccumulator):
+    """The sum of texts and count files up to `order`, each of which has a vocabulary of its own.
+
+    The result is that of counting all the text at once, in the order given. Every process of a job
+    adds the same parts, but only the first process gets the sum and calls the other methods.
+    """
+
+    # This is set by the first part. Later parts append their new words, so earlier ids stay valid.
+    tokenizer: Tokenizer
+
+    def __init__(self, order: int | None) -> None:
+        super().__init__(np.zeros(0, np.int64))
+        self._order = order
+        self._first_name: str | None = None
+
+    @property
+    def sizes(self) -> list[int]:
+        """The number of distinct n-grams of each order."""
+        return [len(self.unigrams), *(run.size for run in self.total())]
+
+    @property
+    def tokens(self) -> int:
+        return int(self.unigrams.sum())
+
+    def add_file(self, path: PathLike) -> None:
+        if cluster.is_first():
+            self._add(os.fspath(path), *count_file.read(path, self._order))
+
+    def add_stream(
+        self,
+        name: str,
+        tokenizer: Tokenizer,
+        stream: np.ndarray,
+        *,
+        memory: int | None,
+        mesh: Mesh | None,
+        report: Callable[[Progress], object] | None,
+        will_smooth: bool,
+    ) -> None:
+        """Count a text, of which each process gives its own shard.
+
+        The text is refused before it is counted if its n-grams would not fit in memory, as counts
+        or, with `will_smooth`, as a model.
+        """
+        assert self._order is not None
+        alphabet, mesh = tokenizer.alphabet, meshes.flat(mesh)
+        counter = ChunkCounter(stream, alphabet, self._order, memory, mesh, own_shard=True)
+        counter.check_size(MODEL_BYTES if will_smooth else ACCUMULATOR_BYTES)
+        part = counter.count(report)
+        if cluster.is_first():
+            self._add(name, tokenizer, part.unigrams, part.pop_runs())
+
+    def rank_vocabulary(self, min_count: int, max_vocab: int | None) -> None:
+        """Choose and number the words or characters as `tokenize` would for the whole text."""
+        old, unigrams = self.tokenizer, self.unigrams
+        tokens, ids = most_frequent(old.token_strings, unigrams, min_count, max_vocab)
+        self.relabel(ids, len(tokens))
+        self.tokenizer = Tokenizer.from_strings(old.unit, tokens, old.normalizer)
+
+    def use_tokenizer(self, tokenizer: Tokenizer) -> None:
+        """Renumber the counts for a given tokenizer. Tokens that it lacks become unknown."""
+        old = self.tokenizer
+        _check_compatible("The counts", old, "the tokenizer that was asked for", tokenizer)
+        if old.unit in _LEARNT:
+            ids = look_up(old.token_strings, tokenizer.token_strings)
+        elif old.alphabet.size <= tokenizer.alphabet.size:
+            ids = np.arange(old.alphabet.size, dtype=np.int32)
+        else:
+            raise InputError(f"The counts have {old.alphabet.size} ids; give that `vocab_size`.")
+        self.relabel(ids, tokenizer.alphabet.size)
+        self.tokenizer = tokenizer
+
+    def drain_to_file(self, path: PathLike) -> None:
+        """Move the n-grams into a count file. Only the tokenizer and the unigrams remain here."""
+        count_file.write(path, self.tokenizer, self.unigrams, self.pop_runs())
+
+    def drain_to_counts(self) -> Counts:
+        """Move the n-grams into `Counts`. Only the tokenizer and the unigrams remain here."""
+        return link_runs(self.unigrams, self.pop_runs(), self.tokenizer.alphabet)
+
+    def _add(self, name: str, own: Tokenizer, unigrams: np.ndarray, runs: Iterable[Run]) -> None:
+        if self._first_name is None:
+            self._first_name, self.tokenizer = name, own
+        _check_compatible(self._first_name, self.tokenizer, name, own)
+        part = CountAccumulator(unigrams, runs)
+        if own.unit in _LEARNT and own is not self.tokenizer:
+            types, (_, ids) = union([self.tokenizer.token_strings, own.token_strings])
+            self.tokenizer = Tokenizer.from_strings(own.unit, types, own.normalizer)
+            part.relabel(ids, len(types))
+        elif own.alphabet.size > self.tokenizer.alphabet.size:
+            self.tokenizer = own
+        self.add_unigrams(part.unigrams)
+        self.add_runs(part.pop_runs())
+
+
+def _check_compatible(name: str, one: Tokenizer, other_name: str, other: Tokenizer) -> None:
+    """Refuse tokenizers that differ in more than their words, characters or number of ids."""
+    settings = summarize_tokenizer(one), summarize_tokenizer(other)
+    if one.unit == other.unit == "id":
+        size = max(one.alphabet.size, other.alphabet.size)
+        one, other = (id_tokenizer(replace(each.alphabet, size=size)) for each in (one, other))
+    if settings[0] != settings[1] or not (one.unit in _LEARNT or is_same(one, other)):
+        shown = [", ".join(f"{key} {value}" for key, value in each.items()) for each in settings]
+        raise InputError(
+            f"{name} ({shown[0]}) and {other_name} ({shown[1]}) have different tokenizers. Count "
+            "each text with the same `unit`, `tokenizer`, `lowercase`, `normalize` and special ids."
+        )

@@ -19,10 +19,10 @@ from jaxlm.io.outputs import PathLike
 from jaxlm.model import check_host_call
 from jaxlm.ngram.columns import MISSING, histogram, take
 from jaxlm.ngram.counting import count_file
-from jaxlm.ngram.counting.accumulator import CountAccumulator
 from jaxlm.ngram.counting.kernel import SortedNgrams
 from jaxlm.ngram.counting.runs import (
     REMEDY,
+    CountAccumulator,
     DeviceRun,
     HostRun,
     Run,

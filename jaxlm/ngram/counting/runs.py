@@ -1,13 +1,15 @@
-"""Merge sorted runs. A run holds the distinct n-grams of one order, with their counts.
+"""Add up the counts of a corpus's parts. A run holds one order's distinct n-grams and counts.
 
-Input: runs of one order, and for each run the new rows of its contexts. Output: one run in index
-order, and the new row of each old row, which gives the contexts of the next order.
+Input: for each part, its unigram counts and one run for each order from 2. Output: their sum in
+the same form. Runs are in index order. An accelerator merges them with one sort, as long as the
+order fits in its memory. Otherwise the host merges, where a new size needs no compilation.
 
-An accelerator merges with one sort, as long as the order fits in its memory. Otherwise the host
-merges, where a new size needs no compilation.
+Runs travel between the stages of counting as iterators, lowest order first. The receiver is then a
+run's only owner, and frees it as soon as it has been merged, linked or copied.
 """
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -29,6 +31,8 @@ from jaxlm.streams import PAD
 REMEDY = "Use a lower order, a smaller vocabulary, less text, or a machine with more memory."
 # The peak device memory of a merge for each input row, including the runs themselves.
 MERGE_BYTES = 72
+# The peak host memory for each n-gram while parts are merged.
+ACCUMULATOR_BYTES = 28
 # Roughly how many rows of a run one thread merges at a time, so that they stay in the cache.
 _BLOCK = 1 << 15
 # The context and the new row of padding, which must sort after every real row.
@@ -86,6 +90,73 @@ class DeviceRun(NamedTuple):
 Run = HostRun | DeviceRun
 
 
+class CountAccumulator:
+    """A running sum of counts, which owns its runs.
+
+    Parts wait on a stack and are merged when they have similar sizes. A row is therefore copied
+    only a logarithmic number of times, and a stack holds at most twice the distinct n-grams.
+    Threads may add runs at the same time if each uses its own stack.
+    """
+
+    def __init__(self, unigrams: Int[np.ndarray, " vocabulary"], runs: Iterable[Run] = ()) -> None:
+        self.unigrams = unigrams.astype(np.int64)
+        self._stacks: defaultdict[int, list[list[Run]]] = defaultdict(list)
+        self.add_runs(runs)
+
+    def add_unigrams(self, counts: Int[np.ndarray, " vocabulary"]) -> None:
+        """Add the count of each id. The vocabulary grows if these have more ids."""
+        if (extra := len(counts) - len(self.unigrams)) > 0:
+            self.unigrams = np.pad(self.unigrams, (0, extra))
+        self.unigrams[: len(counts)] += counts
+
+    def add_runs(self, runs: Iterable[Run], stack: int = 0) -> None:
+        """Add the orders from 2 of one part, whose ids must be in the vocabulary already."""
+        parts = self._stacks[stack]
+        if part := list(runs):
+            parts.append(part)
+        while len(parts) > 1 and 2 * self._rows(parts[-1]) >= self._rows(parts[-2]):
+            parts[-2:] = [self._merged(parts[-2:])]
+
+    def move_to_host(self, stack: int = 0) -> None:
+        for part in self._stacks[stack]:
+            for n in range(len(part)):
+                part[n] = on_host(part[n])
+
+    def total(self) -> tuple[Run, ...]:
+        """Merge all the parts into one, and return its runs."""
+        parts = [part for stack in sorted(self._stacks) for part in self._stacks[stack]]
+        if len(parts) > 1:
+            parts = [self._merged(parts)]
+        self._stacks = defaultdict(list, {0: parts})
+        return tuple(parts[0]) if parts else ()
+
+    def relabel(self, ids: Int[np.ndarray, " old"], size: int) -> None:
+        """Give each token `t` the id `ids[t]` out of `size` ids. Tokens may share an id."""
+        if self.total() and not np.array_equal(ids, np.arange(len(ids))):
+            self._stacks[0] = [self._merged(self._stacks[0], ids)]
+        old, self.unigrams = self.unigrams, np.zeros(size, np.int64)
+        np.add.at(self.unigrams, ids, old)
+
+    def pop_runs(self) -> Iterator[Run]:
+        """Remove the runs of the sum and hand them over. The unigram counts stay."""
+        runs = list(self.total())
+        self._stacks.clear()
+        return (runs.pop(0) for _ in range(len(runs)))
+
+    def _rows(self, part: list[Run]) -> int:
+        return len(self.unigrams) + sum(run.size for run in part)
+
+    def _merged(self, parts: list[list[Run]], ids: np.ndarray | None = None) -> list[Run]:
+        """Merge some of this object's parts order by order, freeing their runs on the way."""
+        first = np.arange(len(self.unigrams), dtype=np.int32) if ids is None else ids
+        merged, contexts = [], [first] * len(parts)
+        while parts[0]:
+            run, contexts = _merge_order([part.pop(0) for part in parts], contexts, ids)
+            merged.append(run)
+            memory.release()
+        return merged
+
+
 def keys_of(contexts: RowIndices, tokens: RowIndices) -> Keys:
     keys = np.empty(len(tokens), np.uint64)
     for part in threads.slices(len(keys)):
@@ -125,7 +196,7 @@ def narrowed(counts: np.ndarray) -> np.ndarray:
     return counts.astype(_type_for(counts.max(initial=0)), copy=False)
 
 
-def merge_runs(
+def _merge_order(
     runs: Sequence[Run], contexts: Sequence[Any], ids: np.ndarray | None
 ) -> tuple[Run, list[Any]]:
     """Merge runs of one order. Return the result, and the new rows of each run's old rows.

@@ -21,7 +21,7 @@ from jaxlm.model import Model
 from jaxlm.ngram.model import BackoffModel
 from jaxlm.ngram.tables import NgramTable, RowIndices, tables_of
 from jaxlm.runtime import memory, threads
-from jaxlm.storage.arpa import tokens
+from jaxlm.storage import arpa_tokens
 from jaxlm.text.tokenizer import Tokenizer
 
 _BLOCK_ROWS = 1 << 17
@@ -46,12 +46,12 @@ def write(path: PathLike, model: Model, tokenizer: Tokenizer) -> None:
     tables = tables_of(model)
     if not all(np.isfinite(table.log_backoffs).all() for table in tables):
         raise InputError(NO_ZEROS_IN_ARPA)
-    names = tokens.token_names(tokenizer)
-    if pc.index(names, tokens.UPPER_UNKNOWN).as_py() >= 0:
+    names = arpa_tokens.token_names(tokenizer)
+    if pc.index(names, arpa_tokens.UPPER_UNKNOWN).as_py() >= 0:
         warnings.warn(
             "The model has the word <UNK>, which KenLM will take for <unk>.", stacklevel=3
         )
-    comment, compression = tokens.comment_for(tokenizer), sources.compression_for(path)
+    comment, compression = arpa_tokens.comment_for(tokenizer), sources.compression_for(path)
     compress = compression.compress if compression else lambda data: data
     with replacing(path, formats.ARPA) as scratch, scratch.open("wb") as file:
         for part in _parts(model, tables, comment, names, compress):
@@ -75,8 +75,8 @@ def _parts(
     # The boundary is two unigrams: `<s>` takes its back-off weight, and `</s>` its probability.
     # They are listed together, so that the order of the unigrams is that of the ids.
     weights = np.stack([tables[0].log_probs, tables[0].log_backoffs])
-    markers = [(tokens.START, 0.0, weights[1, boundary])]
-    markers += [(tokens.UNKNOWN, tokens.MISSING_UNKNOWN * math.log(10), 0.0)] * closed
+    markers = [(arpa_tokens.START, 0.0, weights[1, boundary])]
+    markers += [(arpa_tokens.UNKNOWN, arpa_tokens.MISSING_UNKNOWN * math.log(10), 0.0)] * closed
     weights[1, boundary] = 0
     words, probs, backoffs = zip(*markers, strict=True)
     unigrams = pa.concat_arrays([names[:boundary], pa.array(words, names.type), names[boundary:]])
@@ -85,7 +85,9 @@ def _parts(
     yield compress(_lines(unigrams, log_probs, log_backoffs, model.order == 1))
 
     ids = tables[0].tokens
-    contexts = _Written(pa.chunked_array([pc.if_else(ids == boundary, tokens.START, names)]), ids)
+    contexts = _Written(
+        pa.chunked_array([pc.if_else(ids == boundary, arpa_tokens.START, names)]), ids
+    )
     for order, table in enumerate(tables[1:], 2):
         yield compress(f"\n\\{order}-grams:\n".encode())
         top, texts, rows = order == model.order, [], np.empty_like(table.tokens)

@@ -22,8 +22,8 @@ from jaxlm.io.sources import Source
 from jaxlm.ngram.model import BackoffModel
 from jaxlm.ngram.tables import DuplicateError, NgramTable, UnsortedTable, from_unsorted
 from jaxlm.runtime import memory, threads
-from jaxlm.storage.arpa import tokens
-from jaxlm.storage.arpa.tokens import MISSING_UNKNOWN, START_ID, bad_line
+from jaxlm.storage import arpa_tokens
+from jaxlm.storage.arpa_tokens import MISSING_UNKNOWN, START_ID, bad_line
 from jaxlm.text.tokenizer import Tokenizer
 from jaxlm.text.words import Chunk, Fields, Lexicon, fields
 
@@ -134,12 +134,12 @@ class _Columns:
 
 
 def read(
-    source: Source, options: tokens.TokenOptions, encoding: str | None
+    source: Source, options: arpa_tokens.TokenOptions, encoding: str | None
 ) -> tuple[BackoffModel, Tokenizer]:
     """Return the model, whose leaves are NumPy arrays, and its tokenizer."""
     name, (description, sections) = source.name, _outline(source, encoding)
     names, weights, lines = _read_unigrams(name, sections)
-    numbering = tokens.number_unigrams(name, names, lines, options, description)
+    numbering = arpa_tokens.number_unigrams(name, names, lines, options, description)
     # The most probable words come first, so that they stay in the processor's cache together.
     alphabet, ranked = numbering.tokenizer.alphabet, np.argsort(-weights[0])
     lexicon = Lexicon(names.take(ranked))
@@ -175,7 +175,7 @@ def _read_unigrams(
     """
     columns, (names, _, _) = _read_section(name, next(sections), sections, None)
     lines, kept = columns.lines(np.arange(len(names))), np.ones(len(names), bool)
-    ends = pc.indices_nonzero(pc.equal(names, tokens.END)).to_numpy()
+    ends = pc.indices_nonzero(pc.equal(names, arpa_tokens.END)).to_numpy()
     kept[ends[1:]] = False
     if len(ends) > 1:
         warnings.warn(
@@ -223,7 +223,7 @@ def _read_section(
 
 def _look_up(name: str, columns: _Columns, missed: _Missed, words: _Words) -> None:
     """Fill in the ids of the words that the lexicon missed."""
-    found = tokens.positions(missed.texts, words.rare)
+    found = arpa_tokens.positions(missed.texts, words.rare)
     if (found < 0).any():
         first = np.where(found < 0, missed.rows, columns.rows).argmin()
         cause = f"{_quote(missed.texts.view(pa.large_binary())[first].as_py())} is not a unigram"
@@ -231,7 +231,7 @@ def _look_up(name: str, columns: _Columns, missed: _Missed, words: _Words) -> No
     columns.ids[missed.places, missed.rows] = words.rare_ids.take(found)
 
 
-def _unigram_table(name: str, given: np.ndarray, numbering: tokens.Numbering) -> NgramTable:
+def _unigram_table(name: str, given: np.ndarray, numbering: arpa_tokens.Numbering) -> NgramTable:
     """Return the unigram table, in which an id that the file lacks scores as the unknown word.
 
     The boundary takes the probability of `</s>` and the back-off weight of `<s>`.
@@ -334,7 +334,7 @@ def _quote(text: bytes) -> str:
 
 def _outline(
     source: Source, encoding: str | None
-) -> tuple[tokens.Description | None, Iterator[_Section]]:
+) -> tuple[arpa_tokens.Description | None, Iterator[_Section]]:
     """Read up to the first section, and return what jaxlm's comment says and the sections."""
     name, comment = source.name, None
     groups = groupby(_blocks_by_heading(source, encoding), lambda pair: pair[0])
@@ -342,9 +342,9 @@ def _outline(
         body = (block for _, block in group)
         if heading.text == b"\\data\\":
             sections = _sections(name, _counts(name, heading.line, body), groups)
-            return comment and tokens.parse_comment(name, *comment), sections
+            return comment and arpa_tokens.parse_comment(name, *comment), sections
         for data, line in body:
-            if found := tokens.COMMENT_LINE.search(data):
+            if found := arpa_tokens.COMMENT_LINE.search(data):
                 comment = found[1], line + data.count(b"\n", 0, found.start())
     raise InputError(f"{name} has no \\data\\ line, so it is not an ARPA file; give one.")
 
