@@ -1,13 +1,13 @@
 """Read and sum the columns of n-gram tables, whether they are on one device or sharded.
 
-A model holds each column as a plain array or as a `ShardedColumn`. `as_column` gives both the
-interface `Column`, so that the index, the queries and the sampler are each written once.
+A model holds each column as a plain array or as a `ShardedColumn`. `as_column` makes either one a
+`Column`, so that the index, the queries and the sampler are each written once.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
-from typing import Any, ClassVar, Protocol, runtime_checkable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,74 +28,27 @@ _FEW_BINS = 4
 _serial = attrgetter("serial_sums")
 
 
-@runtime_checkable
-class Column(Protocol):
-    """One value for each row of a table. Rows outside the column are clipped to it."""
+class Column:
+    """One value for each row of a table. Rows outside the column are clipped to it.
 
-    # Whether every read is a collective operation, so that reads should be batched.
-    collective: ClassVar[bool]
+    This class is a temporary view of a plain array. `ShardedColumn` overrides every method.
+    """
 
-    @property
-    def mesh(self) -> Mesh | None: ...
+    # On a mesh every read is a collective operation, so reads should be batched.
+    mesh: Mesh | None = None
 
-    @property
-    def rows_per_device(self) -> int: ...
-
-    def take(self, row: Int[Array, "*n"]) -> Array: ...
-
-    def take_pair(self, one: Array, other: Array, alone: bool = False) -> tuple[Array, Array]:
-        """Read two rows. `alone` asks for the separate loops of `take_alone`."""
-
-    def last(self) -> Any: ...
-
-    def to_array(self) -> Array:
-        """Return the whole column on every device. This may be traced."""
-
-    def gathered(self) -> Any:
-        """Return the column as one array, which is on the host if the column was sharded."""
-
-    def widest_step(self, rows: Array) -> Array:
-        """Return an upper bound on `column[rows + 1] - column[rows]`."""
-
-    def find(self, search: Callable[..., Array], at: Array, start: Array, *key: Array) -> Array:
-        """Return `search(values, at, start, *key)`: a row, or `MISSING`.
-
-        `at` and `start` are rows, and at most one row may match.
-        """
-
-    def count(self, counter: Callable[..., Array], start: Array, size: Array, *key: Array) -> Array:
-        """Return `counter(values, start, size, *key)`: a count of the `size` rows after `start`."""
-
-    def map(self, function: Callable[..., Array], *operands: Any) -> Any:
-        """Replace the values on each device by `function(values, first_row, *operands)`."""
-
-    def scan(self, function: Callable[..., Any]) -> Any:
-        """Return `function(values, prefix_sums)`: columns with one more row than this one."""
-
-
-def as_column(values: Any) -> Column:
-    return values if meshes.is_sharded(values) else WholeColumn(values)
-
-
-@dataclass(frozen=True)
-class WholeColumn(Column):
-    """A temporary view of a plain array."""
-
-    collective: ClassVar[bool] = False
-    values: Any
-
-    @property
-    def mesh(self) -> None:
-        return None
+    def __init__(self, values: Any) -> None:
+        self.values = values
 
     @property
     def rows_per_device(self) -> int:
         return len(self.values)
 
-    def take(self, row: Array) -> Array:
+    def take(self, row: Int[Array, "*n"]) -> Array:
         return jnp.asarray(self.values).at[row].get(mode="clip", wrap_negative_indices=False)
 
     def take_pair(self, one: Array, other: Array, alone: bool = False) -> tuple[Array, Array]:
+        """Read two rows. `alone` asks for the separate loops of `take_alone`."""
         read = take_alone if alone else take
         return read(self.values, one), read(self.values, other)
 
@@ -103,30 +56,37 @@ class WholeColumn(Column):
         return self.values[-1]
 
     def to_array(self) -> Array:
+        """Return the whole column on every device. This may be traced."""
         return self.values
 
     def gathered(self) -> Any:
+        """Return the column as one array, which is on the host if the column was sharded."""
         return self.values
 
     def widest_step(self, rows: Array) -> Array:
+        """Return an upper bound on `column[rows + 1] - column[rows]`."""
         return jnp.diff(self.values).max()
 
     def find(self, search: Callable[..., Array], at: Array, start: Array, *key: Array) -> Array:
+        """Search from the rows `at` and `start` for the only matching row, or return `MISSING`."""
         return search(self.values, at, start, *key)
 
     def count(self, counter: Callable[..., Array], start: Array, size: Array, *key: Array) -> Array:
+        """Count the rows that `counter` accepts among the `size` rows after `start`."""
         return counter(self.values, start, size, *key)
 
-    def map(self, function: Callable[..., Array], *operands: Any) -> Array:
+    def map(self, function: Callable[..., Array], *operands: Any) -> Any:
+        """Replace the values on each device by `function(values, first_row, *operands)`."""
         return function(self.values, 0, *operands)
 
     def scan(self, function: Callable[..., Any]) -> Any:
+        """Return `function(values, prefix_sums)`: columns with one more row than this one."""
         return function(self.values, _prefix_sums)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class ShardedColumn(meshes.Sharded):
+class ShardedColumn(Column, meshes.Sharded):
     """A `Column` that is cut into equal shards of consecutive rows, one on each device.
 
     Every device sees every query. It answers for its own rows and gives zero for the others, so
@@ -134,7 +94,6 @@ class ShardedColumn(meshes.Sharded):
     follows the real `rows`, so that their prefix sums fit the same shards.
     """
 
-    collective: ClassVar[bool] = True
     padded: Array
     rows: int = field(metadata={"static": True})
     mesh: Mesh = field(metadata={"static": True})
@@ -227,6 +186,10 @@ class ShardedColumn(meshes.Sharded):
             return function(shard, lax.axis_index(AXIS) * len(shard), *operands)
 
         return local(self.padded, operands)
+
+
+def as_column(values: Any) -> Column:
+    return values if meshes.is_sharded(values) else Column(values)
 
 
 def take(column: Any, row: Int[Array, "*n"]) -> Array:

@@ -17,16 +17,7 @@ from jax import lax
 from jaxtyping import Array, Int, UInt32
 
 from jaxlm.model import Ids, last_tokens
-from jaxlm.ngram.columns import (
-    MISSING,
-    as_column,
-    cumulative,
-    histogram,
-    take,
-    take_alone,
-    unfused,
-    widest_step,
-)
+from jaxlm.ngram.columns import MISSING, as_column, cumulative, histogram, take, take_alone, unfused
 from jaxlm.runtime import tuning
 from jaxlm.streams import PAD
 
@@ -127,13 +118,8 @@ def build_index(
     return Index(tokens, starts, buckets, window=None, width=vocabulary)
 
 
-def bounds(index: Index) -> Int[Array, " 2"]:
-    """Return the most rows in a bucket and in a context, for `with_bounds`."""
-    return jnp.array([widest_step(index.buckets), widest_step(index.starts)])
-
-
 def with_bounds(index: Index, bucket: int, context: int) -> Index:
-    """Replace the worst-case bounds by the true ones, rounded up."""
+    """Replace the worst-case bounds on the rows of a bucket and a context by the true ones."""
     window = max(bucket, _WINDOW)
     return replace(index, window=window, width=min(capacity(context), index.width))
 
@@ -160,9 +146,7 @@ def capacity(size: int) -> int:
 
 
 def work_size(size: int) -> int:
-    """Round a temporary array's size up. Small arrays are padded further than by `capacity`,
-    because their padding costs less than compiling another program.
-    """
+    """Round a temporary array's size up. Padding a small array costs less than compiling again."""
     coarse = size <= tuning.current().coarse_size
     return capacity(1 << (size - 1).bit_length() if coarse else size)
 

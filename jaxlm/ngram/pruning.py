@@ -153,7 +153,7 @@ def _costliest(costs: list[np.ndarray], size: int) -> list[np.ndarray]:
     limit = np.partition(joined, -size)[-size]
     kept = joined > limit
     kept[np.flatnonzero(joined == limit)[: size - np.count_nonzero(kept)]] = True
-    return np.split(kept, np.cumsum([len(cost) for cost in costs[:-1]])) if costs[1:] else [kept]
+    return np.split(kept, np.cumsum([len(cost) for cost in costs])[:-1])
 
 
 def _reweighted(

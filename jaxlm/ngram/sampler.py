@@ -126,7 +126,7 @@ def running_sums(log_probs: Any, starts: Any, in_range: Any) -> tuple[Any, Bool[
     block = min(as_column(starts).rows_per_device, len(starts) - 1, _BLOCK)
     serial, parallel = partial(_in_range, 1), partial(_in_range, block)
     operands = sums, wraps, starts, in_range
-    if column.collective:
+    if column.mesh is not None:
         return sums, parallel(*operands)
     return sums, tuning.select(lambda t: t.serial_sums, serial, parallel, *operands)
 
@@ -169,7 +169,7 @@ def _bisect(width: int, sums: Array, start: Array, size: Array, base: Array, poi
         later = jnp.minimum(offset + jnp.int32(1 << (levels - 1 - level)), size)
         return jnp.where(take(sums, start + later) - base <= point, later, offset)
 
-    def search(unroll: bool) -> Callable[[], Array]:
-        return lambda: lax.fori_loop(0, levels, halve, jnp.int32(0), unroll=unroll)
+    def search(unroll: bool) -> Array:
+        return lax.fori_loop(0, levels, halve, jnp.int32(0), unroll=unroll)
 
-    return tuning.select(lambda t: t.unrolled_search, search(True), search(False))
+    return tuning.select(lambda t: t.unrolled_search, lambda: search(True), lambda: search(False))

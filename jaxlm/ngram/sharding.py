@@ -62,17 +62,17 @@ def placed(model: M) -> M:
     return tree_to_device(model)
 
 
-def fits_one_device(size: int, mesh: Mesh | None) -> bool:
-    """Return whether `size` bytes of tables fit on each device of a mesh, or on the current one."""
+def fits_one_device(size: int, mesh: Mesh) -> bool:
+    """Return whether `size` bytes of tables fit on each device of a mesh."""
     return _with_margin(size) <= _least_free(mesh)
 
 
-def outgrows(size: int, mesh: Mesh | None, work: str) -> bool:
+def outgrows(size: int, mesh: Mesh, work: str) -> bool:
     """Return whether `size` bytes of tables need the mesh. Refuse them if it is too small."""
     if fits_one_device(size, mesh):
         return False
     _require_memory(_with_margin(size), mesh, work)
-    return mesh is not None
+    return True
 
 
 def gathered(model: M) -> M:

@@ -85,9 +85,8 @@ def _parts(
     yield compress(_lines(unigrams, log_probs, log_backoffs, model.order == 1))
 
     ids = tables[0].tokens
-    contexts = _Written(
-        pa.chunked_array([pc.if_else(ids == boundary, arpa_tokens.START, names)]), ids
-    )
+    first_words = pc.if_else(ids == boundary, arpa_tokens.START, names)
+    contexts = _Written(pa.chunked_array([first_words]), ids)
     for order, table in enumerate(tables[1:], 2):
         yield compress(f"\n\\{order}-grams:\n".encode())
         top, texts, rows = order == model.order, [], np.empty_like(table.tokens)

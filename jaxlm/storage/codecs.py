@@ -1,14 +1,11 @@
 """Convert any model to JSON settings and named arrays, and back.
 
-`_CODECS`, at the end of this file, has one entry for each kind of model. A model that is made of
-models stores its parts by calling `encode` and `decode` again.
+A model that is made of models stores its parts by calling `encode` and `decode` again.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import astuple
-from types import ModuleType
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -29,18 +26,17 @@ from jaxlm.runtime.transfers import padded, tree_to_host
 from jaxlm.streams import Alphabet
 
 _NOT_ONE_MODEL = "This is a batch of models; pick one with jax.tree.map(lambda x: x[i], models)."
-
-
-class _Codec(NamedTuple):
-    """How one kind of model is stored."""
-
-    # This is a function so that Flax is imported only when a neural class is needed.
-    model_class: Callable[[], type]
-    # A file that has any other setting was written by a newer release.
-    settings: tuple[str, ...]
-    encode: Callable[[Any], tuple[Header, Arrays]]
-    decode: Callable[[Header, ArrayReader, Alphabet], Model]
-    summarize: Callable[[Any], Header]
+_KINDS: dict[type, str] = {
+    BackoffModel: "ngram",
+    Mixture: "mixture",
+    Cache: "cache",
+    SkipGram: "skipgram",
+    ClassModel: "classes",
+    Tempered: "tempered",
+}
+_CACHE_SETTINGS = "size", "decay", "bigram_weight"
+_MLP_SIZES = "context", "embedding", "hidden"
+_MLP_SETTINGS = *_MLP_SIZES, "activation", "tied", "dropout", "initializer", "dtype"
 
 
 def encode(model: Model) -> tuple[Header, Arrays]:
@@ -49,7 +45,7 @@ def encode(model: Model) -> tuple[Header, Arrays]:
     floats = [x for x in jax.tree.leaves(model) if jnp.result_type(x).kind != "i"]
     if min(map(np.ndim, floats)) > 1:
         raise InputError(_NOT_ONE_MODEL)
-    settings, arrays = _CODECS[kind].encode(model)
+    settings, arrays = _contents(kind, model)
     return {"kind": kind, "alphabet": astuple(model.alphabet), **settings}, arrays
 
 
@@ -57,9 +53,10 @@ def decode(header: Header, arrays: ArrayReader) -> Model:
     """Return a model whose leaves are NumPy arrays, without starting a JAX backend."""
     settings = dict(header)
     kind, alphabet = settings.pop("kind"), Alphabet(*settings.pop("alphabet"))
-    check_known("model kind", [kind], _CODECS)
-    check_known("model setting", settings, _CODECS[kind].settings)
-    model = _CODECS[kind].decode(settings, arrays, alphabet)
+    check_known("model kind", [kind], _DECODERS)
+    decoder, known_settings = _DECODERS[kind]
+    check_known("model setting", settings, known_settings)
+    model = decoder(settings, arrays, alphabet)
     if model.alphabet != alphabet:
         raise ValueError("the parts have another alphabet")
     return model
@@ -68,21 +65,87 @@ def decode(header: Header, arrays: ArrayReader) -> Model:
 def summarize(model: Model) -> Header:
     """Describe a model's kind and size as JSON."""
     kind = kind_of(model)
-    return {"kind": kind, **_CODECS[kind].summarize(model)}
+    return {"kind": kind, **_summary(kind, model)}
 
 
 def kind_of(model: Model) -> str:
     """Return the name that a model file gives to a model's class."""
-    for kind, codec in _CODECS.items():
-        if type(model) is codec.model_class():
-            return kind
-    name = type(model).__name__
-    raise InputError(f"A model file cannot hold a {name}; save its leaves with orbax instead.")
+    kinds, name = dict(_KINDS), f"{type(model).__module__}.{type(model).__name__}"
+    if name.startswith("jaxlm.neural."):  # No other model may cause Flax to be imported.
+        from jaxlm.neural import FeedForward, LogLinear
+
+        kinds |= {FeedForward: "mlp", LogLinear: "loglinear"}
+    if type(model) not in kinds:
+        raise InputError(f"A model file cannot hold a {name}; save its leaves with orbax instead.")
+    return kinds[type(model)]
 
 
 def is_ngram_table(name: str) -> bool:
     """Return whether a stored array is one of the tables of an n-gram model."""
     return name.endswith(("/log_probs", "/log_backoffs", "/tokens", "/starts", "/buckets"))
+
+
+def _contents(kind: str, model: Any) -> tuple[Header, Arrays]:
+    """Return the settings and the arrays that are particular to a model's kind."""
+    match kind:
+        case "ngram":
+            return _encode_ngram(model)
+        case "mixture":
+            headers, arrays = [], {"weights": np.asarray(model.weights, np.float32)}
+            for n, (header, own) in enumerate(map(encode, model.models)):
+                headers.append(header)
+                arrays |= under(str(n), own)
+            return {"models": headers}, arrays
+        case "cache":
+            return {name: _number(getattr(model, name)) for name in _CACHE_SETTINGS}, {}
+        case "skipgram":
+            header, arrays = encode(model.ngrams)
+            return {"distances": model.distances, "model": header}, under("model", arrays)
+        case "classes":
+            header, arrays = encode(model.base)
+            own = {"classes": np.asarray(model.classes), "log_shares": np.asarray(model.log_shares)}
+            return {"model": header}, own | under("model", arrays)
+        case "tempered":
+            temperature = float(_number(model.temperature))
+            check_interval("`temperature`", temperature, 0, math.inf, "()")
+            header, arrays = encode(model.model)
+            return {"temperature": temperature, "model": header}, under("model", arrays)
+        case "mlp":
+            from flax.traverse_util import flatten_dict
+
+            return _network_settings(model), flatten_dict(jax.device_get(model.params), sep="/")
+        case _:
+            arrays = {"weights": model.weights, "bias": model.bias}
+            return {"context": model.context_size}, jax.device_get(arrays)
+
+
+def _summary(kind: str, model: Any) -> Header:
+    match kind:
+        case "ngram":
+            # Every n-gram has a probability, and below the top order also a back-off weight.
+            sizes = [model.alphabet.size, *(int(index.size) for index in model.indexes)]
+            return {"order": model.order, "ngrams": sizes, "parameters": 2 * sum(sizes) - sizes[-1]}
+        case "mixture":
+            parts, weights = [*map(summarize, model.models)], np.asarray(model.weights).tolist()
+            size = len(parts) + sum(part["parameters"] for part in parts)
+            return {"parameters": size, "weights": weights, "models": parts}
+        case "cache":
+            return {"parameters": 2, **_contents(kind, model)[0]}
+        case "skipgram":
+            size = summarize(model.ngrams)["parameters"]
+            return {"distances": list(model.distances), "parameters": size}
+        case "classes":
+            base = summarize(model.base)
+            size = base["parameters"] + model.alphabet.size
+            return {"classes": model.base.alphabet.size, "parameters": size, "model": base}
+        case "tempered":
+            return {"temperature": float(model.temperature), "base": summarize(model.model)}
+        case "mlp":
+            size = sum(leaf.size for leaf in jax.tree.leaves(model))
+            return {"parameters": size, **_network_settings(model)}
+        case _:
+            size = model.weights.size + model.bias.size
+            return {"parameters": size, "context": model.context_size}
 
 
 def _encode_ngram(model: BackoffModel) -> tuple[Header, Arrays]:
@@ -138,20 +201,6 @@ def _check_tables(tables: Arrays, bounds: list[Any], vocabulary: int) -> None:
         raise ValueError("the tables differ in size")
 
 
-def _summarize_ngram(model: BackoffModel) -> Header:
-    # Every n-gram has a probability, and below the top order also a back-off weight.
-    sizes = [model.alphabet.size, *(int(index.size) for index in model.indexes)]
-    return {"order": model.order, "ngrams": sizes, "parameters": 2 * sum(sizes) - sizes[-1]}
-
-
-def _encode_mixture(model: Mixture) -> tuple[Header, Arrays]:
-    headers, arrays = [], {"weights": np.asarray(model.weights, np.float32)}
-    for n, (header, own) in enumerate(map(encode, model.models)):
-        headers.append(header)
-        arrays |= under(str(n), own)
-    return {"models": headers}, arrays
-
-
 def _decode_mixture(settings: Header, arrays: ArrayReader, alphabet: Alphabet) -> Mixture:
     weights = arrays.read("weights")
     models = [decode(header, arrays.part(str(n))) for n, header in enumerate(settings["models"])]
@@ -160,33 +209,12 @@ def _decode_mixture(settings: Header, arrays: ArrayReader, alphabet: Alphabet) -
     return Mixture(tuple(models), cast(Any, weights))
 
 
-def _summarize_mixture(model: Mixture) -> Header:
-    parts = [summarize(part) for part in model.models]
-    size = len(parts) + sum(part["parameters"] for part in parts)
-    return {"parameters": size, "weights": np.asarray(model.weights).tolist(), "models": parts}
-
-
-def _encode_cache(model: Cache) -> tuple[Header, Arrays]:
-    if np.ndim(model.decay) or np.ndim(model.bigram_weight):
-        raise InputError(_NOT_ONE_MODEL)
-    return {name: np.asarray(getattr(model, name)).item() for name in _CACHE_SETTINGS}, {}
-
-
 def _decode_cache(settings: Header, arrays: ArrayReader, alphabet: Alphabet) -> Cache:
     check_size(settings["size"])
     decay, bigram_weight = _scalar(settings["decay"]), _scalar(settings["bigram_weight"])
     if not (0 < decay <= 1 and 0 <= bigram_weight <= 1):
         raise ValueError("a rate is out of range")
     return Cache(decay, bigram_weight, settings["size"], alphabet)
-
-
-def _summarize_cache(model: Cache) -> Header:
-    return {"parameters": 2, **_encode_cache(model)[0]}
-
-
-def _encode_skipgram(model: SkipGram) -> tuple[Header, Arrays]:
-    header, arrays = encode(model.ngrams)
-    return {"distances": model.distances, "model": header}, under("model", arrays)
 
 
 def _decode_skipgram(settings: Header, arrays: ArrayReader, alphabet: Alphabet) -> SkipGram:
@@ -198,16 +226,6 @@ def _decode_skipgram(settings: Header, arrays: ArrayReader, alphabet: Alphabet) 
     return SkipGram(ngrams, distances, alphabet)
 
 
-def _summarize_skipgram(model: SkipGram) -> Header:
-    return {"distances": list(model.distances), "parameters": summarize(model.ngrams)["parameters"]}
-
-
-def _encode_classes(model: ClassModel) -> tuple[Header, Arrays]:
-    header, arrays = encode(model.base)
-    own = {"classes": np.asarray(model.classes), "log_shares": np.asarray(model.log_shares)}
-    return {"model": header}, own | under("model", arrays)
-
-
 def _decode_classes(settings: Header, arrays: ArrayReader, alphabet: Alphabet) -> ClassModel:
     base = decode(settings["model"], arrays.part("model"))
     classes, log_shares = arrays.read("classes"), arrays.read("log_shares")
@@ -217,35 +235,11 @@ def _decode_classes(settings: Header, arrays: ArrayReader, alphabet: Alphabet) -
     return ClassModel(base, cast(Any, classes), cast(Any, log_shares), alphabet)
 
 
-def _summarize_classes(model: ClassModel) -> Header:
-    base = summarize(model.base)
-    parameters = base["parameters"] + model.alphabet.size
-    return {"classes": model.base.alphabet.size, "parameters": parameters, "model": base}
-
-
-def _encode_tempered(model: Tempered) -> tuple[Header, Arrays]:
-    if np.ndim(model.temperature):
-        raise InputError(_NOT_ONE_MODEL)
-    check_interval("`temperature`", float(model.temperature), 0, math.inf, "()")
-    header, arrays = encode(model.model)
-    return {"temperature": float(model.temperature), "model": header}, under("model", arrays)
-
-
 def _decode_tempered(settings: Header, arrays: ArrayReader, alphabet: Alphabet) -> Tempered:
     base = decode(settings["model"], arrays.part("model"))
     temperature = _scalar(settings["temperature"])
     check_interval("`temperature`", float(temperature), 0, math.inf, "()")
     return Tempered.tree_unflatten(None, (base, temperature))
-
-
-def _summarize_tempered(model: Tempered) -> Header:
-    return {"temperature": float(model.temperature), "base": summarize(model.model)}
-
-
-def _encode_mlp(model: Any) -> tuple[Header, Arrays]:
-    from flax.traverse_util import flatten_dict
-
-    return _network_settings(model), flatten_dict(jax.device_get(model.params), sep="/")
 
 
 def _decode_mlp(settings: Header, arrays: ArrayReader, alphabet: Alphabet) -> Model:
@@ -263,79 +257,39 @@ def _decode_mlp(settings: Header, arrays: ArrayReader, alphabet: Alphabet) -> Mo
     return FeedForward(params, network, alphabet)
 
 
-def _summarize_mlp(model: Any) -> Header:
-    return {"parameters": sum(x.size for x in jax.tree.leaves(model)), **_network_settings(model)}
-
-
-def _network_settings(model: Any) -> Header:
-    return {name: getattr(model.network, name) for name in _MLP_SETTINGS}
-
-
-def _encode_loglinear(model: Any) -> tuple[Header, Arrays]:
-    arrays = {"weights": model.weights, "bias": model.bias}
-    return {"context": model.context_size}, jax.device_get(arrays)
-
-
 def _decode_loglinear(settings: Header, arrays: ArrayReader, alphabet: Alphabet) -> Model:
+    from jaxlm.neural import LogLinear
+
     params, size = arrays.read_all(), alphabet.size
     shapes = {"weights": (settings["context"], size, size), "bias": (size,)}
     if {name: array.shape for name, array in params.items()} != shapes:
         raise ValueError("the parameters do not match the model")
-    return _neural().LogLinear(**params, alphabet=alphabet)
-
-
-def _summarize_loglinear(model: Any) -> Header:
-    return {"parameters": model.weights.size + model.bias.size, "context": model.context_size}
+    return LogLinear(**cast(Any, params), alphabet=alphabet)
 
 
 def _scalar(value: Any) -> Any:
     return np.array(float(value), np.float32)
 
 
-def _neural() -> ModuleType:
-    from jaxlm import neural
+def _number(leaf: Any) -> float:
+    if np.ndim(leaf):
+        raise InputError(_NOT_ONE_MODEL)
+    return np.asarray(leaf).item()
 
-    return neural
+
+def _network_settings(model: Any) -> Header:
+    return {name: getattr(model.network, name) for name in _MLP_SETTINGS}
 
 
-_CACHE_SETTINGS = "size", "decay", "bigram_weight"
-_MLP_SETTINGS = (
-    "context", "embedding", "hidden", "activation", "tied", "dropout", "initializer", "dtype"
-)  # fmt: skip
-
-# The neural kinds come last, so that `kind_of` finds any other kind without importing Flax.
+# Each kind's decoder and settings. A file that has any other setting is from a newer release.
 # Earlier n-gram files may have the setting "lopsided", which is ignored.
-_CODECS = {
-    "ngram": _Codec(
-        lambda: BackoffModel, ("layout", "bounds", "lopsided"),
-        _encode_ngram, _decode_ngram, _summarize_ngram,
-    ),
-    "mixture": _Codec(
-        lambda: Mixture, ("models",),
-        _encode_mixture, _decode_mixture, _summarize_mixture,
-    ),
-    "cache": _Codec(
-        lambda: Cache, _CACHE_SETTINGS,
-        _encode_cache, _decode_cache, _summarize_cache,
-    ),
-    "skipgram": _Codec(
-        lambda: SkipGram, ("distances", "model"),
-        _encode_skipgram, _decode_skipgram, _summarize_skipgram,
-    ),
-    "classes": _Codec(
-        lambda: ClassModel, ("model",),
-        _encode_classes, _decode_classes, _summarize_classes,
-    ),
-    "tempered": _Codec(
-        lambda: Tempered, ("temperature", "model"),
-        _encode_tempered, _decode_tempered, _summarize_tempered,
-    ),
-    "mlp": _Codec(
-        lambda: _neural().FeedForward, _MLP_SETTINGS,
-        _encode_mlp, _decode_mlp, _summarize_mlp,
-    ),
-    "loglinear": _Codec(
-        lambda: _neural().LogLinear, ("context",),
-        _encode_loglinear, _decode_loglinear, _summarize_loglinear,
-    ),
-}  # fmt: skip
+_DECODERS = {
+    "ngram": (_decode_ngram, ("layout", "bounds", "lopsided")),
+    "mixture": (_decode_mixture, ("models",)),
+    "cache": (_decode_cache, _CACHE_SETTINGS),
+    "skipgram": (_decode_skipgram, ("distances", "model")),
+    "classes": (_decode_classes, ("model",)),
+    "tempered": (_decode_tempered, ("temperature", "model")),
+    "mlp": (_decode_mlp, _MLP_SETTINGS),
+    "loglinear": (_decode_loglinear, ("context",)),
+}

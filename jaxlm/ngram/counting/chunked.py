@@ -160,9 +160,8 @@ class ChunkCounter:
 
         def chunks() -> Iterator[np.ndarray]:
             for ids in self._chunks(self.chunk_size):
-                total.add_unigrams(
-                    encode.histogram(ids[1 : self.chunk_size + 1], self.alphabet.size)
-                )
+                own = ids[1 : self.chunk_size + 1]
+                total.add_unigrams(encode.histogram(own, self.alphabet.size))
                 yield ids
 
         alone = self.mesh is None or self.order == 1
@@ -187,7 +186,26 @@ class ChunkCounter:
         empty = np.full(self.chunk_size + self.order - 1, PAD, np.int32)
         while self._gather(len(some := [*islice(chunks, local)])).any():
             some += [empty] * (local - len(some))
-            yield from _exchange_rounds(some, self.mesh, self.order, self.alphabet.boundary)
+            yield from self._exchange_rounds(some, self.mesh)
+
+    def _exchange_rounds(self, chunks: list[np.ndarray], mesh: Mesh) -> Iterator[_Round]:
+        """Exchange one chunk from each local device.
+
+        All-to-all buffers have a fixed size, so skewed data needs more rounds but no more memory.
+        """
+        placed = [jax.device_put(*pair) for pair in zip(chunks, mesh.local_devices, strict=True)]
+        shape = (mesh.size * len(chunks[0]),)
+        ids = jax.make_array_from_single_device_arrays(shape, meshes.split(mesh), placed)
+        buffer, first = int(_SLACK * len(chunks[0]) / mesh.size) + 1, 0
+        while True:
+            windows, due = _exchange(mesh, self.order, buffer, ids, self.alphabet.boundary, first)
+            left = np.asarray(due.addressable_data(0), np.int64) - first
+            sent = windows.nbytes * (mesh.size - 1) // mesh.size
+            own = [shard.data for shard in windows.addressable_shards]
+            yield _Round(own, left.clip(0, buffer).sum(axis=0), sent)
+            if left.max() <= buffer:
+                return
+            first += buffer
 
     def _add(self, total: CountAccumulator, ids: Array, step: int) -> None:
         """Count the n-grams that start at every `step`-th position, on the device that has them."""
@@ -242,42 +260,15 @@ class ChunkCounter:
         return np.round(rate * least.shape[1]).astype(np.int64).tolist()
 
 
-def _exchange_rounds(
-    chunks: list[np.ndarray], mesh: Mesh, order: int, boundary: int
-) -> Iterator[_Round]:
-    """Exchange one chunk from each local device.
-
-    The all-to-all buffers have a fixed size, so skewed data needs more rounds but no more memory.
-    """
-    placed = [jax.device_put(*pair) for pair in zip(chunks, mesh.local_devices, strict=True)]
-    shape = (mesh.size * len(chunks[0]),)
-    ids = jax.make_array_from_single_device_arrays(shape, meshes.split(mesh), placed)
-    buffer, first = int(_SLACK * len(chunks[0]) / mesh.size) + 1, 0
-    while True:
-        windows, due = _exchange(mesh, order, buffer, ids, boundary, first)
-        left = np.asarray(due.addressable_data(0), np.int64) - first
-        sent = windows.nbytes * (mesh.size - 1) // mesh.size
-        own = [shard.data for shard in windows.addressable_shards]
-        yield _Round(own, left.clip(0, buffer).sum(axis=0), sent)
-        if left.max() <= buffer:
-            return
-        first += buffer
-
-
 @jax.jit(static_argnums=(0, 1, 2))
 def _exchange(
     mesh: Mesh, order: int, buffer: int, ids: Array, boundary: int | Array, first: int | Array
 ) -> tuple[Array, Int[Array, "senders receivers"]]:
     """Send each device the next `buffer` of its windows, from number `first` on."""
     split, whole = jax.P(meshes.AXIS), jax.P()
+    in_specs, out_specs = (split, whole, whole), (split, whole)
 
-    @partial(
-        jax.shard_map,
-        mesh=mesh,
-        in_specs=(split, whole, whole),
-        check_vma=False,
-        out_specs=(split, whole),
-    )
+    @jax.shard_map(mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
     def exchange(ids: Array, boundary: Array, first: Array) -> tuple[Array, Array]:
         size = len(ids) - order + 1
         head, second = jnp.where(ids[:size] == PAD, boundary, ids[:size]), ids[1 : size + 1]

@@ -17,7 +17,7 @@ from jaxtyping import Array, Int
 from jaxlm.errors import MAX_ORDER, InputError, check_integer
 from jaxlm.io.outputs import PathLike
 from jaxlm.model import check_host_call
-from jaxlm.ngram.columns import MISSING, histogram, take
+from jaxlm.ngram.columns import MISSING, histogram, take, widest_step
 from jaxlm.ngram.counting import count_file
 from jaxlm.ngram.counting.kernel import SortedNgrams
 from jaxlm.ngram.counting.runs import (
@@ -32,7 +32,7 @@ from jaxlm.ngram.counting.runs import (
     on_host,
     run_of,
 )
-from jaxlm.ngram.index import Index, bounds, build_index, capacity, with_bounds
+from jaxlm.ngram.index import Index, build_index, capacity, with_bounds
 from jaxlm.ngram.tables import index_of, suffix_rows
 from jaxlm.runtime import devices, forks, memory, tuning
 from jaxlm.runtime.transfers import to_device, to_host, tree_to_device
@@ -217,7 +217,9 @@ def link(rows: SortedNgrams, below: int, vocabulary: int, top: bool) -> LinkedOr
     index = build_index(rows.contexts, rows.tokens, below, vocabulary)
     no_predecessors = jnp.zeros_like(rows.counts if top else rows.counts[:0])
     level = CountLevel(rows.counts, no_predecessors, rows.contexts, rows.suffixes)
-    return LinkedOrder(histogram(rows.suffixes, below), level, index, bounds(index))
+    predecessors = histogram(rows.suffixes, below)
+    bounds = jnp.array([widest_step(index.buckets), widest_step(index.starts)])
+    return LinkedOrder(predecessors, level, index, bounds)
 
 
 def assemble(unigrams: Array, orders: Sequence[LinkedOrder], alphabet: Alphabet) -> Counts:
