@@ -32,6 +32,8 @@ _DEFAULT_K = 1.5
 _MAX_SINGLETONS = 20
 _OTHER_COLUMNS = "`label_field` and `field` name other columns"
 
+_Log = Callable[[str], object] | None
+
 
 class Predictions(NamedTuple):
     """The result of `Classifier.predict`, with one row for each text.
@@ -119,8 +121,7 @@ class Classifier:
         """
         text, given = as_records(texts), _checked_labels(labels)
         tokenizer = tokenizer or tokenize(text, lowercase=True, split_punctuation=True)[0]
-        order = _default_order(tokenizer.unit) if order is None else order
-        check_integer("`order`", order, 1, MAX_ORDER)
+        order = _choose_order(order, tokenizer.unit)
         stream, starts, kept = _encode(tokenizer, text)
         if len(given) != len(kept):
             raise InputError(
@@ -191,7 +192,7 @@ class Classifier:
         path: PathLike,
         *,
         label_field: str | None = None,
-        log: Callable[[str], object] | None = None,
+        log: _Log = None,
         **options: Any,
     ) -> Classification:
         """Classify the texts in a file, and measure the accuracy if the file has labels.
@@ -227,10 +228,8 @@ class Classifier:
         evidence = np.transpose([np.add.reduceat(s, starts, dtype=np.float64) for s in scores])
         priors = np.asarray(mixture.weights, np.float64)
         evidence[:, priors == 0] = -np.inf
-        uninformative = ~np.logical_or.reduceat(is_evidence, starts) | np.isinf(evidence).all(
-            axis=1
-        )
-        evidence[uninformative] = np.where(priors > 0, 0, -np.inf)
+        has_evidence = np.logical_or.reduceat(is_evidence, starts)
+        evidence[~has_evidence | np.isinf(evidence).all(axis=1)] = np.where(priors > 0, 0, -np.inf)
         joint = priors * np.exp(evidence - evidence.max(axis=1, keepdims=True))
         posterior, labels = joint / joint.sum(axis=1, keepdims=True), self.labels
         best = [labels[n] for n in posterior.argmax(axis=1)]
@@ -246,7 +245,7 @@ def train_classifier(
     keep_case: bool = False,
     keep_punctuation: bool = False,
     label_field: str | None = None,
-    log: Callable[[str], object] | None = None,
+    log: _Log = None,
     **options: Any,
 ) -> Classifier:
     """Train a classifier on labelled files, as `jaxlm train classifier` does.
@@ -255,7 +254,7 @@ def train_classifier(
 
     Args:
         paths: Tables, or files with a label, a tab and a text on each line, or folders of those.
-        order: By default 1, or 4 if `unit` is `"char"` or `"byte"`.
+        order: By default 1, or 4 for characters and bytes.
         smoothing: A smoother or its name, as in `train_ngram`.
         parameter: The named smoother's parameter. For `"add-k"`, the default is 1.5.
         keep_case: Whether words and characters keep their case instead of being lower-cased.
@@ -274,8 +273,7 @@ def train_classifier(
     if not (tokens.tokenizer or tokens.vocab_size) and tokens.unit in (None, "word", "char"):
         split = tokens.unit != "char" and not (tokens.bpe or keep_punctuation)
         tokens = replace(tokens, lowercase=not keep_case, split_punctuation=split)
-    order = _default_order(tokens.unit) if order is None else order
-    check_integer("`order`", order, 1, MAX_ORDER)
+    order = _choose_order(order, tokens.tokenizer.unit if tokens.tokenizer else tokens.unit)
     if smoothing == "add-k" and parameter is None:
         parameter = _DEFAULT_K
     smoother = pipeline.choose_smoother(smoothing, parameter, order)
@@ -299,8 +297,11 @@ def check_label_field(label_field: str | None) -> None:
         )
 
 
-def _default_order(unit: str | None) -> int:
-    return 4 if unit in ("char", "byte") else 1
+def _choose_order(order: int | None, unit: str | None) -> int:
+    if order is None:
+        return 4 if unit in ("char", "byte") else 1
+    check_integer("`order`", order, 1, MAX_ORDER)
+    return order
 
 
 def _encode(
@@ -352,9 +353,6 @@ def _measured(
     confusion = [[pairs[label, guess] for guess in names] for label in names]
     accuracy = correct / len(present)
     return Classification(predictions, predicted, len(present), correct, accuracy, confusion)
-
-
-_Log = Callable[[str], object] | None
 
 
 def _read_for_training(

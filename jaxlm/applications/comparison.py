@@ -1,7 +1,7 @@
 """Evaluate models of any units on one text, and report why their results may not be comparable."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import combinations
 from typing import Literal, NamedTuple
@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxlm.applications.open_vocabulary import OpenVocabulary
+from jaxlm.applications.open_vocabulary import OpenVocabulary, text_model_of
 from jaxlm.errors import InputError
 from jaxlm.io.documents import Document, Records
 from jaxlm.io.encodings import end_last_line, raw_bytes
@@ -22,7 +22,7 @@ from jaxlm.text.encode import LineRules, assemble
 from jaxlm.text.normalization import Normalizer
 from jaxlm.text.tokenizer import Tokenizer
 from jaxlm.text.words import LINE_END, is_word
-from jaxlm.text_model import TextModel, check_text_model
+from jaxlm.text_model import TextModel
 
 # This many lines are decoded to find out whether a subword tokenizer normalises its input.
 _SAMPLE_LINES = 1000
@@ -92,13 +92,6 @@ class Comparison:
     caveats: list[Caveat]
 
 
-class _CommonText(NamedTuple):
-    text: Text
-    # All the lines of the text, and the number of words and line ends in them.
-    data: bytes
-    words: int
-
-
 class _Entry(NamedTuple):
     row: ModelResult
     tokenizer: Tokenizer
@@ -136,23 +129,23 @@ def compare(
     """
     if not isinstance(models, Mapping) or not models:
         raise InputError("`models` must be a dict of one or more TextModels by name.")
-    tokenizers = {name: _tokenizer_of(model) for name, model in models.items()}
-    if spelling is not None or unknown_share is not None:
-        of_words = [name for name, tokenizer in tokenizers.items() if tokenizer.unit == "word"]
-        if not of_words:
-            raise InputError("No model is one of words; leave out `spelling` and `unknown_share`.")
-        speller, models = None if spelling == "auto" else spelling, dict(models)
-        for name in of_words:
-            if isinstance(model := models[name], TextModel):
-                models[name] = OpenVocabulary(model, speller, unknown_share=unknown_share)
-    common = _common_text(as_text(text), tokenizers.values())
-    entries = [_evaluate(name, model, common) for name, model in models.items()]
-    caveats = []
-    if len(entries) > 1:
-        caveats = [*_token_caveats(entries), *_normalization_caveats(entries, common.data)]
+    text_models = [text_model_of("compare", model) for model in models.values()]
+    spells = spelling is not None or unknown_share is not None
+    if spells and all(model.tokenizer.unit != "word" for model in text_models):
+        raise InputError("No model is one of words; leave out `spelling` and `unknown_share`.")
+    speller = None if spelling == "auto" else spelling
+    text, data = _common_text(as_text(text), text_models)
+    counts = (words.fields(chunk)[1] for chunk in words.chunks(data))
+    num_words = sum(int(per_line.sum()) + len(per_line) for per_line in counts)
+    entries = []
+    for name, model in models.items():
+        if spells and isinstance(model, TextModel) and model.tokenizer.unit == "word":
+            model = OpenVocabulary(model, speller, unknown_share=unknown_share)
+        entries.append(_evaluate(name, model, text, data, num_words))
+    caveats = [*_token_caveats(entries), *_normalization_caveats(entries, data)]
     return Comparison(
-        bytes=len(common.data) or None,
-        words=common.words or None,
+        bytes=len(data) or None,
+        words=num_words or None,
         models=[entry.row for entry in entries],
         comparable=not caveats,
         comparable_per_byte=all(caveat.cause in ("units", "vocabularies") for caveat in caveats),
@@ -160,42 +153,32 @@ def compare(
     )
 
 
-def _tokenizer_of(model: TextModel | OpenVocabulary) -> Tokenizer:
-    text_model = model.words if isinstance(model, OpenVocabulary) else model
-    check_text_model("compare", text_model)
-    return text_model.tokenizer
-
-
-def _common_text(text: Text, tokenizers: Collection[Tokenizer]) -> _CommonText:
-    """Remove from the text whatever some of the tokenizers cannot see.
+def _common_text(text: Text, models: list[TextModel]) -> tuple[Text, bytes]:
+    """Remove from the text whatever some of the models cannot see. Also return its bytes, if any.
 
     Only byte models see blank lines, whitespace at the ends of a line and the bytes of an encoding.
     Word models read any run of whitespace as one space.
     """
     if any(document.ids is not None for document in text.documents):
-        first, *others = tokenizers
-        if any(
-            t.alphabet != first.alphabet or t.token_strings != first.token_strings for t in others
-        ):
+        for model in models:
+            model.check_numbering(text.documents)
+        first, *others = ((m.tokenizer.alphabet, m.tokenizer.token_strings) for m in models)
+        if any(other != first for other in others):
             raise InputError(f"{text} holds ids, which these models number differently; give text.")
-        return _CommonText(text, b"", 0)
-    if (units := {tokenizer.unit for tokenizer in tokenizers}) != {"byte"}:
+        return text, b""
+    if (units := {model.tokenizer.unit for model in models}) != {"byte"}:
         text = _round_trip(text, "word" if {"word", "id"} & units else "char")
-    data = b"".join(end_last_line(raw_bytes(document)) for document in text.documents)
-    counts = (words.fields(chunk)[1] for chunk in words.chunks(data))
-    return _CommonText(text, data, sum(int(per_line.sum()) + len(per_line) for per_line in counts))
+    return text, b"".join(end_last_line(raw_bytes(document)) for document in text.documents)
 
 
 def _round_trip(text: Text, unit: str) -> Text:
     """Split a text into tokens and join them again. Each file or record becomes a record."""
-    found = text.documents
-    types, pieces = encode.discover(found, unit, Normalizer())
-    stream, sizes, _ = assemble(found, pieces, LineRules(keep_blank=False))
-    check_encoded(found, sizes)
+    types, pieces = encode.discover(text.documents, unit, Normalizer())
+    stream, sizes, _ = assemble(text.documents, pieces, LineRules(keep_blank=False))
+    check_encoded(text.documents, sizes)
     # The table holds each type, then each type with a separator, and then "" for padding.
-    line_end, separator, empty = pa.array(
-        ["\n", " " if unit == "word" else "", ""], pa.large_string()
-    )
+    between = " " if unit == "word" else ""
+    line_end, separator, empty = pa.array(["\n", between, ""], pa.large_string())
     types = pa.concat_arrays([pa.repeat(line_end, 1), types[1:]])
     separated = pc.binary_join_element_wise(types, separator, empty)
     table = pa.concat_arrays([types, separated, pa.repeat(empty, 1)])
@@ -208,11 +191,13 @@ def _round_trip(text: Text, unit: str) -> Text:
     return Text((Document(str(text), data, "utf-8", records=records),))
 
 
-def _evaluate(name: str, model: TextModel | OpenVocabulary, common: _CommonText) -> _Entry:
-    tokenizer, result = _tokenizer_of(model), model.evaluate(common.text)
+def _evaluate(
+    name: str, model: TextModel | OpenVocabulary, text: Text, data: bytes, num_words: int
+) -> _Entry:
+    tokenizer, result = text_model_of("compare", model).tokenizer, model.evaluate(text)
     loss = -result.log_likelihood
     with np.errstate(over="ignore"):
-        per_word = float(np.exp(loss / common.words)) if common.words else None
+        per_word = float(np.exp(loss / num_words)) if num_words else None
     row = ModelResult(
         model=name,
         unit=tokenizer.unit,
@@ -223,11 +208,11 @@ def _evaluate(name: str, model: TextModel | OpenVocabulary, common: _CommonText)
         log_likelihood=result.log_likelihood,
         perplexity=result.perplexity,
         perplexity_per_word=per_word,
-        bits_per_byte=loss / math.log(2) / len(common.data) if common.data else None,
+        bits_per_byte=loss / math.log(2) / len(data) if data else None,
     )
     hidden = 0 if row.open_vocabulary else result.oov
-    if hidden and tokenizer.unit == "word" and common.data:  # a literal <unk> hides nothing
-        chunks = words.chunks(tokenizer.normalizer.apply(common.data))
+    if hidden and tokenizer.unit == "word" and data:  # a literal <unk> hides nothing
+        chunks = words.chunks(tokenizer.normalizer.apply(data))
         hidden -= sum(int(is_word(words.fields(c)[0].keys(), "<unk>").sum()) for c in chunks)
     return _Entry(row, tokenizer, hidden)
 
@@ -274,6 +259,8 @@ def _same_tokens(a: _Entry, b: _Entry) -> bool:
 
 
 def _normalization_caveats(entries: list[_Entry], data: bytes) -> Iterator[Caveat]:
+    if len(entries) == 1:
+        return
     digests = {entry.row.model: _digest(entry.tokenizer, data) for entry in entries}
     if len(set(digests.values())) > 1:
         original = _digest(None, data)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxlm.applications.open_vocabulary import OpenVocabulary
+from jaxlm.applications.open_vocabulary import OpenVocabulary, text_model_of
 from jaxlm.errors import InputError
 from jaxlm.inference.blocks import mesh_for, on_mesh
 from jaxlm.inference.scoring import SentenceScores
@@ -21,9 +21,9 @@ from jaxlm.io.rows import json_line
 from jaxlm.streams import PAD
 from jaxlm.text.corpus import warn_if_unknown
 from jaxlm.text.tokenizer import Tokenizer
-from jaxlm.text_model import TextModel, check_text_model
+from jaxlm.text_model import TextModel
 
-COLUMNS = "log_prob", "tokens", "oov", "perplexity"
+_COLUMNS = "log_prob", "tokens", "oov", "perplexity"
 
 
 class ScoredBatch:
@@ -86,8 +86,9 @@ class ScoredBatch:
         """
         if per_token:
             (names, log_probs), start = self._token_scores(), 0
-        for values in zip(*(getattr(self.scores, name).tolist() for name in COLUMNS), strict=True):
-            row = dict(zip(COLUMNS, values, strict=True))
+        columns = (getattr(self.scores, name).tolist() for name in _COLUMNS)
+        for values in zip(*columns, strict=True):
+            row = dict(zip(_COLUMNS, values, strict=True))
             if per_token:
                 span = slice(start, start := start + row["tokens"])
                 pairs = zip(names[span], log_probs[span], strict=True)
@@ -158,16 +159,13 @@ def score_files(
         An iterator over batches of scores with their texts, in the order of the input.
 
     Examples:
-        >>> tokenizer, stream = jaxlm.tokenize(jaxlm.read_text("names.txt"), unit="char")
-        >>> model = ngram.estimate(ngram.count(stream, tokenizer.alphabet, 3))
-        >>> lm = jaxlm.TextModel(model, tokenizer)
+        >>> lm = jaxlm.train_ngram("names.txt", unit="char", order=3)
         >>> batches = jaxlm.score_files(lm, "names.txt", max_perplexity=8)
         >>> typical = [name for batch in batches for name in batch.texts]
         >>> "anna" in typical, "ezequiel" in typical
         (True, False)
     """
-    words = model.words if isinstance(model, OpenVocabulary) else model
-    check_text_model("score_files", words)
+    words = text_model_of("score_files", model)
     if not 0 <= min_perplexity <= max_perplexity:
         raise InputError("The bounds let nothing pass; give 0 <= `min_perplexity` <= the maximum.")
     reader, tokenizer = Reader(paths, ReadOptions(**reading)), words.tokenizer

@@ -50,17 +50,17 @@ def mix(
     check_request(len(models), valid is not None, weights, cache)
     for model in models:
         check_text_model("mix", model)
-    tokenizer, stream = _joint_tokenizer([model.tokenizer for model in models]), None
+    tokenizer = _joint_tokenizer([model.tokenizer for model in models])
     parts = [_widened_to(tokenizer, model) for model in models]
-    if valid is not None:
-        models[0].check_numbering(valid.documents)
-        renumbered = any(part is not model.model for part, model in zip(parts, models, strict=True))
-        if renumbered and any(document.ids is not None for document in valid.documents):
-            raise InputError("The models number their tokens differently; give text, not ids.")
-        stream = encode_corpus(tokenizer, valid)[0]
+    if valid is None:
+        return TextModel(mixtures.mix(parts, weights=weights, cache=cache), tokenizer)
+    models[0].check_numbering(valid.documents)
+    renumbered = any(part is not model.model for part, model in zip(parts, models, strict=True))
+    if renumbered and any(document.ids is not None for document in valid.documents):
+        raise InputError("The models number their tokens differently; give text, not ids.")
+    stream = encode_corpus(tokenizer, valid)[0]
     mixture = mixtures.mix(parts, stream, weights=weights, cache=cache)
-    notes = {} if stream is None else {"valid_perplexity": evaluate(mixture, stream).perplexity}
-    return TextModel(mixture, tokenizer, notes)
+    return TextModel(mixture, tokenizer, {"valid_perplexity": evaluate(mixture, stream).perplexity})
 
 
 def _joint_tokenizer(tokenizers: list[Tokenizer]) -> Tokenizer:

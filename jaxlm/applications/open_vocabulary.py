@@ -67,7 +67,7 @@ class OpenVocabulary:
     def __post_init__(self) -> None:
         check_text_model("OpenVocabulary", self.words)
         if (unit := self.words.tokenizer.unit) != "word":
-            raise InputError(f"`words` is a model of {unit}s; give a model of words.")
+            raise InputError(f"Spelling is for word models, not {unit}s; give a model of words.")
         if self.spelling is not None:
             check_text_model("OpenVocabulary", self.spelling)
             _check_speller(self.spelling.tokenizer, self.words.tokenizer)
@@ -163,7 +163,13 @@ class OpenVocabulary:
 
     @cached_property
     def _speller(self) -> TextModel:
-        return self.spelling or _train_speller(self.words.tokenizer)
+        """The default speller counts each word once, because new words resemble rare ones."""
+        if self.spelling is not None:
+            return self.spelling
+        tokenizer = Tokenizer("byte")
+        stream = _encode_words(tokenizer, self.words.tokenizer.token_strings[len(RESERVED) :])
+        counts = ngram.count(stream, tokenizer.alphabet, _SPELLER_ORDER)
+        return TextModel(ngram.estimate(counts, ngram.KneserNey()), tokenizer)
 
     @cached_property
     def _any_unknown(self) -> float:
@@ -173,12 +179,11 @@ class OpenVocabulary:
         return math.log1p(-known) if known < 1 else -math.inf
 
 
-def _train_speller(words: Tokenizer) -> TextModel:
-    """Train a byte model that counts each word once, because new words resemble rare ones."""
-    tokenizer = Tokenizer("byte")
-    stream = _encode_words(tokenizer, words.token_strings[len(RESERVED) :])
-    counts = ngram.count(stream, tokenizer.alphabet, _SPELLER_ORDER)
-    return TextModel(ngram.estimate(counts, ngram.KneserNey()), tokenizer)
+def text_model_of(function: str, model: TextModel | OpenVocabulary) -> TextModel:
+    """Return the checked `TextModel` of a model that `function` was given."""
+    text_model = model.words if isinstance(model, OpenVocabulary) else model
+    check_text_model(function, text_model)
+    return text_model
 
 
 def _check_speller(speller: Tokenizer, words: Tokenizer) -> None:

@@ -10,7 +10,7 @@ from typer import Argument, Option
 import jaxlm
 from jaxlm.cli import models, options
 from jaxlm.cli.output import as_flags, format_value, note, print_lines, print_record, progress_bar
-from jaxlm.cli.startup import check_shared, start_cluster, start_jax
+from jaxlm.cli.startup import start_cluster, start_jax
 from jaxlm.errors import InputError, check_integer, check_interval
 from jaxlm.io import formats
 from jaxlm.io.outputs import guard, to_json, visible
@@ -24,16 +24,9 @@ _EVALUATION_MEASURES = (
     "bits_per_token",
     "bits_per_byte",
 )
-_CALIBRATION_MEASURES = "ece", "accuracy", "confidence", "perplexity"
-_COMPARED_NAMES = "model", "unit"
-_COMPARED_NUMBERS = (
-    "vocabulary",
-    "tokens",
-    "oov",
-    "perplexity",
-    "perplexity_per_word",
-    "bits_per_byte",
-)
+# The columns of a comparison. Names are aligned to the left, and numbers to the right.
+_NAMES = "model", "unit"
+_NUMBERS = "vocabulary", "tokens", "oov", "perplexity", "perplexity_per_word", "bits_per_byte"
 # The flags that the caveats of a comparison can recommend.
 _CAVEAT_FLAGS = "--spelling", "--unknown-share", "--lowercase", "--normalize", "--tokenizer"
 _TEXT_HELP = "Text in any format that training reads; - is standard input."
@@ -55,7 +48,7 @@ class UnknownWords:
         Option(metavar="X", help="Spell unknown words, and give them this total probability."),
     ] = None
 
-    def check(self) -> None:
+    def __post_init__(self) -> None:
         if self.unknown_share is not None:
             check_interval("--unknown-share", self.unknown_share, 0, 1, "()")
 
@@ -67,15 +60,10 @@ class UnknownWords:
         unit = None if describes_tokens(self.spelling) else "char"
         return jaxlm.TextModel.load(self.spelling, unit=unit)
 
-    def apply(self, words: "jaxlm.TextModel", path: str) -> Any:
+    def apply(self, words: "jaxlm.TextModel") -> Any:
         """Return the model, wrapped in an `OpenVocabulary` if the options ask for one."""
         if self.spelling is None and self.unknown_share is None:
             return words
-        if (unit := words.tokenizer.unit) != "word":
-            raise InputError(
-                f"{path} is a model of {unit}s; --spelling and --unknown-share are for word "
-                "models, so leave them out."
-            )
         return jaxlm.OpenVocabulary(words, self.load_speller(), unknown_share=self.unknown_share)
 
 
@@ -110,12 +98,13 @@ def score(
     """
     if not 0 <= min_perplexity <= max_perplexity:
         raise InputError("The bounds let nothing pass; give 0 <= --min-perplexity <= the maximum.")
-    unknown_words.check()
     options.check_flags(tokens, reading)
     device, mesh = start_cluster(device, cluster)
+    from jaxlm.io.shards import check_shared
+
     check_shared(file)
     batches = jaxlm.score_files(
-        unknown_words.apply(models.load(model, tokens, mesh=mesh), model),
+        unknown_words.apply(models.load(model, tokens, mesh=mesh)),
         file,
         bos=bos,
         eos=eos,
@@ -156,14 +145,15 @@ def evaluate(
     as_json: options.Json = False,
 ) -> None:
     """Measure a model's perplexity on text."""
-    unknown_words.check()
     options.check_flags(tokens, reading)
     device, mesh = start_cluster(device, cluster)
+    from jaxlm.io.shards import check_shared
+
     check_shared(*files)
     text_model = models.load(model, tokens, mesh=mesh)
     text = jaxlm.read_text(*options.input_paths(files), **vars(reading))
     text_model.check_numbering(text.documents)
-    result = unknown_words.apply(text_model, model).evaluate(text, mesh=mesh)
+    result = unknown_words.apply(text_model).evaluate(text, mesh=mesh)
     record = {name: getattr(result, name) for name in _EVALUATION_MEASURES}
     print_record(record | {"device": device}, as_json)
 
@@ -179,7 +169,6 @@ def compare(
     as_json: options.Json = False,
 ) -> None:
     """Compare models of any units, per byte and per word."""
-    unknown_words.check()
     options.check_flags(tokens, reading)
     device = start_jax(device)
     text = jaxlm.read_text(file, **vars(reading))
@@ -188,7 +177,6 @@ def compare(
     for path in paths:
         given = options.Tokens() if has_arpa and formats.is_model_file(path) else tokens
         loaded[path] = models.load(path, given)
-        loaded[path].check_numbering(text.documents)
     spelling: Any = unknown_words.load_speller() or unknown_words.spelling
     result = jaxlm.compare(
         loaded, text, spelling=spelling, unknown_share=unknown_words.unknown_share
@@ -218,9 +206,7 @@ def calibrate(
     ] = None,
     out: Annotated[
         str | None,
-        Option(
-            metavar="MODEL", help="Write the model with a temperature fitted on --valid or FILE."
-        ),
+        Option(metavar="MODEL", help="Save the model with a temperature from --valid or FILE."),
     ] = None,
     *,
     reading: options.Reading,
@@ -248,25 +234,19 @@ def calibrate(
     for text in texts:
         text_model.check_numbering(text.documents)
     streams = [encode_corpus(text_model.tokenizer, text)[0] for text in texts]
-    fitting = bool(out or valid)
     with progress_bar() as show:
-        show("measuring", 0, 3 if fitting else 1)
+        show("measuring", 0, 3 if out or valid else 1)
         before = jaxlm.calibration(text_model.model, streams[0], bins=bins)
-        if fitting:
+        record = {"tokens": before.tokens, **_measures(before, as_json)}
+        panels = {"Reliability": before}
+        if out or valid:
             show("fitting", 1, 3)
             tempered = jaxlm.mixtures.Tempered.fit(text_model.model, streams[-1])
             show("measuring", 2, 3)
             after = jaxlm.calibration(tempered, streams[0], bins=bins)
-
-    record, panels = (
-        {"tokens": before.tokens, **_measures(before, as_json)},
-        {"Reliability": before},
-    )
-    if fitting:
-        temperature, held_out = (
-            float(tempered.temperature),
-            not np.array_equal(streams[0], streams[-1]),
-        )
+    if out or valid:
+        temperature = float(tempered.temperature)
+        held_out = not np.array_equal(streams[0], streams[-1])
         record |= {"temperature": temperature, "fitted_on": str(texts[-1])}
         record |= {f"{name}_after": x for name, x in _measures(after, as_json).items()}
         record["after_is_held_out"] = held_out
@@ -289,20 +269,18 @@ def _tabulate(row: dict[str, Any]) -> str:
 
 
 def _print_comparison(rows: list[dict[str, Any]]) -> None:
-    rows = [
-        row | {"unit": f"{row['unit']}+spelling"} if row["open_vocabulary"] else row for row in rows
-    ]
+    rows = [row | {"unit": "word+spelling"} if row["open_vocabulary"] else row for row in rows]
     columns = []
-    for name in (*_COMPARED_NAMES, *_COMPARED_NUMBERS):
+    for name in (*_NAMES, *_NUMBERS):
         cells = [name, *("-" if row[name] is None else format_value(row[name]) for row in rows)]
-        align, width = "<" if name in _COMPARED_NAMES else ">", max(map(len, cells))
+        align, width = "<" if name in _NAMES else ">", max(map(len, cells))
         columns.append([f"{cell:{align}{width}}" for cell in cells])
     for line in zip(*columns, strict=True):
         print("  ".join(line))
 
 
 def _measures(result: "jaxlm.Calibration", with_bins: bool) -> dict[str, Any]:
-    record = {name: getattr(result, name) for name in _CALIBRATION_MEASURES}
+    record = {key: getattr(result, key) for key in ("ece", "accuracy", "confidence", "perplexity")}
     if with_bins:
         names = "low", "high", "count", "confidence", "accuracy"
         edges = result.edges

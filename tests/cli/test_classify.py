@@ -98,6 +98,14 @@ def test_python_gets_what_the_commands_do(trained):
         jaxlm.train_classifier("absent", label_field="0")
 
 
+@pytest.mark.slow
+def test_a_tokenizer_of_characters_gets_their_default_order():
+    Path("a.tsv").write_text(TSV)
+    run("train", "ngram", "a.tsv", "--format", "text", "--unit", "char", "--order", 1, "--out", "m")
+    done = run("train", "classifier", "a.tsv", "--tokenizer", "m", "--out", "c", "--json")
+    assert done.rows[0]["order"] == 4
+
+
 def test_the_flags_reach_the_models():
     flags = "--keep-case --min-count 2 --smoothing dirichlet --parameter 3 --json"
     text = "x\tA A a b\ny\ta b c\n"

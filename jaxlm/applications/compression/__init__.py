@@ -1,6 +1,5 @@
 """Compress and decompress any bytes with a model of bytes."""
 
-import contextlib
 import itertools
 from functools import cached_property
 from weakref import WeakKeyDictionary
@@ -51,8 +50,12 @@ def compress(model: TextModel, data: Bytes, *, progress: Callback | None = None)
     codes = coder.encode(predictor, batch, pieces, _in_pass(progress, 0, passes))
     if prepared.is_exact:
         batch = file.EXACT
-    else:
-        _check_decodes(predictor, batch, codes, pieces, _in_pass(progress, 1, passes))
+    elif coder.decode(predictor, batch, codes, lengths, _in_pass(progress, 1, passes)) != pieces:
+        raise InputError(
+            "The compressed data does not decode, because the model's probabilities change from "
+            f"one call to the next on {devices.describe(devices.current())}. Keep the original "
+            "data, and compress it on another device or with an n-gram model."
+        )
     checksum = file.checksum(data)
     return file.pack(file.Envelope(len(data), batch, prepared.fingerprint, checksum, codes))
 
@@ -81,10 +84,9 @@ def decompress(model: TextModel, data: Bytes, *, progress: Callback | None = Non
     memory.require(2 * envelope.length, "decompressing", "Free some memory.")
     predictor, lengths = prepared.predictor(exact), file.lane_lengths(envelope.length, len(codes))
     batch = coder.batch_size(predictor, len(codes)) if exact else envelope.batch
-    with contextlib.suppress(coder.OverrunError):
-        result = b"".join(coder.decode(predictor, batch, codes, lengths, progress))
-        if file.checksum(result) == envelope.checksum:
-            return result
+    result = b"".join(coder.decode(predictor, batch, codes, lengths, progress))
+    if len(result) == envelope.length and file.checksum(result) == envelope.checksum:
+        return result
     if exact:
         raise InputError("The compressed data is damaged: its checksum differs. Copy it again.")
     raise InputError(
@@ -139,20 +141,3 @@ def _in_pass(progress: Callback | None, index: int, passes: int) -> Callback | N
     if progress is None:
         return None
     return lambda done, total: progress(index * total + done, passes * total)
-
-
-def _check_decodes(
-    predictor: Predictor,
-    batch: int,
-    codes: list[bytes],
-    pieces: list[bytes],
-    progress: Callback | None,
-) -> None:
-    with contextlib.suppress(coder.OverrunError):
-        if coder.decode(predictor, batch, codes, [*map(len, pieces)], progress) == pieces:
-            return
-    raise InputError(
-        "The compressed data does not decode, because the model's probabilities change from one "
-        f"call to the next on {devices.describe(devices.current())}. Keep the original data, and "
-        "compress it on another device or with an n-gram model."
-    )

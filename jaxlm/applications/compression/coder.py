@@ -189,7 +189,7 @@ def _choose(sizes: Array, point: Array, given: Array, unknown: Array) -> tuple[A
 Advance = Callable[[State | None, np.ndarray, np.ndarray], tuple[State, Steps]]
 
 
-class OverrunError(ValueError):
+class _OverrunError(ValueError):
     """A lane read past the end of its code, so the code was made with other frequencies."""
 
 
@@ -232,13 +232,15 @@ def decode(
     lengths: Sequence[int],
     progress: Callback | None = None,
 ) -> list[bytes]:
-    """Restore pieces of the given lengths. An inexact predictor needs the encoder's `batch`."""
+    """Restore pieces of the given lengths. An inexact predictor needs the encoder's `batch`.
+
+    With other frequencies than the encoder's, the result is wrong or empty, so check it.
+    """
 
     def work(advance: Advance, lanes: slice) -> list[bytes]:
         some, span = codes[lanes], max(lengths[lanes])
-        sizes, wanted = np.pad(
-            [[*map(len, some)], lengths[lanes]], [(0, 0), (0, batch - len(some))]
-        )
+        sizes = np.pad([*map(len, some)], (0, batch - len(some)))
+        wanted = np.pad(lengths[lanes], (0, batch - len(some)))
         digits = _matrix(some, batch, span + _WINDOW)
         unknown = (sizes < wanted)[:, None] & (np.arange(span) < wanted[:, None])
         given = np.where(unknown, np.int16(UNKNOWN), digits[:, :span])
@@ -250,11 +252,14 @@ def decode(
             part[:] = steps.byte[:, : part.shape[1]]
             positions += np.sum(steps.digits[:, : part.shape[1]], 1, np.int64, where=reading)
             if np.any(positions >= np.maximum(sizes, 1)):
-                raise OverrunError
+                raise _OverrunError
         rows = given.astype(np.uint8)
         return [row[:length].tobytes() for row, length in zip(rows, lengths[lanes], strict=False)]
 
-    return _in_batches(predictor, batch, len(codes), work, progress)
+    try:
+        return _in_batches(predictor, batch, len(codes), work, progress)
+    except _OverrunError:
+        return []
 
 
 def _in_batches(

@@ -14,10 +14,9 @@ import jax
 import numpy as np
 import xxhash
 
-from jaxlm.applications.compression.predictors import sorted_tables
+from jaxlm.applications.compression.predictors import is_ngram, sorted_tables
 from jaxlm.errors import InputError
 from jaxlm.model import Model
-from jaxlm.ngram.model import BackoffModel
 from jaxlm.runtime import memory
 from jaxlm.storage import codecs
 
@@ -116,23 +115,20 @@ def fingerprint(model: Model) -> bytes:
 
     Compressed files record these eight bytes, so the result for a given model must never change.
     """
+    leaves = jax.tree.leaves(model, is_leaf=is_ngram)
     try:
         settings, named = codecs.encode(model)
         arrays = [named[name] for name in sorted(named) if not _NGRAM_ARRAY.fullmatch(name)]
     except InputError:  # a user-defined model, which a model file cannot hold
-        settings, arrays = {}, [x for x in _leaves(model) if not isinstance(x, BackoffModel)]
+        settings, arrays = {}, [leaf for leaf in leaves if not is_ngram(leaf)]
     digest = xxhash.xxh3_64(json.dumps(_without_indexes(settings), sort_keys=True).encode())
-    ngrams = [leaf for leaf in _leaves(model) if isinstance(leaf, BackoffModel)]
+    ngrams = filter(is_ngram, leaves)
     columns = (column for part in ngrams for table in sorted_tables(part) for column in table)
     for array in itertools.chain(arrays, columns):
         array = np.asarray(array)
         digest.update(array.size.to_bytes(8, "little"))
         digest.update(array.astype(array.dtype.newbyteorder("<")).tobytes())
     return digest.digest()
-
-
-def _leaves(model: Model) -> list[Any]:
-    return jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, BackoffModel))
 
 
 def _without_indexes(settings: Any) -> Any:

@@ -40,8 +40,13 @@ def is_exact(model: Model) -> bool:
 def exact_predictor(model: Model) -> Predictor:
     """Round a model's weights, and flatten any mixture so that the coder mixes it in integers."""
     parts, log_weights = zip(*_parts(model, 0.0), strict=True)
-    parts = jax.tree.map(_as_trie, parts, is_leaf=lambda node: isinstance(node, BackoffModel))
-    return Predictor(jax.tree.map(_rounded, parts), np.array(log_weights, np.float32))
+    parts = jax.tree.map(lambda x: trie_of(x) if is_ngram(x) else x, parts, is_leaf=is_ngram)
+    parts = jax.tree.map(lambda x: rounded(np.asarray(x)) if x.dtype.kind == "f" else x, parts)
+    return Predictor(parts, np.array(log_weights, np.float32))
+
+
+def is_ngram(node: object) -> bool:
+    return isinstance(node, BackoffModel)
 
 
 def _parts(model: Model, log_weight: float) -> Iterator[tuple[Model, float]]:
@@ -60,14 +65,6 @@ def _only_adds(model: Model) -> bool:
     if type(model) is ClassModel:
         return _only_adds(model.base)
     return type(model) in (BackoffModel, SkipGram)
-
-
-def _as_trie(node: Any) -> Any:
-    return trie_of(node) if isinstance(node, BackoffModel) else node
-
-
-def _rounded(leaf: jax.Array | np.ndarray) -> jax.Array | np.ndarray:
-    return rounded(np.asarray(leaf)) if leaf.dtype.kind == "f" else leaf
 
 
 @jax.tree_util.register_dataclass
