@@ -1,12 +1,12 @@
-"""The interface that every model implements, and the optional interfaces that extend it."""
+"""The interface that every model implements, and the checks and helpers that go with it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from jaxlm.errors import InputError
@@ -14,8 +14,6 @@ from jaxlm.streams import PAD, Alphabet
 
 # Token ids on the host, on a device, or traced.
 Ids = Int[jax.typing.ArrayLike, " tokens"]
-# Whether a model saw `<unk>` in training. A mixture in which some models did has one entry each.
-Learnt = bool | tuple["Learnt", ...]
 
 
 @runtime_checkable
@@ -57,10 +55,6 @@ class Model(Protocol):
         """
 
 
-# The built-in models implement the protocols below where they can do better than the generic
-# algorithms in `jaxlm.inference`, which need only `Model`.
-
-
 @runtime_checkable
 class Sampler(Protocol):
     """A pytree that draws the tokens of a sentence one at a time."""
@@ -73,56 +67,36 @@ class Sampler(Protocol):
 
 
 @runtime_checkable
-class HasSampler(Protocol):
-    """A model that can draw a token without computing the whole distribution."""
-
-    def fast_sampler(self) -> Sampler | None:
-        """Return the model's sampler, or `None` if the weights do not suit it."""
-
-
-@runtime_checkable
 class SentenceModel(Protocol):
-    """A model whose context never reaches past the start of a sentence."""
+    """The base class of n-gram models, whose context never reaches past a sentence's start."""
 
+    @abstractmethod
     def without_start(self) -> Model:
         """Return a model in which the first token of a sentence has no context."""
 
+    @abstractmethod
+    def fast_sampler(self) -> Sampler | None:
+        """Return a sampler that needs no whole distribution, if the weights suit one."""
 
-@runtime_checkable
-class Composite(Protocol):
-    """A model whose scores combine those of other models, each best scored in its own blocks."""
 
-    @property
-    def models(self) -> tuple[Model, ...]: ...
+class Composite(ABC):
+    """The base class of models that combine `models`, each best scored in its own blocks."""
 
+    models: tuple[Model, ...]
+
+    @abstractmethod
     def score_by_parts(self, score: Callable[[Model], np.ndarray]) -> np.ndarray:
         """Combine the results of `score` on each of `models`, on the host."""
 
 
-@runtime_checkable
-class LearnsUnknown(Protocol):
-    """A model that can tell from its parameters whether it saw `<unk>` in training."""
-
-    def learnt_unknown(self) -> Learnt:
-        """This is called only if the alphabet has an unknown id."""
-
-
-@runtime_checkable
-class BoundsUnknown(Protocol):
-    """A model that can bound the probability of one unknown word without a whole distribution."""
-
-    def least_log_probs(
-        self, stream: np.ndarray, unknown: np.ndarray, learnt: Any, mesh: Mesh | None
-    ) -> np.ndarray:
-        """Return the log-probability of the least likely token wherever `unknown` is true."""
-
-
 def check_model(model: object) -> None:
-    if not isinstance(model, Model):
-        raise InputError(
-            f"A {type(model).__name__} is not a model of ids. If you have a TextModel, pass its "
-            "`.model` and encode the text with its `.tokenizer`."
-        )
+    """Do what `isinstance(model, Model)` does, which is many times slower on Python 3.11."""
+    for name in "log_probs", "next_log_probs", "alphabet", "context_size":
+        if not hasattr(model, name):
+            raise InputError(
+                f"A {type(model).__name__} is not a model of ids, because it has no `{name}`. If "
+                "you have a TextModel, pass its `.model` and encode the text with its `.tokenizer`."
+            )
 
 
 def check_host_call(name: str, instead: str, *arguments: Any) -> None:

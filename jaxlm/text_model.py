@@ -10,12 +10,12 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxlm.errors import MAX_SEED, InputError, check_integer
-from jaxlm.inference import sampling, text_scoring, unknown_words
+from jaxlm.inference import sampling, text_scoring
 from jaxlm.inference.scoring import Evaluation, SentenceScores, evaluate, next_log_probs
 from jaxlm.io.documents import Document, report_skipped
 from jaxlm.io.outputs import PathLike
 from jaxlm.io.reader import TextLike, as_text, documents
-from jaxlm.model import Learnt, Model, SentenceModel, check_host_call, check_model
+from jaxlm.model import Model, SentenceModel, check_host_call, check_model
 from jaxlm.ngram import sharding
 from jaxlm.runtime import forks
 from jaxlm.storage import model_file
@@ -160,7 +160,6 @@ class TextModel:
         Returns:
             The measures over the whole text.
         """
-        check_text_model("TextModel.evaluate", self)
         stream, num_bytes = encode_corpus(self.tokenizer, text)
         return evaluate(self.model, stream, num_bytes=num_bytes, mesh=mesh)
 
@@ -199,7 +198,6 @@ class TextModel:
         Returns:
             Pairs of a token and its probability, the likeliest first.
         """
-        check_text_model("TextModel.next", self)
         check_integer("`top`", top, 1)
         log_probs = next_log_probs(self.model, self._encode_prompt(prompt))
         ids = np.argsort(-log_probs, kind="stable")[:top]
@@ -256,10 +254,19 @@ class TextModel:
         mesh: Mesh | None = None,
     ) -> text_scoring.Scored:
         """Score documents that follow the ids in `context`. `model` is from `scoring_model`."""
-        learnt = self.learnt_unknown
-        return text_scoring.score_documents(
-            model, self.tokenizer, found, eos, context, mesh, learnt
-        )
+        if learnt := self.learnt_unknown:
+            coded, unknown = self.tokenizer.encode_marking_unknown(found, keep_blank=True)
+        else:
+            coded, unknown = self.tokenizer.encode_documents(found, keep_blank=True), None
+        # Training and evaluation do not skip blank lines in bytes or in arrays of ids either.
+        verbatim = self.tokenizer.unit == "byte" or any(each.ids is not None for each in found)
+        layout = text_scoring.lay_out(model, coded.stream, context, verbatim)
+        marked = np.zeros(len(layout.ids), bool)
+        if unknown is not None:
+            marked[np.arange(len(marked))[layout.places][unknown]] = True
+        scores = text_scoring.score_with_unknown_words(model, layout.ids, marked, learnt, mesh)
+        log_probs = layout.log_probs(model, scores, mesh)
+        return text_scoring.sum_documents(model, coded, log_probs, layout.context, eos)
 
     def check_numbering(self, found: Sequence[Document]) -> None:
         """Refuse files of ids if the model's file does not say which id each token has."""
@@ -271,9 +278,9 @@ class TextModel:
                 )
 
     @cached_property
-    def learnt_unknown(self) -> Learnt:
+    def learnt_unknown(self) -> text_scoring.Learnt:
         """Whether to discount unknown words. ARPA files are scored as other programs score them."""
-        return not self._from_arpa and unknown_words.learnt_unknown(self.model)
+        return not self._from_arpa and text_scoring.learnt_unknown(self.model)
 
     @cached_property
     def _without_start(self) -> Model:

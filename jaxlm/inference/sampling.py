@@ -24,10 +24,10 @@ from jaxlm.errors import InputError, check_integer, check_interval
 from jaxlm.inference import blocks
 from jaxlm.inference.scoring import context_window
 from jaxlm.model import (
-    HasSampler,
     Ids,
     Model,
     Sampler,
+    SentenceModel,
     check_model,
     is_traced,
     last_tokens,
@@ -255,7 +255,7 @@ def _sample(
 ) -> tuple[Array, np.ndarray | None]:
     """Return the rows and, unless they are traced, their last column on the host."""
     model, fast = general.model, None
-    if general.keeps_distribution and isinstance(model, HasSampler):
+    if general.keeps_distribution and isinstance(model, SentenceModel):
         fast = model.fast_sampler()
 
     def shape_for(width: int, rows_per_lane: int) -> _Shape:

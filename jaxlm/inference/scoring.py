@@ -1,6 +1,7 @@
-"""Score a stream of any length, and pool the scores into measures such as perplexity."""
+"""Score streams of any length and batches of hypotheses, and measure perplexity."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +12,8 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 from numpy.lib.stride_tricks import sliding_window_view
 
-from jaxlm.errors import MAX_TOKENS, check_integer
+from jaxlm.errors import MAX_TOKENS, InputError, check_integer
 from jaxlm.inference import blocks
-from jaxlm.inference.decoding import score_next
 from jaxlm.model import (
     Composite,
     Ids,
@@ -24,9 +24,11 @@ from jaxlm.model import (
     scoring_width,
     signature,
 )
-from jaxlm.runtime import meshes, tuning
+from jaxlm.runtime import forks, meshes, tuning
 from jaxlm.runtime.transfers import checked_stream, copy_to_host, to_host
 from jaxlm.streams import PAD, Alphabet, as_stream, check_has_tokens, is_unknown, sentence_spans
+
+Integers = jax.typing.ArrayLike | Sequence[Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,6 +181,60 @@ def next_log_probs(model: Model, context: Any = ()) -> Float[np.ndarray, " vocab
     return np.asarray(_next_log_probs(signature(model), model, context_window(model, context)))
 
 
+@forks.checked
+def score_next(
+    model: Model,
+    hypotheses: Integers,
+    lengths: Integers | None = None,
+    *,
+    candidates: Integers | None = None,
+) -> Float[Array, "..."]:
+    """Score the tokens that could follow each hypothesis in a batch. This function is pure.
+
+    An id outside the model's alphabet scores minus infinity as a candidate, and starts a new
+    sentence inside a hypothesis.
+
+    Args:
+        model: Any model.
+        hypotheses: Ids of shape `[*batch, length]`.
+        lengths: The number of ids in each hypothesis, broadcastable to `[*batch]`. By default a
+            hypothesis ends at its last id that is not `PAD`.
+        candidates: The only ids to score, of shape `[*batch, k]` or `[k]`. The cost for an n-gram
+            model then does not depend on the size of its vocabulary.
+
+    Returns:
+        Natural log-probabilities of shape `[*batch, alphabet.size]`, or `[*batch, k]`.
+
+    Examples:
+        >>> model = mixtures.cache(jaxlm.Alphabet(4), 2)
+        >>> jax.jit(jaxlm.score_next)(model, jnp.zeros((8, 5), int), candidates=[1, 2]).shape
+        (8, 2)
+    """
+    check_model(model)
+    ids, size = _integers("hypotheses", hypotheses), model.alphabet.size
+    if ids.ndim == 0:
+        raise InputError("`hypotheses` is a scalar; give an array with the ids on its last axis.")
+    *batch, width = ids.shape
+    if lengths is None:
+        lengths = jnp.max(jnp.where(ids != PAD, jnp.arange(width) + 1, 0), axis=-1, initial=0)
+    ends = _broadcast("lengths", lengths, batch)[..., None]
+    places = jnp.minimum(ends, width) + jnp.arange(-model.context_size, 0)
+    padded = jnp.pad(ids, [(0, 0)] * len(batch) + [(1, 0)], constant_values=PAD)
+    windows = jnp.take_along_axis(padded, jnp.maximum(places + 1, 0), axis=-1)
+    windows = jnp.where((windows >= 0) & (windows < size), windows, PAD)
+    if candidates is None:
+        query = model.next_log_probs
+        for _ in batch:
+            query = jax.vmap(query)
+        return query(windows)
+
+    tokens = jnp.atleast_1d(_integers("candidates", candidates))
+    tokens = _broadcast("candidates", tokens, [*batch, tokens.shape[-1]])
+    known = (tokens >= 0) & (tokens < size)
+    scores = _score_candidates(model, windows, jnp.where(known, tokens, 0))
+    return jnp.where(known, scores, -jnp.inf)
+
+
 def token_log_probs(
     model: Model,
     stream: Int[np.ndarray, " tokens"],
@@ -242,7 +298,10 @@ def _score(model: Model, stream: Any, size: int | None, mesh: Mesh | None) -> np
     if size is None:
         size = _block_size(model, -(-len(stream) // blocks.blocks_per_step(model, mesh)))
     check_integer("`block_size`", size, 1)
-    overlap, tiles = model.context_size, _tile_count(model, size)
+    overlap, tiles, cached = model.context_size, 1, tuning.current().scoring_tile
+    # Tiles fit a CPU's cache. A sharded model's devices would have to synchronize for each one.
+    if cached and (mesh is None or not meshes.mesh_of(model)):
+        tiles = max(size // max(cached, 16 * overlap), 1)
     tile = size // tiles
     step = tiles * tile
     if mesh is not None or tiles > 1 or not _on_same_device(model, stream):
@@ -274,14 +333,6 @@ def _block_size(model: Model, tokens: int) -> int:
     return size
 
 
-def _tile_count(model: Model, block_size: int) -> int:
-    """Tiles fit a CPU's cache. A sharded model's devices would have to synchronize for each one."""
-    tile = tuning.current().scoring_tile
-    if not tile or meshes.mesh_of(model):
-        return 1
-    return max(block_size // max(tile, 16 * model.context_size), 1)
-
-
 def _on_same_device(model: Model, stream: Array | np.ndarray) -> bool:
     """Return whether the ids are on the model's device, and are few enough for int32 positions."""
     if not isinstance(stream, jax.Array) or len(stream) > MAX_TOKENS:
@@ -306,6 +357,37 @@ def _log_probs(model: Model, tiles: Int[Array, "tiles size"]) -> Array:
 @jax.jit(static_argnums=0)
 def _next_log_probs(_signature: int, model: Model, context: Ids) -> Array:
     return model.next_log_probs(context)
+
+
+def _score_candidates(model: Model, windows: Array, tokens: Array) -> Array:
+    """Score the candidates as one stream of n-grams, or from the distribution if that is faster."""
+    size = model.context_size
+    if tokens.shape[-1] * (size + 1) * scoring_width(model) > 64 * model.alphabet.size:
+        return jnp.take_along_axis(score_next(model, windows, size), tokens, axis=-1)
+    contexts = jnp.broadcast_to(windows[..., None, :], (*tokens.shape, size))
+    grams = jnp.concatenate([contexts, tokens[..., None]], axis=-1)
+    return model.log_probs(grams.ravel()).reshape(grams.shape)[..., -1]
+
+
+def _integers(name: str, values: Integers) -> Array:
+    try:
+        array = jnp.asarray(values)
+    except (ValueError, TypeError):
+        array = None
+    if array is None or (array.size and array.dtype.kind not in "iu"):
+        raise InputError(f"`{name}` is not an array of integers; give one, padded with PAD.")
+    return array.astype(jnp.int32)
+
+
+def _broadcast(name: str, values: Integers, shape: list[int]) -> Array:
+    array = _integers(name, values)
+    try:
+        return jnp.broadcast_to(array, shape)
+    except (ValueError, TypeError):
+        raise InputError(
+            f"`{name}` has the shape {array.shape}; give {tuple(shape)}, or a shape that "
+            "broadcasts to it."
+        ) from None
 
 
 def _alone(model: Model, contexts: Array, _: Array, token: Array) -> Array:

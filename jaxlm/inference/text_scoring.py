@@ -1,19 +1,33 @@
-"""Score the lines or records of documents. `TextModel` and `OpenVocabulary` share these steps."""
+"""Score lines of text, in which blank lines and unknown words need special treatment.
+
+A model that saw `<unk>` in training gives it the probability of all unknown words together, which
+is often more than any known word has. A single unknown word is rarer than every word that the
+vocabulary kept, so it gets the probability of the least likely token at its position.
+"""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxlm.inference.scoring import SentenceScores, sum_sentences, token_log_probs
-from jaxlm.inference.unknown_words import score_with_unknown_words
+from jaxlm.inference.blocks import query_positions
+from jaxlm.inference.scoring import SentenceScores, score_tokens, sum_sentences, token_log_probs
 from jaxlm.io.documents import Document
-from jaxlm.model import Learnt, Model, SentenceModel
+from jaxlm.model import Composite, Model, SentenceModel, distribution_width
 from jaxlm.streams import PAD, sentence_spans
 from jaxlm.text.encode import EncodedText
-from jaxlm.text.tokenizer import Tokenizer
+
+# Whether a model saw `<unk>` in training. A mixture in which some models did has one entry each.
+Learnt = bool | tuple["Learnt", ...]
+
+# The number of contexts in which a model is probed, to estimate how common it finds each token.
+_PROBES = 32
+# One context is a run of this many unknown tokens, because unknown tokens tend to come together.
+_UNKNOWN_RUN = 8
 
 
 class Scored(NamedTuple):
@@ -54,33 +68,6 @@ class Layout(NamedTuple):
             places, boundary = np.asarray(self.places)[self.blank], model.alphabet.boundary
             log_probs[self.blank] = token_log_probs(model, self.ids, boundary, places, mesh)
         return log_probs
-
-
-def score_documents(
-    model: Model,
-    tokenizer: Tokenizer,
-    documents: Sequence[Document],
-    eos: bool,
-    context: Any = (),
-    mesh: Mesh | None = None,
-    learnt: Learnt = False,
-) -> Scored:
-    """Encode and score documents that follow the ids in `context`, which a cache can see.
-
-    `learnt` is the result of `learnt_unknown(model)`, or false to score `<unk>` as it is.
-    """
-    if learnt:
-        coded, unknown = tokenizer.encode_marking_unknown(documents, keep_blank=True)
-    else:
-        coded, unknown = tokenizer.encode_documents(documents, keep_blank=True), None
-    # Training and evaluation do not skip blank lines in bytes or in arrays of ids either.
-    verbatim = tokenizer.unit == "byte" or any(document.ids is not None for document in documents)
-    layout = lay_out(model, coded.stream, context, verbatim)
-    marked = np.zeros(len(layout.ids), bool)
-    if unknown is not None:
-        marked[np.arange(len(marked))[layout.places][unknown]] = True
-    scores = score_with_unknown_words(model, layout.ids, marked, learnt, mesh)
-    return sum_documents(model, coded, layout.log_probs(model, scores, mesh), layout.context, eos)
 
 
 def lay_out(model: Model, stream: np.ndarray, context: Any, verbatim: bool = False) -> Layout:
@@ -125,3 +112,83 @@ def lined_up(scored: Scored, documents: Sequence[Document]) -> SentenceScores:
     places = np.cumsum(scored.kept)[~scored.kept]
     columns = zip(vars(scored.rows).values(), (np.nan, 0, 0), strict=True)
     return SentenceScores(*(np.insert(column, places, fill) for column, fill in columns))
+
+
+@runtime_checkable
+class KnowsUnknown(Protocol):
+    """A model that can tell from its parameters what it learnt about `<unk>`."""
+
+    def learnt_unknown(self) -> Learnt:
+        """Return whether the model saw `<unk>`. Only a model with an unknown id is asked."""
+
+    def least_log_probs(
+        self, stream: np.ndarray, unknown: np.ndarray, learnt: Any, mesh: Mesh | None
+    ) -> np.ndarray:
+        """Return the log-probability of the least likely token wherever `unknown` is true."""
+        return _least_of_distributions(self, stream, unknown, mesh)
+
+
+def learnt_unknown(model: Model) -> Learnt:
+    """Infer whether a model saw `<unk>` in training. Neither models nor their files hold counts."""
+    if (unknown := model.alphabet.unknown) is None:
+        return False
+    if isinstance(model, Composite):
+        parts = tuple(map(learnt_unknown, model.models))
+        return parts if any(parts) else False
+    if isinstance(model, KnowsUnknown):
+        return model.learnt_unknown()
+    return _predicts_unknown(model, unknown)
+
+
+def score_with_unknown_words(
+    model: Model,
+    stream: Int[np.ndarray, " tokens"],
+    unknown: Bool[np.ndarray, " tokens"],
+    learnt: Learnt,
+    mesh: Mesh | None = None,
+) -> Float[np.ndarray, " tokens"]:
+    """Like `score_tokens`, but the tokens marked `unknown` are single words, not a literal `<unk>`.
+
+    `learnt` is the result of `learnt_unknown(model)`.
+    """
+    if not learnt or not unknown.any():
+        return score_tokens(model, stream, mesh=mesh)
+    if isinstance(model, Composite) and isinstance(learnt, tuple):
+        of_part = dict(zip(map(id, model.models), learnt, strict=True))
+        mixed = model.score_by_parts(
+            lambda part: score_with_unknown_words(part, stream, unknown, of_part[id(part)], mesh)
+        )
+        return np.where(stream == PAD, np.float32(0), mixed)
+    scores = score_tokens(model, stream, mesh=mesh)
+    if isinstance(model, KnowsUnknown):
+        least = model.least_log_probs(stream, unknown, learnt, mesh)
+    else:
+        least = _least_of_distributions(model, stream, unknown, mesh)
+    scores[unknown] = np.minimum(scores[unknown], least)
+    return scores
+
+
+def _least_of_distributions(model: Any, stream: Any, unknown: Any, mesh: Any) -> np.ndarray:
+    width, places = distribution_width(model), np.flatnonzero(unknown)
+    blocks = query_positions(_least, width, model, stream, places=places, mesh=mesh)
+    return np.concatenate([rows for _, rows in blocks])
+
+
+def _predicts_unknown(model: Model, unknown: int) -> bool:
+    """Return whether the model finds `<unk>` clearly likelier than the rarest tenth of tokens."""
+    size, width = model.alphabet.size, distribution_width(model)
+    stream = np.full((_PROBES, _UNKNOWN_RUN + 1), PAD, np.int32)
+    stream[:, -2], stream[0, :-1] = np.linspace(0, size - 1, _PROBES), unknown
+    places = np.arange(_UNKNOWN_RUN, stream.size, _UNKNOWN_RUN + 1)
+    blocks = query_positions(_distributions, width, model, stream.ravel(), places=places)
+    total = sum((np.exp(rows).sum(axis=0) for _, rows in blocks), np.zeros(size))
+    return bool(total[unknown] > 2 * np.quantile(np.delete(total, unknown), 0.1))
+
+
+def _distributions(model: Model, contexts: Array, _: Array) -> Array:
+    return jax.vmap(model.next_log_probs)(contexts)
+
+
+def _least(model: Model, contexts: Array, tokens: Array) -> Array:
+    log_probs = _distributions(model, contexts, tokens)
+    return jnp.min(log_probs, axis=1, where=log_probs > -jnp.inf, initial=0)

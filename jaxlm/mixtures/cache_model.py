@@ -12,6 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxlm.errors import check_integer, check_interval
+from jaxlm.inference.text_scoring import KnowsUnknown
 from jaxlm.model import Ids, is_traced, last_tokens
 from jaxlm.ngram.counting.kernel import sort_groups
 from jaxlm.ngram.estimation import safe_log
@@ -35,7 +36,7 @@ class _Sums(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class Cache:
+class Cache(KnowsUnknown):
     """A model of the unigrams and bigrams in a document's most recent tokens. `cache` makes one.
 
     With `v` the token before `w`, and `c` a count in the cache,

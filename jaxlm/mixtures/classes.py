@@ -13,9 +13,9 @@ from jax.scipy.special import xlogy
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxlm.errors import InputError, check_integer, check_tokens
-from jaxlm.inference import unknown_words
+from jaxlm.inference import text_scoring
 from jaxlm.io.reader import Text
-from jaxlm.model import Ids, Learnt, Model, check_host_call, last_tokens, scoring_width
+from jaxlm.model import Ids, Model, check_host_call, last_tokens, scoring_width
 from jaxlm.ngram.columns import take
 from jaxlm.ngram.counting.count import count
 from jaxlm.ngram.estimation import estimate
@@ -34,7 +34,7 @@ _FILE_REMEDY = "give a token, a tab and its class on each line"
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class ClassModel:
+class ClassModel(text_scoring.KnowsUnknown):
     """The model `P(w|h) = P(class of w | classes of h) P(w | class of w)`, from `class_model`.
 
     Attributes:
@@ -70,10 +70,10 @@ class ClassModel:
         classes, _ = _look_up(self.classes, self.log_shares, recent)
         return take(self.base.next_log_probs(classes), jnp.asarray(self.classes)) + self.log_shares
 
-    def learnt_unknown(self) -> Learnt:
+    def learnt_unknown(self) -> text_scoring.Learnt:
         """Return whether `<unk>` was counted. This method runs on the host, and is internal."""
         if self._is_widened:
-            return unknown_words.learnt_unknown(self.base)
+            return text_scoring.learnt_unknown(self.base)
         # A token that the corpus lacks counts once, so all counts in its class are multiples of it.
         unknown, classes = self.alphabet.unknown, np.asarray(self.classes)
         log_shares = np.asarray(self.log_shares, np.float64)
@@ -85,10 +85,9 @@ class ClassModel:
     def least_log_probs(self, stream: Any, unknown: Any, learnt: Any, mesh: Any) -> np.ndarray:
         """Bound the scores of unknown words. This method runs on the host, and is internal."""
         if not self._is_widened:
-            return unknown_words.least_of_distributions(self, stream, unknown, mesh)
+            return super().least_log_probs(stream, unknown, learnt, mesh)
         ids = np.append(self.classes, np.int32(PAD))[stream]
-        scores = unknown_words.score_with_unknown_words(self.base, ids, unknown, learnt, mesh)
-        return scores[unknown]
+        return text_scoring.score_with_unknown_words(self.base, ids, unknown, learnt, mesh)[unknown]
 
     @property
     def _is_widened(self) -> bool:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from jaxlm.errors import InputError, check_interval
 from jaxlm.inference.scoring import score_tokens
 from jaxlm.mixtures import cache_model
-from jaxlm.model import Ids, Model, check_host_call, scoring_width
+from jaxlm.model import Composite, Ids, Model, check_host_call, scoring_width
 from jaxlm.ngram.estimation import safe_log
 from jaxlm.ngram.index import capacity
 from jaxlm.ngram.tables import normalized
@@ -26,7 +26,7 @@ _DECAYS = (*(1 - 0.5**n for n in range(1, 13)), 1.0)
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class Mixture:
+class Mixture(Composite):
     """The model `P(w|h) = sum(weights[i] P_i(w|h)) / sum(weights)`.
 
     The constructor checks nothing, so it works under `jit`, `vmap` and `grad`. Use `mix` to check

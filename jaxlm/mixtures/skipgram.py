@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxlm.errors import MAX_ORDER, InputError, check_integer, check_tokens
+from jaxlm.inference.text_scoring import KnowsUnknown
 from jaxlm.mixtures.cache_model import ages, lagged
 from jaxlm.model import Ids, check_host_call, last_tokens
 from jaxlm.ngram.counting.count import count
@@ -27,7 +28,7 @@ from jaxlm.streams import PAD, Alphabet, as_corpus
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class SkipGram:
+class SkipGram(KnowsUnknown):
     """A back-off model whose context is the tokens at some distances back. `skip_gram` makes one.
 
     Attributes:

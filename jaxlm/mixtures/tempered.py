@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from jaxlm.errors import InputError, check_interval
 from jaxlm.inference.blocks import map_positions
 from jaxlm.inference.calibration import fit_temperature
-from jaxlm.inference.unknown_words import learnt_unknown
+from jaxlm.inference.text_scoring import KnowsUnknown, learnt_unknown
 from jaxlm.model import Ids, Model, check_model, distribution_width, is_traced
 from jaxlm.runtime import forks
 from jaxlm.streams import PAD, Alphabet
@@ -20,7 +20,7 @@ from jaxlm.streams import PAD, Alphabet
 
 @jax.tree_util.register_pytree_node_class
 @dataclass(frozen=True, eq=False, init=False)
-class Tempered:
+class Tempered(KnowsUnknown):
     """The model `P(w|h) ** (1 / temperature)`, renormalized.
 
     The ranking of the tokens and the zero probabilities do not change. Scoring computes a whole

@@ -5,7 +5,6 @@ import pytest
 
 import jaxlm
 from jaxlm import OpenVocabulary, TextModel
-from jaxlm.inference.text_scoring import score_documents
 from jaxlm.io.reader import documents
 from tests.models import TEXT, TOKENIZER, build
 
@@ -33,7 +32,7 @@ def test_blank_lines_do_not_change_other_lines_under_a_cache(model, spelt):
 def test_blank_lines_stay_out_of_the_context_of_a_later_part(model):
     context, scores = (), []
     for part in SPACED[:3], SPACED[3:4], SPACED[4:]:
-        scored = score_documents(model.model, TOKENIZER, documents(part), True, context)
+        scored = model.score_documents(model.model, documents(part), True, context)
         context, scores = scored.context, [*scores, *scored.rows.log_prob]
     np.testing.assert_allclose(scores, model.score(SPACED).log_prob, rtol=1e-6)
 

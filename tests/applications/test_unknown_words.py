@@ -12,7 +12,7 @@ import pytest
 
 import jaxlm
 from jaxlm import TextModel, mixtures, neural, ngram
-from jaxlm.inference.unknown_words import learnt_unknown
+from jaxlm.inference.text_scoring import learnt_unknown
 from tests import needs_subwords
 from tests.cli.running import run
 from tests.models import TEXT, Table
