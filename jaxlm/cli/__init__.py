@@ -17,11 +17,9 @@ import typer
 import jaxlm
 from jaxlm.cli import (
     applications,
-    demo,
     generation,
     model_files,
     scoring,
-    split,
     startup,
     train_neural,
     train_ngram,
@@ -49,7 +47,7 @@ _TRAINERS: dict[str, Callable[..., None]] = {
     "classifier": applications.train_classifier,
 }
 _COMMANDS: dict[str, Callable[..., None]] = {
-    "demo": demo.demo,
+    "demo": applications.demo,
     "count": train_ngram.count,
     "eval": scoring.evaluate,
     "score": scoring.score,
@@ -67,7 +65,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "decompress": applications.decompress,
     "convert": model_files.convert,
     "prune": model_files.prune,
-    "split": split.split,
+    "split": train_ngram.split,
     "info": model_files.info,
     "profile": model_files.profile,
 }

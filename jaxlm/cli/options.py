@@ -13,7 +13,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import jaxlm
-from jaxlm.errors import InputError
+from jaxlm.errors import MAX_SEED, InputError, check_integer
 
 _SMOOTHING_HELP = (
     "The smoother: mle, add-k, interpolated, dirichlet, witten-bell, absolute, kneser-ney or "
@@ -119,7 +119,10 @@ class Cluster:
 
 
 def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Wrap a command so that Typer sees the fields of each group in place of the group."""
+    """Wrap a command so that Typer sees the fields of each group in place of the group.
+
+    The wrapper also checks the shared flags, before the command opens a file or imports JAX.
+    """
     parameters = inspect.signature(command).parameters
     groups: dict[str, Any] = {
         n: p.annotation for n, p in parameters.items() if dataclasses.is_dataclass(p.annotation)
@@ -129,6 +132,7 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
     def run(**values: Any) -> None:
         for name, group in groups.items():
             values[name] = group(**{f.name: values.pop(f.name) for f in dataclasses.fields(group)})
+        _check_shared_flags(values)
         command(**values)
 
     flat = []
@@ -152,18 +156,8 @@ def refuse(given: dict[str, Any], reason: str, *excluded: str) -> None:
             raise InputError(f"{flag} does not go with {reason}; leave it out.")
 
 
-def check_flags(
-    tokens: Tokens, reading: Reading = Reading(), vocabulary: Vocabulary = Vocabulary()
-) -> None:
-    """Check the shared flags, without opening a file or importing JAX."""
-    from jaxlm.io.reader import ReadOptions
-
-    ReadOptions(**vars(reading))
-    if tokens.tokenizer is None:
-        _as_options(tokens, vocabulary, vocabulary=None if vocabulary.vocab is None else [])
-    else:
-        refuse(flags(tokens), "--tokenizer", "--unit", "--unknown", "--vocab-size")
-        refuse(flags(vocabulary), "a tokenizer", *flags(vocabulary))
+def check_flags(*_: Any) -> None:
+    """`with_groups` makes these checks."""
 
 
 def tokenizer_options(
@@ -175,7 +169,6 @@ def tokenizer_options(
     """Return the library's options for these flags. This opens --tokenizer and --vocab."""
     from jaxlm.io.shards import check_shared
 
-    check_flags(tokens, vocabulary=vocabulary)
     if tokens.tokenizer is not None:
         settings = {name: vars(tokens)[name] for name in ("boundary", "lowercase", "normalize")}
         return jaxlm.TokenizerOptions(tokenizer=jaxlm.load_tokenizer(tokens.tokenizer, **settings))
@@ -200,6 +193,17 @@ def integers(flag: str, text: str, example: str) -> list[int]:
     if not all(word.isdecimal() and len(word) < 10 for word in words):
         raise InputError(f"{flag} is {text!r}; give whole numbers with commas, such as {example}.")
     return [int(word) for word in words]
+
+
+def _check_shared_flags(values: dict[str, Any]) -> None:
+    check_integer("--seed", values.get("seed") or 0, 0, MAX_SEED)
+    jaxlm.ReadOptions(**vars(values.get("reading", Reading(encoding=values.get("encoding")))))
+    tokens, vocabulary = values.get("tokens", Tokens()), values.get("vocabulary", Vocabulary())
+    if tokens.tokenizer is None:
+        _as_options(tokens, vocabulary, vocabulary=None if vocabulary.vocab is None else [])
+    else:
+        refuse(flags(tokens), "--tokenizer", "--unit", "--unknown", "--vocab-size")
+        refuse(flags(vocabulary), "a tokenizer", *flags(vocabulary))
 
 
 def _as_options(tokens: Tokens, chosen: Vocabulary, **more: Any) -> "jaxlm.TokenizerOptions":

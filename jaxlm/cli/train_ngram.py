@@ -1,4 +1,4 @@
-"""`jaxlm count`, and `jaxlm train` for the count models: ngram, skipgram and classes."""
+"""The commands `train ngram`, `skipgram` and `classes`, `count` and `split`."""
 
 import functools
 from typing import Annotated, Any
@@ -53,7 +53,6 @@ def train_ngram(
     """Train an n-gram model on text or count files."""
     from jaxlm import pipeline
 
-    options.check_flags(tokens, reading, vocabulary)
     thresholds = None if prune is None else options.integers("--prune", prune, "0,0,1")
     inputs = options.input_paths(corpus, valid, vocabulary.vocab)
     # Starting JAX takes seconds on a GPU, so it normally happens while the text is read. It comes
@@ -117,7 +116,6 @@ def count(
     as_json: options.Json = False,
 ) -> None:
     """Count n-grams, and save them for later training."""
-    options.check_flags(tokens, reading)
     device, mesh = start_cluster(device, cluster)
     settings = _library_options(tokens, options.Vocabulary(), reading)
     with progress_bar() as show:
@@ -152,7 +150,6 @@ def train_skipgram(
 ) -> None:
     """Train an n-gram model whose context has gaps."""
     chosen = options.integers("--distances", distances, "1,3")
-    options.check_flags(tokens, reading, vocabulary)
     inputs = options.input_paths(corpus, valid, vocabulary.vocab)
     out = models.check_output(out, inputs, tokens, arpa=False)
     device = start_jax(device)
@@ -186,7 +183,6 @@ def train_classes(
     """Train an n-gram model of word classes."""
     is_number = classes is not None and classes.removeprefix("-").isdecimal()
     chosen = int(classes) if classes and is_number else classes or None
-    options.check_flags(tokens, reading, vocabulary)
     inputs = options.input_paths(corpus, valid, vocabulary.vocab, None if is_number else classes)
     out = models.check_output(out, inputs, tokens, arpa=False)
     if save_classes is not None:
@@ -205,6 +201,31 @@ def train_classes(
         with replacing(save_classes, formats.CLASSES) as scratch:
             scratch.write_bytes(listing.encode())
     print_record(models.describe(text_model, out) | {"device": device}, as_json)
+
+
+def split(
+    corpus: options.Corpus,
+    out: Annotated[
+        str, Option(metavar="FOLDER", help="The folder for train.txt, valid.txt and test.txt.")
+    ] = ".",
+    valid: Annotated[
+        float, Option(metavar="FRACTION", help="The fraction of the lines for validation.")
+    ] = 0.1,
+    test: Annotated[
+        float, Option(metavar="FRACTION", help="The fraction of the lines for testing.")
+    ] = 0.1,
+    seed: options.Seed = 0,
+    force: Annotated[bool, Option("--force", help="Replace the files if they exist.")] = False,
+    *,
+    reading: options.Reading,
+) -> None:
+    """Split text into training, validation and test files."""
+    paths = options.input_paths(corpus)
+    written = jaxlm.split_files(
+        paths, out, valid=valid, test=test, seed=seed, force=force, **vars(reading)
+    )
+    for path, lines in written.items():
+        print(path, lines, sep="\t")
 
 
 def _library_options(

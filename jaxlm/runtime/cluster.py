@@ -8,6 +8,7 @@ program for each length, and on CPUs fails if one process arrives 30 seconds lat
 """
 
 import itertools
+import json
 import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -77,6 +78,12 @@ def gather(own: np.ndarray) -> list[np.ndarray]:
     for process, block in exchange(own):
         parts[process].append(block)
     return [np.concatenate(blocks) for blocks in parts]
+
+
+def gather_json(value: Any) -> list[Any]:
+    """Return the value of every process, in order. Values travel as JSON."""
+    own = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    return [json.loads(data.tobytes()) for data in gather(own)]
 
 
 def exchange(own: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
