@@ -24,9 +24,16 @@ def _option(metavar: str, meaning: str, default: str = "") -> Any:
 # The library chooses the default of such an option once the corpus has been read.
 _chosen = partial(_option, default="to suit the corpus")
 
-Valid = Annotated[
-    str | None, _option("FILE", "Validation text that picks the best epoch, instead of --holdout.")
-]
+
+@dataclass(frozen=True)
+class Files:
+    """The text to read and the model to write."""
+
+    corpus: options.Corpus
+    out: options.Out
+    valid: Annotated[
+        str | None, _option("FILE", "Text that picks the best epoch, instead of --holdout.")
+    ] = None
 
 
 @dataclass(frozen=True)
@@ -54,7 +61,7 @@ class RecipeOptions:
 
 @dataclass(frozen=True)
 class RunOptions:
-    """The seed of a run, and the files that it writes besides the model."""
+    """The seed and the device of a run, and the files that it writes besides the model."""
 
     seed: options.Seed = 0
     plot: Annotated[str | None, _option("PNG", "Plot the loss history in this file.")] = None
@@ -64,13 +71,12 @@ class RunOptions:
     checkpoint_every: Annotated[
         float | None, _option("SECONDS", "The time between checkpoints.", "about 60")
     ] = None
+    device: options.Device = "auto"
 
 
 def train_mlp(
-    corpus: options.Corpus,
-    out: options.Out,
-    valid: Valid = None,
     *,
+    files: Files,
     tokens: options.Tokens,
     vocabulary: options.Vocabulary,
     reading: options.Reading,
@@ -95,7 +101,6 @@ def train_mlp(
     ] = None,
     recipe: RecipeOptions,
     run: RunOptions,
-    device: options.Device = "auto",
     cluster: options.Cluster,
     as_json: options.Json = False,
 ) -> None:
@@ -103,22 +108,19 @@ def train_mlp(
     settings: dict[str, Any] = {"context": context, "embedding": embedding, "tied": tied}
     settings |= {"hidden": hidden or None, "activation": activation, "dropout": dropout}
     settings |= {"initializer": initializer, "dtype": dtype}
-    shared = corpus, out, valid, tokens, vocabulary, reading, run, device, cluster, as_json
+    shared = files, tokens, vocabulary, reading, run, cluster, as_json
     _train("mlp", settings, vars(recipe) | {"negatives": negatives}, *shared)
 
 
 def train_loglinear(
-    corpus: options.Corpus,
-    out: options.Out,
-    valid: Valid = None,
     *,
+    files: Files,
     tokens: options.Tokens,
     vocabulary: options.Vocabulary,
     reading: options.Reading,
     context: Annotated[int, _option("N", "The number of tokens of context.")] = 3,
     recipe: RecipeOptions,
     run: RunOptions,
-    device: options.Device = "auto",
     cluster: options.Cluster,
     as_json: options.Json = False,
 ) -> None:
@@ -126,7 +128,7 @@ def train_loglinear(
 
     The model has a row of weights for each token at each position of the context.
     """
-    shared = corpus, out, valid, tokens, vocabulary, reading, run, device, cluster, as_json
+    shared = files, tokens, vocabulary, reading, run, cluster, as_json
     _train("loglinear", {"context": context}, vars(recipe), *shared)
 
 
@@ -134,20 +136,17 @@ def _train(
     kind: str,
     settings: dict[str, Any],
     recipe: dict[str, Any],
-    corpus: list[str],
-    out: str,
-    valid: str | None,
+    files: Files,
     tokens: options.Tokens,
     vocabulary: options.Vocabulary,
     reading: options.Reading,
     run: RunOptions,
-    device: str,
     cluster: options.Cluster,
     as_json: bool,
 ) -> None:
     options.check_flags(tokens, reading, vocabulary)
-    inputs = options.input_paths(corpus, valid, vocabulary.vocab)
-    device, mesh = start_cluster(device, cluster)
+    inputs = options.input_paths(files.corpus, files.valid, vocabulary.vocab)
+    device, mesh = start_cluster(run.device, cluster)
     from jaxlm import neural
     from jaxlm.applications import plots
     from jaxlm.io.reader import ReadOptions
@@ -155,13 +154,9 @@ def _train(
     from jaxlm.pipeline import folder_of
     from jaxlm.text.corpus import read_training_data
 
-    def make_plan(alphabet: jaxlm.Alphabet, length: int, checkpoint: Any = None) -> Any:
-        return neural.plan_training(
-            kind, alphabet, length, neural.Recipe(**recipe),
-            seed=run.seed, has_valid=valid is not None, checkpoint=checkpoint, **settings,
-        )  # fmt: skip
-
-    out = models.check_output(out, inputs, tokens, arpa=False)
+    out = models.check_output(files.out, inputs, tokens, arpa=False)
+    given = settings | {"recipe": neural.Recipe(**recipe), "has_valid": files.valid is not None}
+    make_plan = partial(neural.plan_training, kind, seed=run.seed, **given)
     make_plan(jaxlm.Alphabet(2), 1)  # Check the flags before the corpus is read.
     check_checkpoint_interval(run.checkpoint, run.checkpoint_every)
     plot, folder = _check_other_outputs(run, [*inputs, out])
@@ -170,22 +165,28 @@ def _train(
         with progress_bar() as show:
             show("reading", 0, 1)
             data = read_training_data(
-                corpus,
+                files.corpus,
                 options.tokenizer_options(tokens, vocabulary, reading.encoding),
                 ReadOptions(**vars(reading)),
-                valid=valid,
+                valid=files.valid,
                 temp_dir=folder_of(out),
             )
-            plan = make_plan(data.tokenizer.alphabet, len(data.stream), run.checkpoint)
+            plan = make_plan(data.tokenizer.alphabet, len(data.stream), checkpoint=run.checkpoint)
             show("compiling", 0, 1)
             model = plan.init_model(mesh)
             if holdout := plan.recipe.holdout:
                 note(f"Holding out about {100 * holdout:.2g}% of the corpus for validation.")
             result = neural.train(
-                model, data.stream, plan.key, plan.recipe, data.valid,
-                report=partial(_report, show, plan.recipe.epochs), mesh=mesh,
-                checkpoint=run.checkpoint, checkpoint_every=run.checkpoint_every,
-            )  # fmt: skip
+                model,
+                data.stream,
+                plan.key,
+                plan.recipe,
+                data.valid,
+                report=partial(_report, show, plan.recipe.epochs),
+                mesh=mesh,
+                checkpoint=run.checkpoint,
+                checkpoint_every=run.checkpoint_every,
+            )
         del model
         text_model = jaxlm.TextModel(result.model, data.tokenizer, plan.notes(result, data.tokens))
         models.save(text_model, out, tokens)

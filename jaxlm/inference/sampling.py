@@ -157,12 +157,6 @@ class _GeneralSampler:
     top_p: Any
     top_k: int | None = field(metadata={"static": True})
 
-    @property
-    def keeps_distribution(self) -> bool:
-        """Whether the options are known to leave the model's distribution unchanged."""
-        unfiltered = self.top_k is None and self.top_p is None
-        return unfiltered and not is_traced(self.temperature) and self.temperature == 1
-
     def start(self, context: Ids) -> Int[Array, " tokens"]:
         return jnp.asarray(context)
 
@@ -255,7 +249,10 @@ def _sample(
 ) -> tuple[Array, np.ndarray | None]:
     """Return the rows and, unless they are traced, their last column on the host."""
     model, fast = general.model, None
-    if general.keeps_distribution and isinstance(model, SentenceModel):
+    # The model's own sampler serves only if the options are known to keep its distribution.
+    untempered = not is_traced(general.temperature) and general.temperature == 1
+    unfiltered = general.top_k is None and general.top_p is None
+    if untempered and unfiltered and isinstance(model, SentenceModel):
         fast = model.fast_sampler()
 
     def shape_for(width: int, rows_per_lane: int) -> _Shape:

@@ -1,11 +1,10 @@
 """Neural language models. Create one with `feed_forward` or `log_linear`, and then `train` it."""
 
 from jaxlm.neural.batches import Examples, examples
-from jaxlm.neural.defaults import default_network, default_recipe
 from jaxlm.neural.feedforward import FeedForward, feed_forward, neighbours
 from jaxlm.neural.loglinear import LogLinear, log_linear
 from jaxlm.neural.plan import TrainingPlan, plan_training
-from jaxlm.neural.recipe import Recipe
+from jaxlm.neural.recipe import Recipe, default_network, default_recipe
 from jaxlm.neural.softmax import OutputLayer, SoftmaxModel, Trainable, loss
 from jaxlm.neural.steps import step
 from jaxlm.neural.training import Progress, Run, train, train_pure

@@ -18,7 +18,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +29,6 @@ from jax.sharding import Mesh
 
 from jaxlm import streams
 from jaxlm.errors import InputError, check_interval
-from jaxlm.neural.recipe import OPTIMIZER_SETTINGS, Recipe
 from jaxlm.neural.softmax import SoftmaxModel
 from jaxlm.runtime import cluster, meshes
 
@@ -131,8 +129,8 @@ def checkpointing(
         def defer(number: int, _: object) -> None:
             checkpointer.received_signal = number
 
+        is_main = threading.current_thread() is threading.main_thread()
         for number in signal.SIGINT, signal.SIGTERM:
-            is_main = threading.current_thread() is threading.main_thread()
             if is_main and signal.getsignal(number) not in (signal.SIG_IGN, None):
                 stack.callback(signal.signal, number, signal.signal(number, defer))
         yield checkpointer
@@ -209,8 +207,8 @@ def _shapes(arrays: dict[str, Any]) -> dict[str, Any]:
     return {name: (array.shape, array.dtype) for name, array in arrays.items()}
 
 
-def describe_run(model: Any, stream: Any, key: Any, recipe: Recipe, valid: Any) -> dict[str, Any]:
-    """Return the settings that identify a run, as JSON values. A digest is a dictionary."""
+def describe_run(model: Any, stream: Any, key: Any, valid: Any, recipe: Any) -> dict[str, Any]:
+    """Return the JSON values that identify a run. `recipe` is the result of `describe_recipe`."""
     settings = {
         "training data": _digest_ids(stream),
         "validation data": _digest_ids(valid),
@@ -224,15 +222,11 @@ def describe_run(model: Any, stream: Any, key: Any, recipe: Recipe, valid: Any) 
     }
     if isinstance(model, SoftmaxModel):
         settings |= model.settings
-    settings |= {f.name.replace("_", " "): getattr(recipe, f.name) for f in fields(recipe)}
-    settings["negatives"] = recipe.negatives or None
-    settings["weight decay"] = 0 if recipe.weight_decay is None else recipe.weight_decay
-    if recipe.has_optax_optimizer:
-        for name in OPTIMIZER_SETTINGS:
-            del settings[name.replace("_", " ")]
+    settings |= recipe
+    if not isinstance(optimizer := recipe["optimizer"], str):
         # Other versions trace to other programs, so they use another name and are not compared.
         name = f"optimizer's settings (JAX {jax.__version__}, optax {optax.__version__})"
-        settings |= {"optimizer": "optax", name: _digest_optimizer(recipe.optimizer, model)}
+        settings |= {"optimizer": "optax", name: _digest_optimizer(optimizer, model)}
     plain = (dict, list)
     return {n: x if isinstance(x, plain) else np.asarray(x).tolist() for n, x in settings.items()}
 
@@ -242,6 +236,7 @@ def differences(saved: dict[str, Any], given: dict[str, Any]) -> list[str]:
     changes = []
     for name, value in given.items():
         if name != _INITIAL_PARAMETERS and saved.get(name, value) != value:
+            # A dictionary is a digest, which would tell the user nothing.
             values = "" if isinstance(value, dict) else f" (was {saved[name]}, now {value})"
             changes.append(f"the {name}{values}")
     if changes or _sketches_match(saved[_INITIAL_PARAMETERS], given[_INITIAL_PARAMETERS]):
@@ -264,8 +259,8 @@ def _sketches_match(saved: list[list[float]], given: list[list[float]]) -> bool:
 
 def _digest_ids(stream: Any) -> dict[str, str]:
     digest = xxhash.xxh3_128()
-    for _, part in streams.parts(np.asarray([] if stream is None else stream)):
-        digest.update(np.ascontiguousarray(part).data)
+    for slab in streams.slabs(np.asarray([] if stream is None else stream)):
+        digest.update(np.ascontiguousarray(slab, np.int32).data)
     return {"xxh3": digest.hexdigest()}
 
 

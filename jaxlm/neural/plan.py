@@ -9,10 +9,9 @@ import jax
 from jaxtyping import PRNGKeyArray
 
 from jaxlm.errors import MAX_SEED, check_choice, check_integer
-from jaxlm.neural.defaults import default_network, default_recipe
 from jaxlm.neural.feedforward import feed_forward
 from jaxlm.neural.loglinear import log_linear
-from jaxlm.neural.recipe import Recipe
+from jaxlm.neural.recipe import Recipe, default_network, default_recipe
 from jaxlm.neural.softmax import SoftmaxModel
 from jaxlm.neural.steps import check_memory
 from jaxlm.neural.training import Run

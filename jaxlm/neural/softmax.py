@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol, cast, runtime_checkable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
 from jax.sharding import Mesh
@@ -122,28 +123,14 @@ class SoftmaxModel(ABC):
     @forks.checked
     @jax.jit
     def log_probs(self, stream: Ids) -> Float[Array, " tokens"]:
-        """Score each token of a stream. This method is pure.
-
-        Args:
-            stream: Ids of shape `[tokens]`, which begin at the start of a sentence.
-
-        Returns:
-            Natural log-probabilities of shape `[tokens]`, with 0 for padding.
-        """
+        """Score every token of a stream, as `Model.log_probs` describes. This method is pure."""
         contexts, targets = examples(self, stream)
         return target_log_probs(self.logits(contexts), targets)
 
     @forks.checked
     @jax.jit
     def next_log_probs(self, context: Ids) -> Float[Array, " vocabulary"]:
-        """Compute the distribution of the next token. This method is pure.
-
-        Args:
-            context: The preceding ids, of any length.
-
-        Returns:
-            Natural log-probabilities of shape `[vocabulary]`.
-        """
+        """Predict the next token, as `Model.next_log_probs` describes. This method is pure."""
         window = last_tokens(context, self.context_size)
         window = mask_earlier_sentences(window, self.alphabet.boundary)
         return jax.nn.log_softmax(self.logits(window))
@@ -151,11 +138,15 @@ class SoftmaxModel(ABC):
 
 def check_trainable(model: object) -> None:
     check_model(model)
-    if not isinstance(model, Trainable):
+    if not hasattr(model, "logits"):
         raise InputError(
             f"A {type(model).__name__} has no `logits`, so it cannot be trained by gradient "
             "descent; create a model with `feed_forward` or `log_linear`."
         )
+
+
+def count_parameters(model: Trainable) -> int:
+    return sum(map(np.size, jax.tree.leaves(model)))
 
 
 @forks.checked

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -22,11 +21,12 @@ from jaxlm.neural.batches import ROUND_TOKENS, Examples, Rounds, examples_at
 from jaxlm.neural.feedforward import with_byte_dropout
 from jaxlm.neural.loglinear import LogLinear
 from jaxlm.neural.recipe import Recipe
-from jaxlm.neural.softmax import Trainable
+from jaxlm.neural.softmax import Trainable, count_parameters
 from jaxlm.runtime import devices, forks, meshes, tuning
 from jaxlm.streams import PAD
 
 M = TypeVar("M", bound=Trainable)
+Optimizer = optax.GradientTransformation
 
 # The largest number of losses that `train` records for one epoch.
 MAX_HISTORY = 1 << 20
@@ -91,7 +91,7 @@ def choose_step(
     return partial(dense_step, optimizer=optimizer, mesh=mesh, loss=loss)
 
 
-def make_optimizer(recipe: Recipe, steps: int) -> optax.GradientTransformation:
+def make_optimizer(recipe: Recipe, steps: int) -> Optimizer:
     if not isinstance(recipe.optimizer, str | None):
         return recipe.optimizer
     schedule = optax.warmup_cosine_decay_schedule(0.0, 1.0, int(recipe.warmup * steps), steps)
@@ -109,11 +109,7 @@ def make_optimizer(recipe: Recipe, steps: int) -> optax.GradientTransformation:
 
 @forks.checked
 def step(
-    model: M,
-    state: Any,
-    batch: Examples,
-    key: PRNGKeyArray | None,
-    optimizer: optax.GradientTransformation,
+    model: M, state: Any, batch: Examples, key: PRNGKeyArray | None, optimizer: Optimizer
 ) -> tuple[M, Any, Float[Array, ""]]:
     """Take one gradient step on `loss`. This function is pure.
 
@@ -136,7 +132,7 @@ def dense_step(
     state: Any,
     batch: Examples,
     key: PRNGKeyArray | None,
-    optimizer: optax.GradientTransformation,
+    optimizer: Optimizer,
     mesh: Mesh | None = None,
     loss: Callable[..., Array] = softmax.loss,
 ) -> tuple[M, Any, Float[Array, ""]]:
@@ -153,12 +149,7 @@ def dense_step(
 
 
 def sparse_step(
-    model: LogLinear,
-    state: Any,
-    batch: Examples,
-    key: PRNGKeyArray | None,
-    optimizer: optax.GradientTransformation,
-    mesh: Mesh | None = None,
+    model: LogLinear, state: Any, batch: Examples, key: Any, optimizer: Optimizer, mesh: Any = None
 ) -> tuple[LogLinear, Any, Float[Array, ""]]:
     """Update only the rows of a log-linear model that the batch reads, and their optimizer state.
 
@@ -189,12 +180,7 @@ def sparse_step(
 
 
 def sparse_sgd_step(
-    model: LogLinear,
-    state: Any,
-    batch: Examples,
-    key: PRNGKeyArray | None,
-    optimizer: optax.GradientTransformation,
-    mesh: Mesh | None = None,
+    model: LogLinear, state: Any, batch: Examples, key: Any, optimizer: Optimizer, mesh: Any = None
 ) -> tuple[LogLinear, Any, Float[Array, ""]]:
     """Do the same as `sparse_step` for an optimizer that only scales the gradient.
 
@@ -258,7 +244,3 @@ def _step_costs(model: Trainable, recipe: Recipe, batch_size: int) -> tuple[int,
         copies, fetched = 2 if recipe.optimizer == "sgd" else 4, model.context_size * width
         width, work = width + 2 * fetched, _FETCH_COST * fetched
     return copies, width, work
-
-
-def count_parameters(model: Trainable) -> int:
-    return sum(map(np.size, jax.tree.leaves(model)))

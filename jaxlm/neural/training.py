@@ -25,8 +25,7 @@ from jaxlm.model import Ids, check_host_call, is_traced
 from jaxlm.neural import batches
 from jaxlm.neural.batches import Rounds
 from jaxlm.neural.checkpoint import check_checkpoint_interval, checkpointing, describe_run
-from jaxlm.neural.defaults import default_recipe
-from jaxlm.neural.recipe import Recipe
+from jaxlm.neural.recipe import Recipe, default_recipe, describe_recipe
 from jaxlm.neural.softmax import SoftmaxModel, check_trainable, stream_loss
 from jaxlm.neural.steps import (
     MAX_HISTORY,
@@ -168,7 +167,7 @@ def train(
         if checkpoint is None:
             checkpointer, state = None, initial_state()
         else:
-            describe = partial(describe_run, model, stream, key, recipe, valid)
+            describe = partial(describe_run, model, stream, key, valid, describe_recipe(recipe))
             checkpointer = stack.enter_context(
                 checkpointing(checkpoint, checkpoint_every, describe)
             )
@@ -281,12 +280,7 @@ def _train(
 
 @jax.jit(static_argnames=("entries", "mesh"))
 def start_run(
-    model: M,
-    counts: Any,
-    recipe: Recipe,
-    rounds: Rounds,
-    entries: int,
-    mesh: Mesh | None = None,
+    model: M, counts: Any, recipe: Recipe, rounds: Rounds, entries: int, mesh: Mesh | None = None
 ) -> tuple[Run[M], Any, M]:
     """Return an empty run with `entries` losses per epoch, the optimizer's state and the model.
 
@@ -361,7 +355,8 @@ def _complete(
 
 
 def _count_ids(stream: Any, vocabulary: int) -> Float[np.ndarray, " vocabulary"]:
-    counts = (histogram(part, vocabulary) for _, part in streams.parts(np.asarray(stream)))
+    slabs = streams.slabs(np.asarray(stream))
+    counts = (histogram(slab.astype(np.int32, copy=False), vocabulary) for slab in slabs)
     return sum(counts, np.zeros(vocabulary, np.int64)).astype(np.float32)
 
 

@@ -157,7 +157,7 @@ def test_another_run_is_refused(change, named, folder):
 
 def test_an_optimizer_of_ones_own_is_told_by_its_arithmetic():
     first, same, other = (
-        checkpoint.describe_run(build("mlp"), STREAM, KEY, neural.Recipe(optimizer=optimizer), None)
+        checkpoint.describe_run(build("mlp"), STREAM, KEY, None, {"optimizer": optimizer})
         for optimizer in (optax.sgd(optax.linear_schedule(1, 0, steps)) for steps in (9, 9, 10))
     )
     assert checkpoint.differences(first, same) == []
