@@ -19,7 +19,7 @@ from jaxlm.model import Model, SentenceModel, check_host_call, check_model
 from jaxlm.ngram import sharding
 from jaxlm.runtime import forks
 from jaxlm.storage import model_file
-from jaxlm.storage.arpa.tokens import TokenOptions
+from jaxlm.storage.arpa_tokens import TokenOptions
 from jaxlm.text.corpus import count_unknown, encode_corpus, warn_if_unknown
 from jaxlm.text.normalization import Normalizer
 from jaxlm.text.tokenizer import Tokenizer
