@@ -231,7 +231,7 @@ def _token_caveats(entries: list[_Entry]) -> Iterator[Caveat]:
         yield Caveat(
             "vocabularies",
             f"{a.model} and {b.model} have different vocabularies, so their perplexities are not "
-            f"comparable. Train them with the same vocabulary or `tokenizer`{alternative}.",
+            f"comparable. Train them with the same `vocabulary` or `tokenizer`{alternative}.",
         )
     # Models with the same tokens hide the same text, so they remain comparable.
     if different and (hiding := [entry for entry in entries if entry.hidden]):

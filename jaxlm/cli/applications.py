@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from typing import Annotated
@@ -19,8 +20,6 @@ from jaxlm.io.outputs import BYTES, guard, replacing, to_json, visible
 LabelField = Annotated[
     str | None, Option(metavar="NAME", help="The field, or column number, that holds the label.")
 ]
-Out = Annotated[str, Option(metavar="FILE", help="The file to write.")]
-Force = Annotated[bool, Option("--force", help="Replace the output file if it exists.")]
 
 _FILES_HELP = "Tables, or a label, a tab and a text on each line; - is stdin."
 _ORDER_HELP = f"The n-gram order, up to {MAX_ORDER}; by default 1, or 4 for characters and bytes."
@@ -72,8 +71,6 @@ def train_classifier(
 ) -> None:
     """Train a classifier with one n-gram model per label."""
     check_flags(tokens, reading, vocabulary)
-    if keep_case:
-        options.refuse(options.flags(tokens), "--keep-case", "--lowercase")
     out = models.check_output(out, input_paths(files, vocabulary.vocab), tokens, arpa=False)
     device = start_jax(device)
     from jaxlm.applications.classifier import check_label_field
@@ -253,61 +250,45 @@ def correct(
     note(f"Checked on {device}. Suspect words: {found:,}.")
 
 
-def compress(
-    model: options.ModelPath,
-    file: Annotated[str, Argument(metavar="FILE", help="Any file, read as raw bytes; - is stdin.")],
-    out: Out,
-    force: Force = False,
-    *,
-    tokens: options.Tokens,
-    device: options.Device = "auto",
-    as_json: options.Json = False,
-) -> None:
-    """Compress a file with a model of bytes."""
-    _code_file(model, file, out, force, tokens, device, as_json, compressing=True)
+def _coding_command(compressing: bool, summary: str, file_help: str) -> Callable[..., None]:
+    """Return `compress` or `decompress`, which take the same options."""
+
+    def command(
+        model: options.ModelPath,
+        file: Annotated[str, Argument(metavar="FILE", help=f"{file_help}; - is stdin.")],
+        out: Annotated[str, Option(metavar="FILE", help="The file to write.")],
+        force: Annotated[bool, Option("--force", help="Replace the output if it exists.")] = False,
+        *,
+        tokens: options.Tokens,
+        device: options.Device = "auto",
+        as_json: options.Json = False,
+    ) -> None:
+        check_flags(tokens)
+        out = guard(out, BYTES, input_paths([model, file]), replace_existing=force)
+        device = start_jax(device)
+        from jaxlm.applications.compression.file import read_bytes
+        from jaxlm.applications.compression.predictors import is_exact
+
+        text_model = models.load(model, tokens)
+        data, status = read_bytes(file)
+        code = jaxlm.compress if compressing else jaxlm.decompress
+        with progress_bar() as show:
+            stage = "compressing" if compressing else "decompressing"
+            result = code(text_model, data, progress=partial(show, stage))
+        with replacing(out, BYTES, status) as scratch:  # It is no more readable than the input.
+            scratch.write_bytes(result)
+        if compressing and not is_exact(text_model.model):
+            note("This model is not exact: decompress on the same kind of device and JAX version.")
+        size, packed = (len(data), len(result)) if compressing else (len(result), len(data))
+        record = {"file": out, "bytes": size, "compressed_bytes": packed}
+        rate = 8 * packed / size if size else math.nan
+        print_record(record | {"bits_per_byte": rate, "device": device}, as_json)
+
+    command.__doc__ = summary
+    return command
 
 
-def decompress(
-    model: options.ModelPath,
-    file: Annotated[str, Argument(metavar="FILE", help="A compressed file; - is stdin.")],
-    out: Out,
-    force: Force = False,
-    *,
-    tokens: options.Tokens,
-    device: options.Device = "auto",
-    as_json: options.Json = False,
-) -> None:
-    """Restore a file with the model that compressed it."""
-    _code_file(model, file, out, force, tokens, device, as_json, compressing=False)
-
-
-def _code_file(
-    model: str,
-    file: str,
-    out: str,
-    force: bool,
-    tokens: options.Tokens,
-    device: str,
-    as_json: bool,
-    compressing: bool,
-) -> None:
-    check_flags(tokens)
-    out = guard(out, BYTES, input_paths([model, file]), replace_existing=force)
-    device = start_jax(device)
-    from jaxlm.applications.compression.file import read_bytes
-    from jaxlm.applications.compression.predictors import is_exact
-
-    text_model = models.load(model, tokens)
-    data, status = read_bytes(file)
-    code = jaxlm.compress if compressing else jaxlm.decompress
-    with progress_bar() as show:
-        stage = "compressing" if compressing else "decompressing"
-        result = code(text_model, data, progress=partial(show, stage))
-    with replacing(out, BYTES, status) as scratch:  # no more readable than the input
-        scratch.write_bytes(result)
-    if compressing and not is_exact(text_model.model):
-        note("This model is not exact: decompress on the same kind of device, with the same JAX.")
-    size, packed = (len(data), len(result)) if compressing else (len(result), len(data))
-    record = {"file": out, "bytes": size, "compressed_bytes": packed}
-    rate = 8 * packed / size if size else math.nan
-    print_record(record | {"bits_per_byte": rate, "device": device}, as_json)
+compress = _coding_command(True, "Compress a file with a model of bytes.", "Any file, as raw bytes")
+decompress = _coding_command(
+    False, "Restore a file with the model that compressed it.", "A compressed file"
+)

@@ -28,7 +28,7 @@ _EVALUATION_MEASURES = (
 _NAMES = "model", "unit"
 _NUMBERS = "vocabulary", "tokens", "oov", "perplexity", "perplexity_per_word", "bits_per_byte"
 # The flags that the caveats of a comparison can recommend.
-_CAVEAT_FLAGS = "--spelling", "--unknown-share", "--lowercase", "--normalize", "--tokenizer"
+_CAVEAT_FLAGS = "--spelling", "--lowercase", "--normalize", "--tokenizer", "--vocab"
 _TEXT_HELP = "Text in any format that training reads; - is standard input."
 
 
