@@ -20,6 +20,17 @@ MIN_MEMORY = 1 << 15
 MAX_SEED = 2**32 - 1
 # A line or a record is held in memory whole. The longest in common use is text8, at 100 MB.
 MAX_LINE_BYTES = 1 << 27
+# The smoothers' names, which are checked before JAX is imported, and their classes in `ngram`.
+SMOOTHERS = {
+    "mle": "MLE",
+    "add-k": "AddK",
+    "interpolated": "Interpolated",
+    "dirichlet": "Dirichlet",
+    "witten-bell": "WittenBell",
+    "absolute": "Absolute",
+    "kneser-ney": "KneserNey",
+    "modified-kneser-ney": "ModifiedKneserNey",
+}
 
 
 class InputError(ValueError):

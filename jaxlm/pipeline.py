@@ -1,7 +1,7 @@
 """Train count models from files. `train_ngram` shows the stages, from text to model, in order.
 
 Importing JAX takes seconds and reading a corpus does not need it, so the two run at the same time.
-That is why this module imports JAX, and the modules that use it, only inside its functions.
+That is why the stages that need JAX are in `stages`, which is imported only inside the functions.
 """
 
 import os
@@ -9,54 +9,35 @@ import re
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import fields, replace
-from itertools import groupby
+from dataclasses import fields
+from functools import partial
 from queue import LifoQueue
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from jaxlm.errors import MAX_ORDER, MAX_SEED, MIN_MEMORY, InputError, check_choice, check_integer
+from jaxlm.errors import (
+    MAX_ORDER,
+    MAX_SEED,
+    MIN_MEMORY,
+    SMOOTHERS,
+    InputError,
+    check_choice,
+    check_integer,
+)
 from jaxlm.io import formats
 from jaxlm.io.outputs import PathLike, guard, is_arpa_name
 from jaxlm.io.reader import Paths, ReadOptions, Text, as_paths, read_text
 from jaxlm.runtime import cluster, internals
-from jaxlm.text.corpus import (
-    TokenizerOptions,
-    TrainingData,
-    encode_corpus,
-    read_training_data,
-    without_rare_tokens,
-)
-from jaxlm.text.pretrained import load_tokenizer
-from jaxlm.text.serialization import summarize_tokenizer
-from jaxlm.text.tokenizer import Tokenizer
-from jaxlm.text.vocabulary import UNKNOWN
+from jaxlm.text.corpus import TokenizerOptions, TrainingData, read_training_data
 
 if TYPE_CHECKING:
     import jax
 
-    import jaxlm.model
-    import jaxlm.ngram.counting.corpus
+    import jaxlm.ngram
     import jaxlm.text_model
 
 Corpus = Paths | Text
 Parameter = float | Sequence[float] | str | None
 Report = Callable[[str, int, int], object]
-
-# The name of each smoother's class in `jaxlm.ngram`.
-SMOOTHERS = {
-    "mle": "MLE",
-    "add-k": "AddK",
-    "interpolated": "Interpolated",
-    "dirichlet": "Dirichlet",
-    "witten-bell": "WittenBell",
-    "absolute": "Absolute",
-    "kneser-ney": "KneserNey",
-    "modified-kneser-ney": "ModifiedKneserNey",
-}
-# The stage that is reported in place of "smoothing" if the counts do not fit the accelerator.
-SMOOTHING_ON_CPU = "smoothing on the CPU"
 
 
 def train_ngram(
@@ -73,7 +54,7 @@ def train_ngram(
     report: Report | None = None,
     setup: Callable[[], object] | None = None,
     **options: Any,
-) -> "jaxlm.text_model.TextModel | None":
+) -> "jaxlm.text_model.TextModel | Any":  # `Any` is the `None` of a job, which few callers meet.
     """Train an n-gram model on text or count files, as `jaxlm train ngram` does.
 
     This function runs on the host. It reads the corpus in batches and counts it in chunks, so only
@@ -85,7 +66,8 @@ def train_ngram(
         order: The length of the longest n-grams.
         smoothing: A `Smoother`, or one of `"mle"`, `"add-k"`, `"interpolated"`, `"dirichlet"`,
             `"witten-bell"`, `"absolute"`, `"kneser-ney"` and `"modified-kneser-ney"`.
-        parameter: The smoother's k, weight, alpha or discount: one number, or one for each order.
+        parameter: The smoother's k, weight, alpha or discount: one number, or one for each order,
+            as in `[0.5, 2]` or `"0.5,2"`.
         valid: Held-out text. The smoother's parameter, if it has one, is fitted to this text, and
             the model's perplexity on it is stored in the notes.
         prune: A threshold for each order from 1, of which the last repeats. An n-gram seen at most
@@ -109,46 +91,77 @@ def train_ngram(
         >>> lm.next("q", top=1)[0][0]
         'u'
     """
-    # Check the settings. The name of a smoother needs no JAX, so it does not delay the reading.
+    # Check the settings.
     tokenizing, reading = split_options(options)
-    counting = _Counting(order, memory, mesh, temp_dir, reading, report)
-    if isinstance(smoothing, str) and parameter is None:
-        check_choice("`smoothing`", smoothing, SMOOTHERS)
-    else:
-        choose_smoother(smoothing, parameter, order)
-    if prune is not None:
-        from jaxlm.ngram.pruning import per_order_thresholds
+    memory, temp_dir, report = _memory_in_bytes(memory), _temp_folder(temp_dir), report or _ignore
+    _check_counting(order, mesh)
+    _check_smoothing(smoothing, parameter, prune, order)
+    corpus = _expand_folders(corpus)
 
-        prune = per_order_thresholds(prune, order)
+    # Read and tokenize the text while JAX starts. Text among count files is read as it is counted.
+    data = None
+    if isinstance(corpus, Text) or not any(map(formats.is_count_file, corpus)):
+        report("reading", 0, 1)
+        limits: dict[str, Any] = {"temp_dir": temp_dir, "memory": memory, "sharded": True}
+        read = partial(read_training_data, corpus, tokenizing, reading, valid=valid, **limits)
+        data = _read_while_jax_starts(read, setup, order, memory, mesh)
+    elif setup:
+        setup()
+    from jaxlm import stages
 
-    # Add up count files, or else read and tokenize the text, and count its n-grams.
-    corpus = _expand(corpus)
-    if _find_count_files(corpus):
-        if setup:
-            setup()
-        counted = _add_up(corpus, valid, tokenizing, counting)
-    else:
-        data = _read(corpus, valid, tokenizing, counting, setup)
-        counted = _count(data, counting)
-        del data  # Smoothing needs the memory that the stream of ids takes.
-    if counted is None:  # The first process of a job does the rest.
+    # Count the n-grams. In a job of many processes, the first gets their sum and does the rest.
+    counter = stages.Counter(order, memory, mesh, reading, temp_dir, report)
+    counted = counter.count_text(data) if data else counter.count_parts(corpus, tokenizing, valid)
+    del data  # Each stage needs the memory of the previous stage's input.
+    if counted is None:
         return None
 
-    import jax
-
-    from jaxlm.runtime import devices
-    from jaxlm.runtime.transfers import tree_to_host
-    from jaxlm.text_model import TextModel
-
-    # Smooth and prune, on the device that holds the counts.
-    device = counted.counts.device
-    counting.report("smoothing" if device == devices.current() else SMOOTHING_ON_CPU, 0, 1)
-    with jax.default_device(device):
-        smoother = choose_smoother(smoothing, parameter, order)
-        model, tokenizer, notes = _smooth(counted, smoother, prune)
+    # Smooth and prune, and copy the model to the host, where it can be saved without a transfer.
+    with stages.start_smoothing(counted.counts, report):
+        smoother = stages.choose_smoother(smoothing, parameter, order)
+        model, tokenizer, notes = stages.smooth_and_prune(counted, smoother, prune)
         del counted
-        # On the host, the model can be saved and described without another transfer.
-        return TextModel.from_host(tree_to_host(model), tokenizer, notes)
+        report("copying to the host", 0, 1)
+        return stages.on_host(model, tokenizer, notes)
+
+
+def _read_while_jax_starts(
+    read: Callable[..., TrainingData],
+    setup: Callable[[], object] | None,
+    order: int,
+    memory: int | None,
+    mesh: Any,
+) -> TrainingData:
+    """Call `read`, while another thread starts JAX and compiles the sorts for the text's length."""
+    lengths = LifoQueue[int]()  # The reader's estimates of the stream's length, newest first.
+
+    def warm_up() -> None:
+        if setup:
+            setup()
+        from jaxlm.ngram.counting.count import precompile
+
+        if (length := lengths.get()) and mesh is None:
+            precompile(length, order, memory)
+
+    def report_length(length: int) -> None:
+        if warmed_up.done():
+            warmed_up.result()  # If JAX has failed to start, this ends the reading early.
+        lengths.put(length)
+
+    task: Callable[[], object] = warm_up
+    if setup is None and internals.imported_jax():
+        from jaxlm.runtime import tuning
+
+        task = tuning.carried(warm_up)  # The caller may be inside `jax.default_device`.
+    with ThreadPoolExecutor(1) as pool:
+        warmed_up, length = pool.submit(task), 0
+        try:
+            data = read(report_length=report_length)
+            length = len(data.stream)
+        finally:
+            lengths.put(length)
+        warmed_up.result()
+    return data
 
 
 def count_ngrams(
@@ -160,7 +173,7 @@ def count_ngrams(
     mesh: "jax.sharding.Mesh | None" = None,
     report: Report | None = None,
     **options: Any,
-) -> dict[str, Any] | None:
+) -> dict[str, Any] | Any:
     """Count the n-grams of a corpus and write a count file, as `jaxlm count` does.
 
     This function runs on the host. A count file keeps every token, so the vocabulary is chosen
@@ -186,23 +199,28 @@ def count_ngrams(
         >>> jaxlm.train_ngram("names.counts", order=2, smoothing="witten-bell").tokenizer.unit
         'char'
     """
+    from jaxlm import stages
+
     tokenizing, reading = split_options(options)
-    if chosen := tokenizing.given(_VOCABULARY_OPTIONS):
+    if chosen := tokenizing.given(stages.VOCABULARY_OPTIONS):
         raise InputError(f"A count file keeps every token; leave out `{chosen[0]}`.")
+    memory, report = _memory_in_bytes(memory), report or _ignore
+    _check_counting(order, mesh)
     if cluster.is_first():
         if is_arpa_name(out) or os.fspath(out).endswith(".jaxlm"):
             raise InputError(f"{out} is the name of a model; use one such as corpus.counts.")
         # An existing count file may be all that is left of its corpus.
         inputs = [] if isinstance(corpus, Text) else as_paths(corpus)
         out = guard(out, formats.COUNTS, inputs, replace_existing=False)
-    counting = _Counting(order, memory, mesh, folder_of(out), reading, report)
 
-    corpus = _expand(corpus)
-    total = _sum_parts(corpus, _inherit(tokenizing, corpus, order), counting, will_smooth=False)
+    corpus = _expand_folders(corpus)
+    tokenizing = stages.inherit_options(tokenizing, corpus, order)
+    counter = stages.Counter(order, memory, mesh, reading, folder_of(out), report)
+    total = counter.add_up(corpus, tokenizing, will_smooth=False)
     if not cluster.is_first():
         return None
-    summary = summarize_counts(total)
-    counting.report("saving", 0, 1)
+    summary = stages.summarize_counts(total)
+    report("saving", 0, 1)
     total.drain_to_file(out)
     return summary
 
@@ -233,15 +251,16 @@ def train_skipgram(
     Returns:
         A `mixtures.SkipGram` with its tokenizer.
     """
+    from jaxlm import stages
     from jaxlm.mixtures.skipgram import checked_distances, skip_gram
 
     distances, report = checked_distances(distances), report or _ignore
-    smoother = choose_smoother(smoothing, parameter, len(distances) + 1)
+    smoother = stages.choose_smoother(smoothing, parameter, len(distances) + 1)
     report("reading", 0, 2)
     data = read_training_data(corpus, *split_options(options), valid=valid)
     report("counting", 1, 2)
     model = skip_gram(data.stream, data.tokenizer.alphabet, distances, smoother)
-    return _with_notes(model, data, smoothing, parameter)
+    return stages.with_notes(model, data, smoothing, parameter)
 
 
 def train_classes(
@@ -277,17 +296,19 @@ def train_classes(
     """
     import jax
 
+    from jaxlm import stages
     from jaxlm.mixtures.classes import class_model, induce_classes, parse_classes
 
     check_integer("`order`", order, 1, MAX_ORDER)
     check_integer("`seed`", seed, 0, MAX_SEED)
-    smoother, report = choose_smoother(smoothing, parameter, order), report or _ignore
+    smoother, report = stages.choose_smoother(smoothing, parameter, order), report or _ignore
     tokenizing, reading = split_options(options)
     class_list, size = None, None
     if isinstance(classes, str | os.PathLike):
         class_list = read_text(classes, encoding=reading.encoding, format="text")
     elif classes is not None:
-        check_integer("`classes`", size := classes, 1)
+        check_integer("The number of classes", classes, 1)
+        size = classes
 
     report("reading", 0, 3)
     data = read_training_data(corpus, tokenizing, reading, valid=valid)
@@ -300,310 +321,20 @@ def train_classes(
         labels = parse_classes(class_list, data.tokenizer)
     report("counting", 2, 3)
     model = class_model(data.stream, alphabet, labels, order, smoother)
-    return _with_notes(model, data, smoothing, parameter, seed if class_list is None else None)
-
-
-# The stages of `train_ngram` and `count_ngrams`.
-
-
-class _Counting:
-    """The checked settings that say how a corpus is read and counted."""
-
-    def __init__(
-        self,
-        order: int,
-        memory: int | str | None,
-        mesh: Any,
-        temp_dir: PathLike | None,
-        reading: ReadOptions,
-        report: Report | None,
-    ) -> None:
-        check_integer("`order`", order, 1, MAX_ORDER)
-        self.order, self.memory = order, _memory_in_bytes(memory)
-        self.reading, self.report = reading, report or _ignore
-        self.temp_dir = os.fspath(temp_dir or tempfile.gettempdir())
-        if cluster.is_first() and not os.path.isdir(self.temp_dir):
-            raise InputError(f"`temp_dir` is {self.temp_dir!r}; give a folder that exists.")
-        if mesh is not None:
-            from jaxlm.runtime import meshes
-
-            mesh = meshes.flat(mesh)
-        if cluster.process_count() > 1 and (mesh is None or not mesh.is_multi_process):
-            raise InputError("Many processes count together; give a `mesh` with a device of each.")
-        self.mesh = mesh
-
-    def read(self, corpus: Corpus, tokenizing: TokenizerOptions, **more: Any) -> TrainingData:
-        """Read and tokenize this process's shard of a corpus, in bounded memory."""
-        self.report("reading", 0, 1)
-        limits: dict[str, Any] = {"temp_dir": self.temp_dir, "memory": self.memory}
-        return read_training_data(corpus, tokenizing, self.reading, sharded=True, **limits, **more)
-
-    def arguments(self) -> dict[str, Any]:
-        """Return the keyword arguments of the functions that count a stream."""
-
-        def report(progress: Any) -> None:
-            self.report("counting", sum(progress.loads), progress.tokens)
-
-        return {"memory": self.memory, "mesh": self.mesh, "report": report}
-
-
-class _Counted(NamedTuple):
-    """The counts of a corpus, and what else smoothing needs of its `TrainingData`."""
-
-    counts: Any
-    tokenizer: Tokenizer
-    valid: np.ndarray | None
-    tokens: int
-    sorted_by_count: bool
-
-
-def _read(
-    corpus: Corpus,
-    valid: PathLike | Text | None,
-    tokenizing: TokenizerOptions,
-    counting: _Counting,
-    setup: Callable[[], object] | None,
-) -> TrainingData:
-    """Turn text into a stream of ids, while another thread starts JAX and compiles the sorts."""
-    lengths = LifoQueue[int]()  # The reader's estimates of the stream's length, newest first.
-
-    def warm_up() -> None:
-        if setup:
-            setup()
-        from jaxlm.ngram.counting.count import precompile
-
-        if (length := lengths.get()) and counting.mesh is None:
-            precompile(length, counting.order, counting.memory)
-
-    def report_length(length: int) -> None:
-        if warmed_up.done():
-            warmed_up.result()  # If JAX has failed to start, this ends the reading early.
-        lengths.put(length)
-
-    task: Callable[[], object] = warm_up
-    if setup is None and internals.imported_jax():
-        from jaxlm.runtime import tuning
-
-        task = tuning.carried(warm_up)  # The caller may be inside `jax.default_device`.
-    with ThreadPoolExecutor(1) as pool:
-        warmed_up, length = pool.submit(task), 0
-        try:
-            data = counting.read(corpus, tokenizing, valid=valid, report_length=report_length)
-            length = len(data.stream)
-        finally:
-            lengths.put(length)
-        warmed_up.result()
-    return data
-
-
-def _count(data: TrainingData, counting: _Counting) -> _Counted | None:
-    """Count the n-grams of a stream. In a job of many processes, the first gets their sum."""
-    from jaxlm import ngram
-    from jaxlm.ngram.counting.corpus import CorpusCounts
-
-    counting.report("counting", 0, 1)
-    tokenizer, arguments = data.tokenizer, counting.arguments()
-    if cluster.process_count() == 1:
-        counts = ngram.count(data.stream, tokenizer.alphabet, counting.order, **arguments)
-    else:
-        total = CorpusCounts(counting.order)
-        total.add_stream("the corpus", tokenizer, data.stream, will_smooth=True, **arguments)
-        if not cluster.is_first():
-            return None
-        counts = total.drain_to_counts()
-    return _Counted(counts, tokenizer, data.valid, data.tokens, data.sorted_by_count)
-
-
-def _add_up(
-    corpus: Corpus, valid: PathLike | Text | None, tokenizing: TokenizerOptions, counting: _Counting
-) -> _Counted | None:
-    """Add up count files and text, and only then choose the vocabulary, from all their tokens."""
-    if tokenizing.bpe is not None:
-        raise InputError("`bpe` does not go with count files, which are tokenized already.")
-    tokenizing = _inherit(tokenizing, corpus, counting.order)
-    fixed = tokenizing.fixed_tokenizer()
-    if valid is not None and not isinstance(valid, Text):
-        valid = read_text(valid, **vars(counting.reading))
-
-    keeping_all = _without(tokenizing, _VOCABULARY_OPTIONS)
-    total = _sum_parts(corpus, keeping_all, counting, will_smooth=True)
-    if not cluster.is_first():
-        return None
-    if fixed:
-        total.use_tokenizer(fixed)
-    else:
-        total.rank_vocabulary(tokenizing.min_count, tokenizing.max_size)
-    stream = None if valid is None else encode_corpus(total.tokenizer, valid)[0]
-    return _Counted(total.drain_to_counts(), total.tokenizer, stream, total.tokens, not fixed)
-
-
-def _sum_parts(
-    corpus: Corpus, tokenizing: TokenizerOptions, counting: _Counting, will_smooth: bool
-) -> "jaxlm.ngram.counting.corpus.CorpusCounts":
-    """Add up the count files and the texts of a corpus, in the order given."""
-    from jaxlm.ngram.counting.corpus import CorpusCounts
-
-    total = CorpusCounts(counting.order)
-
-    def add_text(name: str, text: Corpus) -> None:
-        # Ids in order of first use stay the same however the corpus is divided into parts.
-        tokenizer, stream, *_ = counting.read(text, tokenizing, sort_by_count=False)
-        total.add_stream(name, tokenizer, stream, will_smooth=will_smooth, **counting.arguments())
-
-    if isinstance(corpus, Text):
-        add_text(str(corpus), corpus)
-        return total
-    for are_counts, group in groupby(as_paths(corpus), formats.is_count_file):
-        paths = list(group)
-        if not are_counts:
-            add_text(paths[0], paths)
-            continue
-        for path in paths:
-            counting.report(f"reading {path}", 0, 1)
-            total.add_file(path)
-    return total
-
-
-def _smooth(
-    counted: _Counted, smoother: "jaxlm.ngram.Smoother", thresholds: Sequence[int] | None
-) -> "tuple[jaxlm.ngram.BackoffModel, Tokenizer, dict[str, Any]]":
-    """Fit the smoother, apply it, and prune. Return the model, its tokenizer and its notes."""
-    from jaxlm import ngram
-    from jaxlm.inference.scoring import evaluate
-    from jaxlm.ngram.estimation import smooth
-
-    counts, tokenizer, valid = counted.counts, counted.tokenizer, counted.valid
-    if valid is not None:
-        smoother = ngram.fit(counts, smoother, valid)
-    if thresholds is None:
-        model, smoother = smooth(counts, smoother)
-    else:
-        if isinstance(smoother, ngram.ModifiedKneserNey) and smoother.discounts is None:
-            smoother = ngram.ModifiedKneserNey(ngram.modified_discounts(counts))
-        # As in `lmplz`, a pruned word becomes unknown. A fixed vocabulary keeps all its ids.
-        if counted.sorted_by_count and thresholds[0]:
-            tokenizer = without_rare_tokens(tokenizer, counts.unigram_counts(), thresholds[0])
-            if valid is not None:
-                valid = np.where(valid < tokenizer.alphabet.size, valid, UNKNOWN)
-        size = tokenizer.alphabet.size
-        model = ngram.prune_by_count(counts, thresholds, smoother, vocabulary_size=size)
-
-    parameters = smoother_notes(smoother)
-    notes = {"training_tokens": counted.tokens, "smoothing": parameters.pop("smoothing")}
-    if thresholds:
-        notes["prune"] = thresholds
-    notes |= parameters
-    if valid is not None:
-        notes["valid_perplexity"] = evaluate(model, valid).perplexity
-    return model, tokenizer, notes
-
-
-# Count files among the inputs.
-
-# The options that a count file records, and the options that apply only when a model is made.
-_TOKEN_OPTIONS = "unit", "lowercase", "normalize", "split_punctuation", "boundary", "unknown"
-_VOCABULARY_OPTIONS = "min_count", "max_size", "vocabulary", "bpe"
-
-
-def summarize_counts(total: "jaxlm.ngram.counting.corpus.CorpusCounts") -> dict[str, Any]:
-    return summarize_tokenizer(total.tokenizer) | {
-        "vocabulary": total.tokenizer.alphabet.size,
-        "kind": "counts",
-        "order": len(total.sizes),
-        "ngrams": total.sizes,
-        "training_tokens": total.tokens,
-    }
-
-
-def _expand(corpus: Corpus) -> list[str] | Text:
-    """Return the paths of a corpus, with each folder of count files replaced by its files."""
-    if isinstance(corpus, Text):
-        return corpus
-    paths = []
-    for path in as_paths(corpus):
-        paths += formats.files_of(path) if formats.is_folder_of_counts(path) else [path]
-    if not paths:
-        raise InputError("`corpus` is an empty list; give at least one path.")
-    return paths
-
-
-def _find_count_files(corpus: Corpus) -> list[str]:
-    return [] if isinstance(corpus, Text) else [*filter(formats.is_count_file, as_paths(corpus))]
-
-
-def _inherit(tokenizing: TokenizerOptions, corpus: Corpus, order: int) -> TokenizerOptions:
-    """Return options that tokenize text as the corpus's count files were, and refuse conflicts."""
-    from jaxlm.ngram.counting import count_file
-
-    headers = {path: count_file.peek(path, order) for path in _find_count_files(corpus)}
-    if not headers or tokenizing.tokenizer is not None:
-        return tokenizing
-    for path, (_, alphabet, settings) in headers.items():
-        stored = {name: settings[name] for name in _TOKEN_OPTIONS if name in settings}
-        if stored["unit"] == "id":
-            stored |= {"boundary": alphabet.boundary, "unknown": alphabet.unknown}
-        for name in tokenizing.given(_TOKEN_OPTIONS):
-            if stored.get(name) != getattr(tokenizing, name):
-                raise InputError(f"{path} was not counted with this `{name}`; leave it out.")
-    if stored["unit"] == "subword":
-        stored = {"tokenizer": load_tokenizer(path)}
-    largest = max(alphabet.size for _, alphabet, _ in headers.values())
-    size = (tokenizing.vocab_size or largest) if stored.get("unit") == "id" else None
-    return replace(_without(tokenizing, _TOKEN_OPTIONS), vocab_size=size, **stored)
-
-
-def _without(options: TokenizerOptions, names: Sequence[str]) -> TokenizerOptions:
-    return replace(options, **{name: getattr(TokenizerOptions(), name) for name in names})
-
-
-# Settings and notes.
+    notes = {"seed": seed} if class_list is None else {}
+    return stages.with_notes(model, data, smoothing, parameter, **notes)
 
 
 def split_options(options: Mapping[str, Any]) -> tuple[TokenizerOptions, ReadOptions]:
     """Divide keyword arguments between the two records, which check their values."""
-    names = {field.name for field in fields(ReadOptions)}
-    reading = {name: value for name, value in options.items() if name in names}
-    tokenizing = {name: value for name, value in options.items() if name not in names}
-    return TokenizerOptions(**tokenizing), ReadOptions(**reading)
-
-
-def choose_smoother(
-    smoothing: "str | jaxlm.ngram.Smoother", parameter: Parameter, order: int
-) -> "jaxlm.ngram.Smoother":
-    """Return a checked smoother. A `parameter` that is a string has commas between its numbers."""
-    from jaxlm import ngram
-    from jaxlm.model import is_traced
-    from jaxlm.ngram.estimation import is_fittable, per_order
-
-    if is_traced((smoothing, parameter)):
-        raise InputError(
-            "Training from text runs on the host, so it cannot be called under jit, vmap or grad; "
-            "count once with `ngram.count`, and transform `ngram.estimate`."
-        )
-    if isinstance(smoothing, str):
-        check_choice("`smoothing`", smoothing, SMOOTHERS)
-        smoother = getattr(ngram, SMOOTHERS[smoothing])()
-    else:
-        per_order(smoother := smoothing, order)
-    if parameter is None:
-        return smoother
-    if not is_fittable(smoother):
-        raise InputError(f"{smoothing} takes no `parameter`; leave it out, or change `smoothing`.")
-    try:
-        values = [float(value) for value in _with_commas(parameter).split(",")]
-    except ValueError:
-        values = []
-    if len(values) not in (1, order):
-        raise InputError(f"`parameter` is {parameter!r}; give one number, or {order} with commas.")
-    name = fields(smoother)[0].name
-    return per_order(replace(smoother, **{name: values * (order // len(values))}), order)
-
-
-def smoother_notes(smoother: "jaxlm.ngram.Smoother") -> dict[str, Any]:
-    """Return a smoother's name and parameters, as a model file's notes record them."""
-    kind = type(smoother).__name__
-    notes = {"smoothing": next((name for name in SMOOTHERS if SMOOTHERS[name] == kind), kind)}
-    return notes | {name: np.asarray(value).tolist() for name, value in vars(smoother).items()}
+    tokenizing = [field.name for field in fields(TokenizerOptions)]
+    reading = [field.name for field in fields(ReadOptions)]
+    for name in options:
+        check_choice("The name of an option", name, [*tokenizing, *reading])
+    return (
+        TokenizerOptions(**{name: options[name] for name in tokenizing if name in options}),
+        ReadOptions(**{name: options[name] for name in reading if name in options}),
+    )
 
 
 def folder_of(path: PathLike) -> str:
@@ -611,24 +342,34 @@ def folder_of(path: PathLike) -> str:
     return os.path.dirname(os.path.realpath(path))
 
 
-def _with_notes(
-    model: "jaxlm.model.Model",
-    data: TrainingData,
-    smoothing: str,
-    parameter: Parameter,
-    seed: int | None = None,
-) -> "jaxlm.text_model.TextModel":
-    from jaxlm.inference.scoring import evaluate
-    from jaxlm.text_model import TextModel
+def _check_counting(order: int, mesh: Any) -> None:
+    check_integer("`order`", order, 1, MAX_ORDER)
+    if mesh is not None:
+        from jaxlm.runtime import meshes
 
-    notes: dict[str, Any] = {"training_tokens": data.tokens, "smoothing": smoothing}
-    if parameter is not None:
-        notes["parameter"] = _with_commas(parameter)
-    if seed is not None:
-        notes["seed"] = seed
-    if data.valid is not None:
-        notes["valid_perplexity"] = evaluate(model, data.valid).perplexity
-    return TextModel(model, data.tokenizer, notes)
+        mesh = meshes.flat(mesh)
+    if cluster.process_count() > 1 and (mesh is None or not mesh.is_multi_process):
+        raise InputError("Many processes count together; give a `mesh` with a device of each.")
+
+
+def _check_smoothing(smoothing: Any, parameter: Parameter, prune: Any, order: int) -> None:
+    """A smoother's name alone is checked without JAX, so it does not delay the reading."""
+    if isinstance(smoothing, str) and parameter is None and prune is None:
+        check_choice("`smoothing`", smoothing, SMOOTHERS)
+        return
+    from jaxlm import stages
+    from jaxlm.ngram.pruning import per_order_thresholds
+
+    stages.choose_smoother(smoothing, parameter, order)
+    if prune is not None:
+        per_order_thresholds(prune, order)
+
+
+def _temp_folder(temp_dir: PathLike | None) -> str:
+    folder = os.fspath(temp_dir or tempfile.gettempdir())
+    if cluster.is_first() and not os.path.isdir(folder):
+        raise InputError(f"`temp_dir` is {folder!r}; give a folder that exists.")
+    return folder
 
 
 def _memory_in_bytes(memory: int | str | None) -> int | None:
@@ -643,9 +384,25 @@ def _memory_in_bytes(memory: int | str | None) -> int | None:
     return min(size, 2**62)
 
 
-def _with_commas(parameter: Any) -> str:
-    return ",".join(map(str, np.ravel(parameter).tolist()))
+def _expand_folders(corpus: Corpus) -> list[str] | Text:
+    """Return the paths of a corpus, with each folder of count files replaced by its files."""
+    if isinstance(corpus, Text):
+        return corpus
+    paths = []
+    for path in as_paths(corpus):
+        paths += formats.files_of(path) if formats.is_folder_of_counts(path) else [path]
+    if not paths:
+        raise InputError("`corpus` is an empty list; give at least one path.")
+    return paths
 
 
 def _ignore(stage: str, done: int, total: int) -> None:
     pass
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ("choose_smoother", "smoother_notes"):
+        raise AttributeError(name)
+    from jaxlm import stages
+
+    return getattr(stages, name)

@@ -22,6 +22,7 @@ LAYERS = [
     {"mixtures"},
     {"storage"},
     {"text_model"},
+    {"stages"},
     {"pipeline"},
     {"applications"},
     {"__init__"},

@@ -7,7 +7,7 @@ from typing import Any
 
 import jaxlm
 from jaxlm.cli.options import Tokens, flags, tokenizer_options
-from jaxlm.cli.output import note
+from jaxlm.cli.output import is_first, note
 from jaxlm.errors import InputError
 from jaxlm.io import formats
 from jaxlm.io.outputs import guard, is_arpa_name
@@ -32,9 +32,7 @@ def load(
 
 def check_output(out: str, inputs: list[str], tokens: Tokens, *, arpa: bool = True) -> str:
     """Check before the work that a model can be saved as `out`, and return the path to save to."""
-    from jaxlm.runtime import cluster
-
-    if not cluster.is_first():
+    if not is_first():
         return out
     if is_arpa_name(out) and not arpa:
         raise InputError("ARPA holds only n-gram models; use a name such as model.jaxlm.")
@@ -57,9 +55,7 @@ def save(text_model: "jaxlm.TextModel", out: str, tokens: Tokens, source: str = 
 
     ARPA cannot hold a subword tokenizer, so a note then says where to find the tokenizer.
     """
-    from jaxlm.runtime import cluster
-
-    if not cluster.is_first():
+    if not is_first():
         return
     text_model.save(out)
     if is_arpa_name(out) and text_model.tokenizer.unit == "subword":
@@ -84,8 +80,8 @@ def describe(text_model: "jaxlm.TextModel", path: str) -> dict[str, Any]:
 
 def describe_counts(path: str) -> dict[str, Any]:
     """Check a count file, and return the record that `jaxlm info` prints about it."""
-    from jaxlm.ngram.counting.corpus import CorpusCounts
-    from jaxlm.pipeline import summarize_counts
+    from jaxlm.ngram.counting.count import CorpusCounts
+    from jaxlm.stages import summarize_counts
 
     total = CorpusCounts(None)
     total.add_file(path)
@@ -93,6 +89,4 @@ def describe_counts(path: str) -> dict[str, Any]:
 
 
 def describe_file(path: str) -> dict[str, Any]:
-    from jaxlm.runtime import cluster
-
-    return {"file": path, "file_bytes": os.path.getsize(path) if cluster.is_first() else None}
+    return {"file": path, "file_bytes": os.path.getsize(path) if is_first() else None}

@@ -13,12 +13,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import jaxlm
-from jaxlm.errors import MAX_SEED, InputError, check_integer
+from jaxlm.errors import MAX_SEED, SMOOTHERS, InputError, check_integer
 
-_SMOOTHING_HELP = (
-    "The smoother: mle, add-k, interpolated, dirichlet, witten-bell, absolute, kneser-ney or "
-    "modified-kneser-ney."
-)
+_SMOOTHING_HELP = f"The smoother: {', '.join(SMOOTHERS)}."
 _PARAMETER_HELP = "The smoother's k, weight, alpha or discount: one number, or one for each order."
 
 Corpus = Annotated[

@@ -49,18 +49,18 @@ def as_flags(message: str, flags: Collection[str]) -> str:
 
 
 def note(message: str) -> None:
-    if _is_first():
+    if is_first():
         print(message, file=sys.stderr)
 
 
 def print_lines(lines: Iterable[str]) -> None:
-    if _is_first():
+    if is_first():
         print("\n".join([*lines, ""]), end="", flush=True)
 
 
 def print_record(record: Mapping[str, Any], as_json: bool) -> None:
     """Print a JSON object, or else two columns of names and values."""
-    if not _is_first():
+    if not is_first():
         return
     if as_json:
         print(to_json(record))
@@ -98,7 +98,7 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
     bar = Progress(console=console, transient=True, redirect_stdout=False)
     task = bar.add_task("working", total=None)
     with contextlib.ExitStack() as stack:
-        if _is_first():
+        if is_first():
             stack.enter_context(bar if console.is_terminal else _logged(bar.tasks[0]))
         yield lambda stage, done, total: bar.update(
             task, description=stage, completed=done, total=total
@@ -126,7 +126,8 @@ def _logged(task: "Task") -> Iterator[None]:
         thread.join()
 
 
-def _is_first() -> bool:
+def is_first() -> bool:
+    """Return whether this is a job's first process, without importing NumPy for `--help`."""
     from jaxlm.runtime import cluster
 
     return cluster.is_first()

@@ -4,6 +4,7 @@ All of jaxlm's changes to JAX's process-wide settings are made here, and none by
 """
 
 import contextlib
+import glob
 import os
 import re
 import signal
@@ -19,8 +20,11 @@ from typing import Any, NoReturn
 from jaxlm.cli.options import Cluster, flags
 from jaxlm.errors import InputError, check_integer
 from jaxlm.io import outputs
-from jaxlm.runtime import compilation_cache
 
+# The limits of the compilation cache. Every command lists the folder, so each entry costs time.
+CACHE_BYTES, CACHE_ENTRIES = 500_000_000, 4000
+# The entries are JAX's programs, and the measurements of XLA's autotuner on a GPU.
+_ENTRY_PATTERNS = "*-cache", "xla_gpu_per_fusion_autotune_cache_dir/*.textproto"
 _UNREADABLE = r"Error reading persistent compilation cache entry for '([^'/]+)'"
 
 # The `job.Watcher` of the job that this process has joined.
@@ -187,18 +191,41 @@ def _start_cache() -> None:
         if os.access(folder, os.W_OK):
             jax.config.update("jax_compilation_cache_dir", str(folder))
             warnings.filterwarnings("always", _UNREADABLE)
-            warnings.showwarning = partial(_discard_or_show, folder, warnings.showwarning)
-            compilation_cache.trim(folder)
+            warnings.showwarning = partial(discard_or_show, folder, warnings.showwarning)
+            trim_cache(folder)
 
 
-def _discard_or_show(
+def trim_cache(folder: Path) -> None:
+    """Remove the least recently used entries until the rest are within both limits.
+
+    JAX's own limit reads the whole folder on every write, under a lock that all readers wait for.
+    No lock is needed here, because an entry that vanishes only costs another process a compilation.
+    """
+    entries = []
+    for pattern in _ENTRY_PATTERNS:
+        for path in folder.glob(pattern):
+            with contextlib.suppress(OSError):
+                status = path.stat()
+                entries.append((max(status.st_atime, status.st_mtime), status.st_size, path))
+    total = 0
+    for number, (_, size, path) in enumerate(sorted(entries, reverse=True), 1):
+        total += size
+        if total > CACHE_BYTES or number > CACHE_ENTRIES:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def discard_or_show(
     folder: Path, show: Callable[..., None], message: Warning | str, *details: Any
 ) -> None:
     """Remove the cache entry that a warning calls unreadable, and show any other warning.
 
-    JAX warns before it compiles the program, and then writes the entry again if it is absent.
+    JAX warns before it compiles the program, and then writes the entry again only if it is absent.
+    The warning names the program but not its shapes, so all the program's entries are removed.
     """
     if unreadable := re.match(_UNREADABLE, str(message)):
-        compilation_cache.discard(folder, unreadable[1])
+        for path in folder.glob(f"{glob.escape(unreadable[1])}-*-cache"):
+            with contextlib.suppress(OSError):
+                path.unlink()
     else:
         show(message, *details)

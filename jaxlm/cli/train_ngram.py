@@ -66,13 +66,23 @@ def train_ngram(
     if is_arpa_name(out) and vocabulary.bpe is not None:
         raise InputError("ARPA cannot hold the tokenizer that --bpe learns; use a .jaxlm file.")
 
-    stages = set()
+    fallback = ""
+
+    def report(stage: str, done: int, total: int) -> None:
+        nonlocal fallback
+        show(stage, done, total)
+        if not stage.startswith("smoothing"):
+            return
+        from jaxlm import stages
+        from jaxlm.ngram.estimation import is_fittable
+
+        if stage == stages.SMOOTHING_ON_CPU:
+            note("The counts do not fit the accelerator, so the CPU smooths them.")
+            fallback = " for counting, then cpu"
+        if valid is not None and not is_fittable(stages.choose_smoother(smoothing, None, order)):
+            note(f"{smoothing} has no parameter to fit, so --valid is only scored.")
+
     with progress_bar() as show:
-
-        def report(stage: str, done: int, total: int) -> None:
-            stages.add(stage)
-            show(stage, done, total)
-
         text_model = pipeline.train_ngram(
             corpus,
             order,
@@ -91,16 +101,8 @@ def train_ngram(
             return
         show("saving", 0, 1)
         models.save(text_model, out, tokens)
-
-    from jaxlm.ngram.estimation import is_fittable
-
-    if valid is not None and not is_fittable(pipeline.choose_smoother(smoothing, None, order)):
-        note(f"{smoothing} has no parameter to fit, so --valid is only scored.")
     used, _ = start()
-    if pipeline.SMOOTHING_ON_CPU in stages:
-        note("The counts do not fit the accelerator, so the CPU smooths them.")
-        used += " for counting, then cpu"
-    print_record(models.describe(text_model, out) | {"device": used}, as_json)
+    print_record(models.describe(text_model, out) | {"device": used + fallback}, as_json)
 
 
 def count(

@@ -20,8 +20,12 @@ from jaxlm.runtime import cluster, devices, internals, meshes
 from jaxlm.runtime.cluster import Outcome
 
 SLURM_VARIABLES = (
-    "SLURM_JOB_ID", "SLURM_STEP_NODELIST", "SLURM_NTASKS", "SLURM_PROCID", "SLURM_LOCALID"
-)  # fmt: skip
+    "SLURM_JOB_ID",
+    "SLURM_STEP_NODELIST",
+    "SLURM_NTASKS",
+    "SLURM_PROCID",
+    "SLURM_LOCALID",
+)
 
 _PULSE = "jaxlm/pulse"
 _POLL_SECONDS = 0.25

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxlm.runtime import compilation_cache
+from jaxlm.cli import startup
 from tests.cli.test_process import COMMAND, PIPES
 
 OWN = Path("home/jaxlm")
@@ -55,7 +55,7 @@ def test_only_jaxlms_own_folder_is_tidied():
     evaluate(JAX_COMPILATION_CACHE_DIR=str(chosen.absolute()))
     damaged = [entry(path, 10, 1) for path in [*chosen.iterdir()]]
     ours, theirs = (
-        entry(place / "f-0-cache", compilation_cache.MAX_BYTES + 1, 1) for place in (OWN, chosen)
+        entry(place / "f-0-cache", startup.CACHE_BYTES + 1, 1) for place in (OWN, chosen)
     )
     evaluate(JAX_COMPILATION_CACHE_DIR=str(chosen.absolute()))
     assert {path.stat().st_size for path in damaged} == {10}
@@ -63,9 +63,9 @@ def test_only_jaxlms_own_folder_is_tidied():
     assert (ours.exists(), theirs.exists()) == (False, True)
 
 
-@pytest.mark.parametrize(("limit", "value"), [("MAX_BYTES", 20_001), ("MAX_ENTRIES", 3)])
+@pytest.mark.parametrize(("limit", "value"), [("CACHE_BYTES", 20_001), ("CACHE_ENTRIES", 3)])
 def test_the_least_recently_used_entries_go_first(limit, value, monkeypatch):
-    monkeypatch.setattr(compilation_cache, limit, value)
+    monkeypatch.setattr(startup, limit, value)
     kept = [
         entry(OWN / "read-0-cache", 10_000, read=9),
         entry(OWN / "written-0-cache", 10_000, read=1, written=8),
@@ -75,12 +75,13 @@ def test_the_least_recently_used_entries_go_first(limit, value, monkeypatch):
     entry(OWN / "tiny-1-cache", 1, read=6)
     entry(OWN / "xla_gpu_per_fusion_autotune_cache_dir/0.textproto", 100, read=5)
     (OWN / "vanished-0-cache").symlink_to("nothing")
-    compilation_cache.trim(OWN)
+    startup.trim_cache(OWN)
     assert {path for path in OWN.rglob("*") if path.is_file()} == {*kept}
 
 
 def test_other_programs_are_not_discarded():
     for name in "jit_f-0-cache", "jit_f-1-cache", "jit_fg-0-cache":
         entry(OWN / name, 1, 1)
-    compilation_cache.discard(OWN, "jit_f")
+    warning = "Error reading persistent compilation cache entry for 'jit_f': it is damaged"
+    startup.discard_or_show(OWN, pytest.fail, warning)
     assert os.listdir(OWN) == ["jit_fg-0-cache"]

@@ -9,7 +9,7 @@ import pytest
 import jaxlm
 from jaxlm import cli
 from jaxlm.cli.output import as_flags
-from jaxlm.pipeline import SMOOTHERS
+from jaxlm.errors import SMOOTHERS
 from tests.cli.running import build_once, run
 
 

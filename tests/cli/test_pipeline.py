@@ -74,6 +74,27 @@ def test_the_other_count_models(command, function, arguments):
     assert saved(model) == expected
 
 
+def test_a_unicode_form_may_be_in_lower_case_with_a_count_file():
+    jaxlm.count_ngrams("text", "nfc.counts", order=3, normalize="nfc")
+    models = [jaxlm.train_ngram(x, order=3, normalize="nfc") for x in ("nfc.counts", "text")]
+    assert saved(models[0]) == saved(models[1])
+
+
+@pytest.mark.slow
+def test_a_skipgram_with_a_smoother_object_can_be_saved():
+    saved(jaxlm.train_skipgram("text", smoothing=ngram.AddK(0.5)))
+    assert jaxlm.TextModel.load("library").notes["k"] == 0.5
+
+
+def test_notes_are_printed_before_the_work(monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(ngram, "fit", fail)
+    done = run("train", "ngram", "text", "--order", 3, "--valid", "text", "--out", "new")
+    assert (done.status, "--valid is only scored" in done.err) == (1, True)
+
+
 def test_stages_are_reported_and_setup_runs_beside_the_reading():
     stages, threads = [], []
     jaxlm.train_ngram(
@@ -82,7 +103,12 @@ def test_stages_are_reported_and_setup_runs_beside_the_reading():
         report=lambda stage, *_: stages.append(stage),
         setup=lambda: threads.append(threading.current_thread()),
     )
-    assert list(dict.fromkeys(stages)) == ["reading", "counting", "smoothing"]
+    assert list(dict.fromkeys(stages)) == [
+        "reading",
+        "counting",
+        "smoothing",
+        "copying to the host",
+    ]
     assert len(threads) == 1
     assert threads[0] is not threading.current_thread()
 
@@ -108,6 +134,7 @@ def test_programs_are_compiled_for_the_callers_device(monkeypatch):
         ({"prune": [1, 0]}, "do not decrease"),
         ({"min_count": 0}, "`min_count` is 0"),
         ({"format": "xml"}, "`format` is 'xml'"),
+        ({"max_vocab": 5}, "The name of an option is 'max_vocab'; choose one of .*max_size"),
         ({"mesh": 4}, "give one such as"),
         ({"temp_dir": "nowhere"}, "`temp_dir` is 'nowhere'"),
     ],

@@ -1,0 +1,267 @@
+"""The stages of `pipeline.train_ngram` that need JAX: counting, and then smoothing and pruning."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, fields, replace
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxlm import ngram
+from jaxlm.errors import SMOOTHERS, InputError, check_choice
+from jaxlm.inference.scoring import evaluate
+from jaxlm.io.formats import is_count_file
+from jaxlm.io.outputs import PathLike
+from jaxlm.io.reader import ReadOptions, Text, read_text
+from jaxlm.model import Model, is_traced
+from jaxlm.ngram.counting import count_file
+from jaxlm.ngram.counting.count import CorpusCounts
+from jaxlm.ngram.estimation import is_fittable, per_order, smooth
+from jaxlm.ngram.pruning import per_order_thresholds
+from jaxlm.runtime import cluster, devices
+from jaxlm.runtime.transfers import tree_to_host
+from jaxlm.text.corpus import (
+    TokenizerOptions,
+    TrainingData,
+    encode_corpus,
+    read_training_data,
+    without_rare_tokens,
+)
+from jaxlm.text.pretrained import load_tokenizer
+from jaxlm.text.serialization import summarize_tokenizer
+from jaxlm.text.tokenizer import Tokenizer
+from jaxlm.text.vocabulary import UNKNOWN
+from jaxlm.text_model import TextModel
+
+# The stage that is reported in place of "smoothing" if the counts do not fit the accelerator.
+SMOOTHING_ON_CPU = "smoothing on the CPU"
+# The options that a count file records, and the options that apply only when a model is made.
+TOKEN_OPTIONS = "unit", "lowercase", "normalize", "split_punctuation", "boundary", "unknown"
+VOCABULARY_OPTIONS = "min_count", "max_size", "vocabulary", "bpe"
+
+
+class Counted(NamedTuple):
+    """The counts of a corpus, and the other fields of its `TrainingData` that smoothing needs."""
+
+    counts: ngram.Counts
+    tokenizer: Tokenizer
+    valid: np.ndarray | None
+    tokens: int
+    sorted_by_count: bool
+
+
+@dataclass(frozen=True)
+class Counter:
+    """Counts a corpus. In a job, every process calls a method, and only the first gets the sum."""
+
+    order: int
+    memory: int | None
+    mesh: Mesh | None
+    reading: ReadOptions
+    temp_dir: str
+    report: Callable[[str, int, int], object]
+
+    def count_text(self, data: TrainingData) -> Counted | None:
+        """Count a text that has been read and tokenized."""
+        self.report("counting", 0, 1)
+        tokenizer, arguments = data.tokenizer, self._arguments()
+        if cluster.process_count() == 1:
+            counts = ngram.count(data.stream, tokenizer.alphabet, self.order, **arguments)
+        else:
+            total = CorpusCounts(self.order)
+            total.add_stream("the corpus", tokenizer, data.stream, will_smooth=True, **arguments)
+            if not cluster.is_first():
+                return None
+            counts = total.drain_to_counts()
+        return Counted(counts, tokenizer, data.valid, data.tokens, data.sorted_by_count)
+
+    def count_parts(
+        self, corpus: list[str] | Text, options: TokenizerOptions, valid: PathLike | Text | None
+    ) -> Counted | None:
+        """Add up count files and texts, and only then choose a vocabulary from all their tokens."""
+        if options.bpe is not None:
+            raise InputError("`bpe` does not go with count files, which are tokenized already.")
+        options = inherit_options(options, corpus, self.order)
+        fixed = options.fixed_tokenizer()
+        if valid is not None and not isinstance(valid, Text):
+            valid = read_text(valid, **vars(self.reading))
+
+        total = self.add_up(corpus, _without(options, VOCABULARY_OPTIONS), will_smooth=True)
+        if not cluster.is_first():
+            return None
+        if fixed:
+            total.use_tokenizer(fixed)
+        else:
+            total.rank_vocabulary(options.min_count, options.max_size)
+        stream = None if valid is None else encode_corpus(total.tokenizer, valid)[0]
+        return Counted(total.drain_to_counts(), total.tokenizer, stream, total.tokens, not fixed)
+
+    def add_up(
+        self, corpus: list[str] | Text, options: TokenizerOptions, will_smooth: bool
+    ) -> CorpusCounts:
+        """Add up the count files and the texts of a corpus, in the order given."""
+        total = CorpusCounts(self.order)
+
+        def add_text(name: str, text: list[str] | Text) -> None:
+            self.report("reading", 0, 1)
+            limits: dict[str, Any] = {"temp_dir": self.temp_dir, "memory": self.memory}
+            # Ids in order of first use stay the same however the corpus is divided into parts.
+            tokenizer, stream, *_ = read_training_data(
+                text, options, self.reading, sort_by_count=False, sharded=True, **limits
+            )
+            total.add_stream(name, tokenizer, stream, will_smooth=will_smooth, **self._arguments())
+
+        if isinstance(corpus, Text):
+            add_text(str(corpus), corpus)
+            return total
+        for are_counts, group in groupby(corpus, is_count_file):
+            paths = list(group)
+            if are_counts:
+                for path in paths:
+                    self.report(f"reading {path}", 0, 1)
+                    total.add_file(path)
+            else:
+                add_text(paths[0], paths)
+        return total
+
+    def _arguments(self) -> dict[str, Any]:
+        def report(progress: ngram.Progress) -> None:
+            self.report("counting", sum(progress.loads), progress.tokens)
+
+        return {"memory": self.memory, "mesh": self.mesh, "report": report}
+
+
+def inherit_options(
+    options: TokenizerOptions, corpus: list[str] | Text, order: int
+) -> TokenizerOptions:
+    """Return options that tokenize text as the corpus's count files were, and refuse conflicts."""
+    paths = [] if isinstance(corpus, Text) else filter(is_count_file, corpus)
+    headers = {path: count_file.peek(path, order) for path in paths}
+    if not headers or options.tokenizer is not None:
+        return options
+    options = replace(options, normalize=options.normalizer.normalize)  # "nfc" is stored as "NFC".
+    for path, (_, alphabet, settings) in headers.items():
+        stored = {name: settings[name] for name in TOKEN_OPTIONS if name in settings}
+        if stored["unit"] == "id":
+            stored |= {"boundary": alphabet.boundary, "unknown": alphabet.unknown}
+        for name in options.given(TOKEN_OPTIONS):
+            if stored.get(name) != getattr(options, name):
+                raise InputError(f"{path} was not counted with this `{name}`; leave it out.")
+    if stored["unit"] == "subword":
+        stored = {"tokenizer": load_tokenizer(path)}
+    largest = max(alphabet.size for _, alphabet, _ in headers.values())
+    size = (options.vocab_size or largest) if stored.get("unit") == "id" else None
+    return replace(_without(options, TOKEN_OPTIONS), vocab_size=size, **stored)
+
+
+def _without(options: TokenizerOptions, names: Sequence[str]) -> TokenizerOptions:
+    return replace(options, **{name: getattr(TokenizerOptions(), name) for name in names})
+
+
+def summarize_counts(total: CorpusCounts) -> dict[str, Any]:
+    return summarize_tokenizer(total.tokenizer) | {
+        "vocabulary": total.tokenizer.alphabet.size,
+        "kind": "counts",
+        "order": len(total.sizes),
+        "ngrams": total.sizes,
+        "training_tokens": total.tokens,
+    }
+
+
+def choose_smoother(smoothing: Any, parameter: Any, order: int) -> ngram.Smoother:
+    """Return the checked smoother that the arguments of `train_ngram` describe."""
+    if is_traced((smoothing, parameter)):
+        raise InputError(
+            "Training from text runs on the host, so it cannot be called under jit, vmap or grad; "
+            "count once with `ngram.count`, and transform `ngram.estimate`."
+        )
+    if isinstance(smoothing, str):
+        check_choice("`smoothing`", smoothing, SMOOTHERS)
+        smoother = getattr(ngram, SMOOTHERS[smoothing])()
+    else:
+        smoother = smoothing
+        per_order(smoother, order)
+    if parameter is None:
+        return smoother
+    if not is_fittable(smoother):
+        raise InputError(f"{smoothing} takes no `parameter`; leave it out, or change `smoothing`.")
+    try:
+        values = [float(value) for value in _with_commas(parameter).split(",")]
+    except ValueError:
+        values = []
+    if len(values) not in (1, order):
+        raise InputError(f"`parameter` is {parameter!r}; give one number, or {order} with commas.")
+    name = fields(smoother)[0].name
+    return per_order(replace(smoother, **{name: values * (order // len(values))}), order)
+
+
+def start_smoothing(
+    counts: ngram.Counts, report: Callable[[str, int, int], object]
+) -> AbstractContextManager[Any]:
+    """Report the stage, and return a context in which the counts' device does the work."""
+    report("smoothing" if counts.device == devices.current() else SMOOTHING_ON_CPU, 0, 1)
+    return jax.default_device(counts.device)
+
+
+def smooth_and_prune(
+    counted: Counted, smoother: ngram.Smoother, prune: Sequence[int] | None
+) -> tuple[ngram.BackoffModel, Tokenizer, dict[str, Any]]:
+    """Fit the smoother, apply it, and prune. Return the model, its tokenizer and its notes."""
+    counts, tokenizer, valid = counted.counts, counted.tokenizer, counted.valid
+    thresholds = None if prune is None else per_order_thresholds(prune, counts.order)
+    if valid is not None:
+        smoother = ngram.fit(counts, smoother, valid)
+    if thresholds is None:
+        model, smoother = smooth(counts, smoother)
+    else:
+        if isinstance(smoother, ngram.ModifiedKneserNey) and smoother.discounts is None:
+            smoother = ngram.ModifiedKneserNey(ngram.modified_discounts(counts))
+        # As in `lmplz`, a pruned word becomes unknown. A fixed vocabulary keeps all its ids.
+        if counted.sorted_by_count and thresholds[0]:
+            tokenizer = without_rare_tokens(tokenizer, counts.unigram_counts(), thresholds[0])
+            if valid is not None:
+                valid = np.where(valid < tokenizer.alphabet.size, valid, UNKNOWN)
+        size = tokenizer.alphabet.size
+        model = ngram.prune_by_count(counts, thresholds, smoother, vocabulary_size=size)
+
+    parameters = smoother_notes(smoother)
+    notes = {"training_tokens": counted.tokens, "smoothing": parameters.pop("smoothing")}
+    if thresholds:
+        notes["prune"] = thresholds
+    notes |= parameters
+    if valid is not None:
+        notes["valid_perplexity"] = evaluate(model, valid).perplexity
+    return model, tokenizer, notes
+
+
+def on_host(model: ngram.BackoffModel, tokenizer: Tokenizer, notes: dict[str, Any]) -> TextModel:
+    """Copy a model to the host. It moves back to a device when it is first used."""
+    return TextModel.from_host(tree_to_host(model), tokenizer, notes)
+
+
+def smoother_notes(smoother: ngram.Smoother) -> dict[str, Any]:
+    """Return a smoother's name and parameters, as a model file's notes record them."""
+    kind = type(smoother).__name__
+    notes = {"smoothing": next((name for name in SMOOTHERS if SMOOTHERS[name] == kind), kind)}
+    return notes | {name: np.asarray(value).tolist() for name, value in vars(smoother).items()}
+
+
+def with_notes(
+    model: Model, data: TrainingData, smoothing: Any, parameter: Any, **more: Any
+) -> TextModel:
+    """Pair a skip-gram or class model with its tokenizer, and record how it was trained."""
+    named = {"smoothing": smoothing} if isinstance(smoothing, str) else smoother_notes(smoothing)
+    notes = {"training_tokens": data.tokens, **named}
+    if parameter is not None:
+        notes["parameter"] = _with_commas(parameter)
+    notes |= more
+    if data.valid is not None:
+        notes["valid_perplexity"] = evaluate(model, data.valid).perplexity
+    return TextModel(model, data.tokenizer, notes)
+
+
+def _with_commas(parameter: Any) -> str:
+    return ",".join(map(str, np.ravel(parameter).tolist()))
