@@ -24,8 +24,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from jaxlm import ngram
 from jaxlm.errors import InputError, check_integer, check_interval
 from jaxlm.inference.blocks import map_blocks
-from jaxlm.inference.decoding import score_next
-from jaxlm.inference.scoring import score_sentences, score_tokens
+from jaxlm.inference.scoring import score_next, score_sentences, score_tokens
 from jaxlm.io.documents import Document
 from jaxlm.io.encodings import decode
 from jaxlm.io.reader import TextLike, as_text

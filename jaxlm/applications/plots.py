@@ -13,8 +13,8 @@ from jaxtyping import Array, Float
 
 from jaxlm.errors import MAX_SEED, InputError, check_integer
 from jaxlm.inference.calibration import Calibration
-from jaxlm.inference.decoding import score_next
 from jaxlm.inference.sampling import sample
+from jaxlm.inference.scoring import score_next
 from jaxlm.io import formats
 from jaxlm.io.outputs import replacing, visible
 from jaxlm.model import Model, check_host_call, signature

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxlm.errors import MAX_SEED, InputError, check_integer
 from jaxlm.inference.sampling import sample
-from jaxlm.inference.unknown_words import Learnt, score_with_unknown_words
+from jaxlm.inference.text_scoring import Learnt, score_with_unknown_words
 from jaxlm.io.labelled import read_question_rows
 from jaxlm.io.outputs import PathLike
 from jaxlm.io.reader import documents

@@ -14,7 +14,7 @@ from jaxlm.cli import models, options
 from jaxlm.cli.options import check_flags, input_paths
 from jaxlm.cli.output import note, print_lines, print_record, progress_bar
 from jaxlm.cli.startup import start_jax
-from jaxlm.errors import MAX_ORDER, MAX_SEED, InputError, check_integer, check_interval
+from jaxlm.errors import MAX_ORDER, InputError, check_integer, check_interval
 from jaxlm.io.outputs import BYTES, guard, replacing, to_json, visible
 
 LabelField = Annotated[
@@ -29,7 +29,6 @@ _SEPARATOR_HELP = "Joins an answer to the prompt; by default a space, or nothing
 
 def demo(seed: options.Seed = 0, device: options.Device = "auto") -> None:
     """Train three models on names, and compare them."""
-    check_integer("--seed", seed, 0, MAX_SEED)
     device = start_jax(device)
     from jaxlm.applications.demo import demo_names, run_demo
 
@@ -70,7 +69,6 @@ def train_classifier(
     as_json: options.Json = False,
 ) -> None:
     """Train a classifier with one n-gram model per label."""
-    check_flags(tokens, reading, vocabulary)
     out = models.check_output(out, input_paths(files, vocabulary.vocab), tokens, arpa=False)
     device = start_jax(device)
     from jaxlm.applications.classifier import check_label_field
@@ -107,7 +105,6 @@ def classify(
     as_json: options.Json = False,
 ) -> None:
     """Print the most likely label of each line or record."""
-    check_flags(options.Tokens(), reading)
     device = start_jax(device)
     from jaxlm.applications.classifier import check_label_field
 
@@ -169,8 +166,6 @@ def rank(
         raise InputError("--paraphrases is empty; give the mark between them, such as '|'.")
     if samples is not None:
         check_integer("--samples", samples, 1)
-    check_integer("--seed", seed, 0, MAX_SEED)
-    check_flags(tokens, options.Reading(encoding=encoding))
     device = start_jax(device)
     from jaxlm.applications.ranking import as_question
 
@@ -224,7 +219,6 @@ def correct(
     """Find probably wrong words and offer replacements."""
     check_integer("--top", top, 1)
     check_interval("--error-rate", error_rate, 0, 1, "()")
-    check_flags(tokens, reading)
     device = start_jax(device)
     from jaxlm.applications.correction import rewrite
     from jaxlm.io.reader import Reader, ReadOptions

@@ -9,10 +9,9 @@ from typer import Argument, Option
 
 import jaxlm
 from jaxlm.cli import models, options
-from jaxlm.cli.options import check_flags
 from jaxlm.cli.output import note, print_record, progress_bar
 from jaxlm.cli.startup import start_jax
-from jaxlm.errors import MAX_SEED, InputError, check_integer, check_interval
+from jaxlm.errors import InputError, check_integer, check_interval
 from jaxlm.io import formats
 from jaxlm.io.outputs import guard, to_json, visible
 
@@ -44,7 +43,6 @@ def convert(
     as_json: options.Json = False,
 ) -> None:
     """Convert between ARPA files and model files."""
-    check_flags(tokens, options.Reading(encoding=encoding))
     out = models.check_output(out, [model], tokens)
     if save_tokenizer is not None:
         others = [model, out, *models.tokenizer_files(tokens)]
@@ -82,7 +80,6 @@ def prune(
     check_interval("--threshold", threshold or 0, 0, math.inf, "[)")
     if size is not None:
         check_integer("--size", size, 1, 2**63 - 1)
-    check_flags(tokens, options.Reading(encoding=encoding))
     out = models.check_output(out, [model], tokens)
     start_jax(device)
     with progress_bar() as show:
@@ -116,7 +113,6 @@ def mix(
 ) -> None:
     """Interpolate models, with weights fitted by EM."""
     paths, fixed = _parse_weights(paths, weights)
-    check_flags(tokens, reading)
     out = models.check_output(out, [*paths, *filter(None, [valid])], tokens, arpa=False)
     device = start_jax(device)
     from jaxlm.mixtures.mixture import check_request
@@ -168,8 +164,6 @@ def plot(
 ) -> None:
     """Draw a model's bigram table as a heat map."""
     check_integer("--top", top, 2, _MAX_PLOTTED_TOKENS)
-    check_integer("--seed", seed, 0, MAX_SEED)
-    check_flags(tokens)
     out = guard(out, formats.PLOT, [model])
     if not out.lower().endswith(".png"):
         raise InputError(f"The image is a PNG, but --out is {out}; end the name with .png.")
@@ -197,7 +191,6 @@ def neighbours(
 ) -> None:
     """List the tokens whose embeddings are nearest a word's."""
     check_integer("--top", top, 1)
-    check_flags(tokens)
     device = start_jax(device)
     ranked = jaxlm.neighbours(models.load(model, tokens), word, top=top)
     if as_json:
@@ -222,8 +215,6 @@ def profile(
     """Measure a model's memory, latency and throughput."""
     check_integer("--count", count, 1)
     check_integer("--max-length", max_length, 1)
-    check_integer("--seed", seed, 0, MAX_SEED)
-    check_flags(tokens)
     device = start_jax(device)
     loaded = models.load(model, tokens).model
     result = jaxlm.profile(loaded, count=count, max_length=max_length, seed=seed)

@@ -98,7 +98,6 @@ def score(
     """
     if not 0 <= min_perplexity <= max_perplexity:
         raise InputError("The bounds let nothing pass; give 0 <= --min-perplexity <= the maximum.")
-    options.check_flags(tokens, reading)
     device, mesh = start_cluster(device, cluster)
     from jaxlm.io.shards import check_shared
 
@@ -145,7 +144,6 @@ def evaluate(
     as_json: options.Json = False,
 ) -> None:
     """Measure a model's perplexity on text."""
-    options.check_flags(tokens, reading)
     device, mesh = start_cluster(device, cluster)
     from jaxlm.io.shards import check_shared
 
@@ -169,7 +167,6 @@ def compare(
     as_json: options.Json = False,
 ) -> None:
     """Compare models of any units, per byte and per word."""
-    options.check_flags(tokens, reading)
     device = start_jax(device)
     text = jaxlm.read_text(file, **vars(reading))
     # Model files hold their own tokenizers, so if there is an ARPA file the flags are for it alone.
@@ -215,7 +212,6 @@ def calibrate(
     as_json: options.Json = False,
 ) -> None:
     """Measure a model's calibration, and fit a temperature."""
-    options.check_flags(tokens, reading)
     paths = options.input_paths([file], valid)
     if out is not None:
         out = models.check_output(out, [model, *paths], tokens, arpa=False)
