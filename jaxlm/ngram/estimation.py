@@ -130,6 +130,11 @@ def per_order(smoother: S, order: int) -> S:
     """Give each parameter a value for each order, and check those that are not traced."""
     if not isinstance(smoother, Smoother):
         raise InputError(f"{smoother!r} is not a smoother; give one such as ngram.KneserNey().")
+    if extra := vars(smoother).keys() - {parameter.name for parameter in fields(smoother)}:
+        raise InputError(
+            f"The smoother's {min(extra)} would be lost, because it is not a field. Declare the "
+            "class with @dataclass(frozen=True), and make each parameter a field."
+        )
     for parameter in fields(smoother):
         if (value := getattr(smoother, parameter.name)) is None:
             continue

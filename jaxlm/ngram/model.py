@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxlm.inference.blocks import query_positions
-from jaxlm.model import Ids, Sampler
+from jaxlm.model import Ids, Sampler, SentenceModel
 from jaxlm.ngram.columns import MISSING, as_column, take, take_alone
 from jaxlm.ngram.index import Index, context_rows, matches
 from jaxlm.ngram.sampler import sampler_of
@@ -20,7 +20,7 @@ from jaxlm.streams import PAD, Alphabet
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class BackoffModel:
+class BackoffModel(SentenceModel):
     """An n-gram model in back-off form, as `estimate` makes it and an ARPA file stores it.
 
     `P(w|h)` is the stored probability if the model has the n-gram `h w`. Otherwise it is

@@ -37,7 +37,7 @@ class Smoother(ABC):
     `P(w|h) = (discounted(c(h,w)) + reserved(h) P(w|h')) / total(h)`.
 
     Here `h'` is the context `h` without its oldest token, and the recursion ends in the uniform
-    distribution. Every subclass is a frozen dataclass and a pytree whose leaves are its fields.
+    distribution. A subclass must be a frozen dataclass, and becomes a pytree of its fields.
     Each field is a parameter: one number, or one for each order from the unigrams up. The methods
     below see the parameters of one order. The parameters of your own subclass must be positive.
 

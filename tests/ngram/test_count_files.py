@@ -10,7 +10,7 @@ import jaxlm
 from jaxlm import ngram
 from tests.cli.running import run
 from tests.models import ALPHABET, STREAM, TEXT, TOKENIZER
-from tests.ngram.test_chunks import assert_same, many_times
+from tests.ngram.test_chunked import assert_same, many_times
 
 STORED = Path(__file__).parents[1] / "stored/counts-v1.counts"
 

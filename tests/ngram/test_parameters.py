@@ -93,6 +93,33 @@ def test_host_functions_say_what_to_do_under_jit(counts, call):
         jax.jit(call)(counts, build("kneser-ney"), STREAM)
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda counts, path: ngram.count(STREAM, ALPHABET, 2),
+        lambda counts, path: ngram.merge(counts, counts),
+        lambda counts, path: ngram.prune_by_count(counts, [0, 1]),
+        lambda counts, path: counts.save(path),
+        lambda counts, path: ngram.Counts.load(path),
+    ],
+)
+def test_arguments_that_jit_closes_over_are_refused_too(counts, call, tmp_path):
+    with pytest.raises(jaxlm.InputError, match="runs on the host"):
+        jax.jit(lambda: call(counts, tmp_path / "counts"))()
+
+
+def test_a_parameter_that_is_not_a_field_is_refused(counts):
+    class Plain(ngram.Smoother):
+        def __init__(self, alpha=1.0):
+            self.alpha = alpha
+
+        def masses(self, h, vocabulary):
+            return self.alpha, h.total + self.alpha
+
+    with pytest.raises(jaxlm.InputError, match="alpha would be lost"):
+        ngram.estimate(counts, Plain(9.0))
+
+
 def test_a_text_model_is_neither_a_model_nor_counts(mesh):
     given = jaxlm.TextModel(build("kneser-ney"), TOKENIZER)
     for remedy, function, *rest in [

@@ -1,5 +1,6 @@
 import json
 import os
+import sys
 from pathlib import Path
 
 import jax
@@ -154,7 +155,9 @@ def test_links_and_permissions_are_kept(path):
     assert jaxlm.TextModel.load(path).model.order == 1
 
 
-def test_what_cannot_be_saved(path):
+def test_what_cannot_be_saved(path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "jaxlm.neural", None)  # Importing it would load Flax.
+    monkeypatch.delitem(vars(jaxlm), "neural", raising=False)
     counts = ngram.count(STREAM, ALPHABET, 2)
     batch = jax.vmap(lambda k: ngram.estimate(counts, ngram.AddK(k)))(np.ones(2))
     for model, message in (batch, "batch of models"), (Table(np.eye(ALPHABET.size)), "cannot hold"):

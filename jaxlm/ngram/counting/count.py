@@ -17,11 +17,19 @@ from jaxtyping import Array
 
 from jaxlm.errors import MAX_ORDER, MAX_TOKENS, MIN_MEMORY, InputError, check_integer, check_tokens
 from jaxlm.io.outputs import PathLike
-from jaxlm.model import Ids, check_host_call
+from jaxlm.model import Ids
 from jaxlm.ngram.columns import histogram
 from jaxlm.ngram.counting import count_file, kernel
 from jaxlm.ngram.counting.chunked import ChunkCounter, Progress
-from jaxlm.ngram.counting.counts import MODEL_BYTES, Counts, LinkedOrder, assemble, link, link_runs
+from jaxlm.ngram.counting.counts import (
+    MODEL_BYTES,
+    Counts,
+    LinkedOrder,
+    assemble,
+    check_outside_jit,
+    link,
+    link_runs,
+)
 from jaxlm.ngram.counting.kernel import PositionGroups, SortedNgrams
 from jaxlm.ngram.counting.runs import ACCUMULATOR_BYTES, CountAccumulator, Run
 from jaxlm.ngram.index import capacity, work_size
@@ -69,7 +77,7 @@ def count(
         >>> ngram.count(stream, tokenizer.alphabet, order=3).sizes.tolist()
         [6, 6, 6]
     """
-    check_host_call("count", "call count_padded instead", stream)
+    check_outside_jit("count", "call count_padded instead", stream)
     check_integer("`order`", order, 1, MAX_ORDER)
     if memory is not None:
         check_integer("`memory`, in bytes,", memory, MIN_MEMORY, 2**62)
