@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxlm import ngram, pipeline
+from jaxlm import ngram, pipeline, stages
 from jaxlm.errors import MAX_ORDER, InputError, check_integer
 from jaxlm.inference.scoring import score_tokens
 from jaxlm.io import labelled
@@ -261,7 +261,8 @@ def train_classifier(
         keep_punctuation: Whether punctuation stays attached to words instead of being split off.
         label_field: The name of the label's column, or its number from 1.
         log: A function that is told when a line is taken as a file's header.
-        **options: The options of `train_ngram` for reading and tokenizing.
+        **options: The options of `train_ngram` for reading and tokenizing. The two `keep_`
+            arguments decide `lowercase` and `split_punctuation` for words and characters.
 
     Returns:
         The classifier.
@@ -276,14 +277,14 @@ def train_classifier(
     order = _choose_order(order, tokens.tokenizer.unit if tokens.tokenizer else tokens.unit)
     if smoothing == "add-k" and parameter is None:
         parameter = _DEFAULT_K
-    smoother = pipeline.choose_smoother(smoothing, parameter, order)
+    smoother = stages.choose_smoother(smoothing, parameter, order)
 
     named = [paths] if isinstance(paths, str | os.PathLike) else paths
     files = [file for path in named for file in files_of(os.fspath(path))]
     text, labels = _read_for_training(files, label_field, reading, log)
     tokenizer = read_training_data(text, tokens).tokenizer
     trained = Classifier.train(text, labels, tokenizer=tokenizer, order=order, smoother=smoother)
-    settings = pipeline.smoother_notes(smoother)
+    settings = stages.smoother_notes(smoother)
     if isinstance(smoothing, str) and parameter is None:  # default parameters are not recorded
         settings = {"smoothing": smoothing}
     notes = {**trained.text_model.notes, "order": order, **settings}

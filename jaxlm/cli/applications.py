@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 import jaxlm
 from jaxlm.cli import models, options
-from jaxlm.cli.options import check_flags, input_paths
+from jaxlm.cli.options import input_paths
 from jaxlm.cli.output import note, print_lines, print_record, progress_bar
 from jaxlm.cli.startup import start_jax
 from jaxlm.errors import MAX_ORDER, InputError, check_integer, check_interval
@@ -257,7 +257,6 @@ def _coding_command(compressing: bool, summary: str, file_help: str) -> Callable
         device: options.Device = "auto",
         as_json: options.Json = False,
     ) -> None:
-        check_flags(tokens)
         out = guard(out, BYTES, input_paths([model, file]), replace_existing=force)
         device = start_jax(device)
         from jaxlm.applications.compression.file import read_bytes
