@@ -122,35 +122,15 @@ class BackoffModel(SentenceModel):
         )
 
     def fast_sampler(self) -> Sampler | None:
-        """Build the sampler that `jaxlm.sample` uses. This method is pure.
-
-        Returns:
-            A rejection sampler, or `None` if the weights are known to be too large for one.
-        """
         return sampler_of(self)
 
     def learnt_unknown(self) -> bool:
-        """Tell whether the model has learnt `<unk>`. This method runs on the host.
-
-        Returns:
-            Whether `<unk>` occurred in the training text.
-        """
         return bool(has_counted(self, self.alphabet.unknown))
 
     def least_log_probs(
         self, stream: np.ndarray, unknown: np.ndarray, learnt: Any, mesh: Mesh | None
     ) -> np.ndarray:
-        """Score unknown words by backing off to the rarest unigram. This method runs on the host.
-
-        Args:
-            stream: Checked ids, of shape `[tokens]`.
-            unknown: A mask of the positions to score.
-            learnt: Unused. Models that combine others need it.
-            mesh: The devices to score on.
-
-        Returns:
-            The log-probability of the least likely token at each of those positions.
-        """
+        """Score each `unknown` position of a stream by backing off to the rarest unigram."""
         rarest, places = _rarest_unigram(self, self.alphabet.unknown), np.flatnonzero(unknown)
         blocks = query_positions(
             _backed_off, self.scoring_width, self, stream, rarest, places=places, mesh=mesh

@@ -139,7 +139,9 @@ def _summary(kind: str, model: Any) -> Header:
             size = base["parameters"] + model.alphabet.size
             return {"classes": model.base.alphabet.size, "parameters": size, "model": base}
         case "tempered":
-            return {"temperature": float(model.temperature), "base": summarize(model.model)}
+            base = summarize(model.model)
+            size = base["parameters"] + 1
+            return {"temperature": float(model.temperature), "parameters": size, "base": base}
         case "mlp":
             size = sum(leaf.size for leaf in jax.tree.leaves(model))
             return {"parameters": size, **_network_settings(model)}
