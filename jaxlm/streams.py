@@ -19,7 +19,6 @@ from jaxlm.errors import MAX_VOCABULARY, InputError, check_integer
 
 PAD = -1
 """The id of padding. It scores 0, separates documents, and acts as a boundary in a context."""
-"""The id of padding. It scores 0, separates documents, and acts as a boundary in a context."""
 
 # The number of ids that a pass over a memory-mapped stream holds at once.
 PART = 1 << 22
@@ -102,17 +101,24 @@ def parts(stream: np.ndarray, size: int = PART) -> Iterator[tuple[int, Int[np.nd
         yield n * size, slab.astype(np.int32, copy=False)
 
 
-def check_ids(ids: np.ndarray, alphabet: Alphabet) -> None:
-    """Refuse ids outside the alphabet, which a device would silently clamp."""
+def find_invalid_id(ids: np.ndarray, size: int) -> str | None:
+    """Describe the first id that is neither `PAD` nor from 0 to `size - 1`, if there is one."""
     start = 0
     for slab in slabs(ids):
-        if slab.size and (slab.min() < PAD or slab.max() >= alphabet.size):
-            place = int(np.argmax((slab < PAD) | (slab >= alphabet.size)))
-            raise InputError(
-                f"The id {slab.flat[place]} at position {start + place} is outside 0 to "
-                f"{alphabet.size - 1}; encode the text with the model's own tokenizer."
-            )
+        if slab.size and (slab.min() < PAD or slab.max() >= size):
+            place = int(np.argmax((slab < PAD) | (slab >= size)))
+            return f"The id {slab.flat[place]} at position {start + place}"
         start += slab.size
+    return None
+
+
+def check_ids(ids: np.ndarray, alphabet: Alphabet) -> None:
+    """Refuse ids outside the alphabet, which a device would silently clamp."""
+    if invalid := find_invalid_id(ids, alphabet.size):
+        raise InputError(
+            f"{invalid} is outside 0 to {alphabet.size - 1}; encode the text with the model's own "
+            "tokenizer."
+        )
 
 
 def has_tokens(ids: np.ndarray) -> bool:

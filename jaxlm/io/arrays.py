@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
-from jaxlm.errors import InputError
+from jaxlm.errors import MAX_VOCABULARY, InputError
 from jaxlm.io.sources import Source
 from jaxlm.runtime import memory
-from jaxlm.streams import PAD, Alphabet, check_ids, slabs
+from jaxlm.streams import PAD, Alphabet, find_invalid_id, slabs
 
 
 class Spool:
@@ -25,7 +25,7 @@ class Spool:
     """
 
     def __init__(self, folder: str | None, capacity: int, dtype: type = np.int32) -> None:
-        self._folder, self._capacity = folder, capacity
+        self._folder, self.capacity = folder, capacity
         self._dtype, self._length = np.dtype(dtype), 0
         self._held: list[np.ndarray] = []
         self._file: Any = None
@@ -46,7 +46,7 @@ class Spool:
         self._length += len(values)
         size = self._length * self._dtype.itemsize
         # The ids of `capacity` bytes of text stay in memory if they are appended at once.
-        capacity = self._capacity * (self._dtype.itemsize if len(self._held) == 1 else 1)
+        capacity = self.capacity * (self._dtype.itemsize if len(self._held) == 1 else 1)
         if self._folder is None:
             memory.require(size, "holding the corpus", "Use a part of it.")
         elif self._file or size > capacity:
@@ -101,9 +101,13 @@ def _write(file: Any, values: np.ndarray) -> None:
 
 def load_array(source: Source, folder: str | None = None, capacity: int = 1 << 24) -> np.ndarray:
     """Memory-map a `.npy` file. One that is piped or compressed is first copied to a `Spool`."""
-    data = source.path or _spooled(source, folder, capacity)
+    if not source.path:
+        with Spool(folder, capacity, np.uint8) as spool:
+            for part in source.parts(capacity):
+                spool.append(np.frombuffer(part, np.uint8))
+            data = spool.array()
     try:
-        return np.load(data, mmap_mode="r") if isinstance(data, str) else _view(data, source.head)
+        return np.load(source.path, mmap_mode="r") if source.path else _view(data, source.head)
     except Exception as error:  # The header is parsed as Python, with errors of many kinds.
         raise InputError(
             f"{source.name} is not a valid array ({error!s:.100}); write it with numpy.save."
@@ -116,10 +120,17 @@ def check_array(name: str, ids: np.ndarray, alphabet: Alphabet) -> None:
         raise InputError(
             f"{name} holds {ids.dtype} of shape {ids.shape}; save a vector or a matrix of integers."
         )
-    try:
-        check_ids(ids, alphabet)
-    except InputError as error:
-        raise InputError(f"{name}: {error} In training, `vocab_size` sets the ids.") from None
+    if not (invalid := find_invalid_id(ids, alphabet.size)):
+        return
+    if alphabet.size == MAX_VOCABULARY:  # The size is still to be inferred from the ids.
+        raise InputError(
+            f"{name}: {invalid} is negative or too large. Number the tokens from 0, and pad with "
+            f"-1; the largest vocabulary size is {MAX_VOCABULARY:,}."
+        )
+    raise InputError(
+        f"{name}: {invalid} is outside 0 to {alphabet.size - 1}; encode the text with the model's "
+        "own tokenizer. In training, `vocab_size` sets the ids."
+    )
 
 
 def largest_id(ids: np.ndarray) -> int:
@@ -128,31 +139,18 @@ def largest_id(ids: np.ndarray) -> int:
     return max((int(slab.max(initial=0)) for slab in some), default=0)
 
 
-def flat_ids(name: str, ids: np.ndarray, alphabet: Alphabet) -> Int[np.ndarray, " tokens"]:
-    """Check the array of a file, and return it as a stream with padding after each row."""
-    check_array(name, ids, alphabet)
-    stream = np.asarray(ids).astype(np.int32, copy=False)
-    return stream if ids.ndim == 1 else _with_padding(stream)
-
-
 def flat_parts(ids: np.ndarray) -> Iterator[Int[np.ndarray, " _tokens"]]:
     """Yield the stream of a checked array in parts of bounded size, each of which is a copy."""
     done = 0
     for slab in slabs(ids):
         part, done = slab.astype(np.int32), done + slab.size
         ends_row = ids.ndim == 2 and done % max(ids.shape[1], 1) == 0
-        yield _with_padding(np.atleast_2d(part)) if ends_row else part
+        yield join_rows(np.atleast_2d(part)) if ends_row else part
 
 
-def _with_padding(rows: Int[np.ndarray, "rows width"]) -> Int[np.ndarray, " tokens"]:
+def join_rows(rows: Int[np.ndarray, "rows width"]) -> Int[np.ndarray, " tokens"]:
+    """Return a matrix as a stream, with padding after each row."""
     return np.pad(rows, [(0, 0), (0, 1)], constant_values=PAD).ravel()
-
-
-def _spooled(source: Source, folder: str | None, capacity: int) -> np.ndarray:
-    with Spool(folder, capacity, np.uint8) as spool:
-        for part in source.parts(capacity):
-            spool.append(np.frombuffer(part, np.uint8))
-        return spool.array()
 
 
 def _view(data: np.ndarray, start: bytes) -> np.ndarray:

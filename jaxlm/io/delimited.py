@@ -73,6 +73,13 @@ def read(
         is_evident = found and (has_fields or (found[0].header == 1 and found[0].is_regular))
         if format != "csv" and not is_evident:
             found = [_layout(sample, "\t", is_header)]
+        is_one_column = format == "tsv" and not found[0].full_rows
+        if is_one_column and best_layouts(iter(sample), is_header)[0].is_regular:
+            warnings.warn(
+                f"{name} is read as TSV with one column, although commas or semicolons divide its "
+                'lines evenly. If they separate columns, pass `format="csv"`.',
+                stacklevel=2,
+            )
     if len(found) > 1:
         raise InputError(
             f"{name}, line 1: both commas and semicolons could separate the columns. Add a first "

@@ -1,17 +1,31 @@
-"""The documents that the reader yields and tokenizers encode, and the count of their bad lines."""
+"""The documents that the reader yields, and their decoding into UTF-8 lines that end with LF."""
 
+import codecs
+import io
+import os
+import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
 
+from jaxlm import errors
 from jaxlm.errors import InputError
+from jaxlm.io.sources import BOMS, Source, preview, split_bom
 
 if TYPE_CHECKING:
     from jaxlm.io.rows import Row
+
+_CONTROL = re.compile(rb"[\x01-\x08\x0e-\x1a\x1c-\x1f]")
+# Files that were joined with `cat` keep their byte order marks.
+_LINE_BOMS = re.compile(b"\n(?:%b)+" % codecs.BOM_UTF8)
+_UNDECODED_LINE = re.compile("^[^\n\udc80-\udcff]*+[\udc80-\udcff].*", re.MULTILINE)
+_UNDECODABLE = "not valid in its encoding (`encoding` names another one)"
+_READ_BYTES = 1 << 24
 
 
 @dataclass
@@ -106,3 +120,209 @@ def report_skipped(documents: Iterable[Document]) -> None:
     for document in documents:
         if document.rejects:
             document.rejects.report()
+
+
+class Block(NamedTuple):
+    """Whole lines, each ending with LF."""
+
+    data: bytes
+    first_line: int
+
+
+def decode(document: Document) -> bytes:
+    """Return a document as UTF-8 without byte order marks, in which LF ends every line.
+
+    If the document skips bad lines, the lines that cannot be decoded are left blank.
+    """
+    data = _document_as_utf8(document)
+    if document.skips_bad and not data.isascii():
+        return _UNDECODED_LINE.sub("", data.decode(errors="surrogateescape")).encode()
+    return data
+
+
+def skip_undecodable(document: Document) -> list[int]:
+    """Count the lines that `decode` leaves blank as skipped, and return their indices."""
+    if not (document.rejects and document.skips_bad) or document.records:
+        return []
+    data = _document_as_utf8(document)
+    text = "" if data.isascii() else data.decode(errors="surrogateescape")
+    lines, line, start = [], 0, 0
+    for match in _UNDECODED_LINE.finditer(text):
+        line, start = line + text.count("\n", start, match.start()), match.start()
+        where = f"{document.name}, line {document.first_line + line}"
+        document.rejects.add(where, _UNDECODABLE, noun="line")
+        lines.append(line)
+    return lines
+
+
+def blocks(
+    source: Source,
+    encoding: str | None,
+    size: int,
+    raw: bool = False,
+    line: int = 1,
+    lenient: bool = False,
+) -> Iterator[Block]:
+    """Yield blocks of about `size` bytes in the form that `decode` returns, or unchanged if `raw`.
+
+    UTF-8 input is not validated, so that the caller can reject single lines. If `lenient`, bytes
+    that another encoding cannot decode are passed on as invalid UTF-8 too. A source that starts
+    at a `line` after the first must be UTF-8.
+    """
+    parts = source.parts(min(size, errors.MAX_LINE_BYTES))
+    if line == 1 and not raw:
+        first, encoding = split_bom(next(parts, b""), encoding)
+        parts = chain([first], parts)
+        if encoding and encoding != "utf-8":
+            parts = _transcode(parts, encoding, lenient)
+    pending: list[bytes | memoryview] = []
+    pending_size = 0
+    try:
+        for part in parts if raw else _with_line_feeds(parts):
+            stop = part.rfind(b"\n") + 1
+            length = pending_size + (part.find(b"\n") if stop else len(part))
+            errors.check_line(length, source.name, line)
+            if stop:
+                data = b"".join([*pending, memoryview(part)[:stop]])
+                yield Block(data if raw else _without_boms(data), line)
+                line += _count_line_feeds(data)
+                pending, pending_size = [], 0
+            else:  # Processing a long line takes several times its size.
+                source.require(8 * pending_size)
+            pending.append(part[stop:])
+            pending_size += len(part) - stop
+    except UnicodeError:
+        raise _undecodable(source.name, line, encoding) from None
+    if rest := b"".join(pending):
+        yield Block(rest + b"\n" if raw else _without_boms(rest + b"\n"), line)
+
+
+def read_whole(source: Source) -> bytes:
+    """Return all the bytes of a text, but stop reading at a line that is over the limit."""
+    if source.path:
+        if (size := os.path.getsize(source.path)) <= errors.MAX_LINE_BYTES:
+            return source.whole()
+        source.require(size)
+    data, pending_size = io.BytesIO(), 0
+    for part in source.parts(min(_READ_BYTES, errors.MAX_LINE_BYTES)):
+        source.require(len(part))
+        ends = [n for end in b"\n\r" for n in (part.find(end), part.rfind(end)) if n >= 0]
+        if (length := pending_size + min(ends, default=len(part))) > errors.MAX_LINE_BYTES:
+            errors.check_line(length, source.name, 1 + count_lines([data.getvalue()]))
+        pending_size = len(part) - max(ends) - 1 if ends else length
+        data.write(part)
+    return data.getvalue()
+
+
+def raw_bytes(document: Document) -> bytes:
+    """Return a document's bytes as they were read, and refuse a document of ids."""
+    if document.ids is not None:
+        raise not_text(document.name)
+    return document.data
+
+
+def not_text(name: str) -> InputError:
+    return InputError(f"{name} holds ids, where text is needed; give text alone.")
+
+
+def count_lines(parts: Iterable[bytes]) -> int:
+    """Count the line ends in consecutive parts of UTF-8 text."""
+    return sum(map(_count_line_feeds, _with_line_feeds(parts)))
+
+
+def end_last_line(data: bytes) -> bytes:
+    return data + b"\n" if data and not data.endswith(b"\n") else data
+
+
+def check_encoding(encoding: str | None) -> None:
+    try:
+        b"\0\0\0\0".decode(encoding or "utf-8")
+    except (LookupError, ValueError):
+        raise InputError(
+            f"{encoding!r} is not a text encoding; give one such as utf-8, utf-16 or cp1252."
+        ) from None
+
+
+def check_looks_like_text(name: str, data: bytes) -> None:
+    """Refuse binary data and unmarked UTF-16, which can both be valid UTF-8 by accident."""
+    head = data[:8192]
+    if head.startswith(tuple(BOMS)):
+        return
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if max(even, odd) >= max(8, 0.45 * len(head)) and min(even, odd) <= 0.05 * len(head):
+        raise InputError(
+            f"{name}, line 1: every other byte is NUL, as in UTF-16 without a byte order mark. "
+            f'Pass `encoding="utf-16-{"le" if odd > even else "be"}"`.'
+        )
+    if len(_CONTROL.findall(head)) + head.count(b"\0\0") > 3 + 0.03 * len(head):
+        raise InputError(
+            f"{name} looks like a binary file, not text. Unpack it if it is an archive, name its "
+            'encoding with `encoding`, or train on raw bytes with `unit="byte"`.'
+        )
+
+
+def _document_as_utf8(document: Document) -> bytes:
+    """Do what `decode` does, but leave a skipped line as invalid UTF-8 and not blank."""
+    name, data, encoding = document.name, raw_bytes(document), document.encoding
+    is_whole_file = document.first_line == 1 and not document.records
+    if is_whole_file:
+        data, encoding = split_bom(data, encoding)
+    if encoding is None:
+        check_looks_like_text(name, data)
+    try:
+        if encoding and encoding != "utf-8":
+            text = data.decode(encoding, "replace" if document.skips_bad else "strict")
+            data = _encode(text, document.skips_bad)
+        elif not (document.skips_bad or data.isascii()):
+            data.decode()
+    except UnicodeError as error:
+        before = data[: error.start] if isinstance(error, UnicodeDecodeError) else b""
+        line = document.first_line + preview(before, encoding).count("\n")
+        raise _undecodable(name, line, encoding) from None
+    data = end_last_line(_unify_line_ends(data))
+    return _without_boms(data) if is_whole_file else data
+
+
+def _transcode(parts: Iterable[bytes], encoding: str, lenient: bool) -> Iterator[bytes]:
+    try:
+        for text in codecs.iterdecode(parts, encoding, "replace" if lenient else "strict"):
+            yield _encode(text, lenient)
+    except UnicodeDecodeError as error:
+        # The valid text goes first, so that the caller's line count reaches the invalid byte.
+        yield error.object[: error.start].decode(encoding, "replace").encode()
+        raise
+
+
+def _encode(text: str, lenient: bool) -> bytes:
+    """Encode as UTF-8. If `lenient`, each replacement character becomes the invalid byte FF."""
+    return text.encode().replace("\ufffd".encode(), b"\xff") if lenient else text.encode()
+
+
+def _without_boms(lines: bytes) -> bytes:
+    if b"\xef" not in lines or codecs.BOM_UTF8 not in lines:  # One byte is much faster to find.
+        return lines
+    return _LINE_BOMS.sub(b"\n", b"\n" + lines)[1:]
+
+
+def _with_line_feeds(parts: Iterable[bytes]) -> Iterator[bytes]:
+    """Turn CR and CRLF into LF, even where a CRLF is split between two parts."""
+    after_return = False
+    for part in filter(None, parts):
+        yield _unify_line_ends(part.removeprefix(b"\n") if after_return else part)
+        after_return = part.endswith(b"\r")
+
+
+def _unify_line_ends(data: bytes) -> bytes:
+    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
+
+
+def _count_line_feeds(data: bytes) -> int:
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+
+
+def _undecodable(name: str, line: int, encoding: str | None) -> InputError:
+    return InputError(
+        f"{name}, line {line}: not valid {(encoding or 'utf-8').upper()}. Name the file's encoding "
+        "with `encoding` (cp1252, for example), skip such lines with `skip_bad=True`, or train on "
+        'raw bytes with `unit="byte"`.'
+    )

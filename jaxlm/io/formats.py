@@ -1,4 +1,4 @@
-"""Identify files: the kinds that jaxlm writes, a corpus's format, and the corpus in a folder."""
+"""Recognize the kinds of file that jaxlm writes, and leave them out of a folder's corpus."""
 
 import codecs
 import contextlib
@@ -9,20 +9,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from jaxlm.errors import InputError
-from jaxlm.io.sources import Source, inner_suffix, open_source, preview, size_of, unreadable
+from jaxlm.io.sources import is_regular, open_source, size_of, unreadable
 
-TABLES = {"jsonl": "JSON Lines", "csv": "CSV", "tsv": "TSV", "parquet": "Parquet"}
-FORMATS = ("text", *TABLES)
-# Two more formats cannot be asked for by name: CSV or TSV of unknown delimiter, and an id array.
-DELIMITED, IDS = "delimited", "npy"
 SPLIT_NAMES = "train.txt", "valid.txt", "test.txt"
 KENLM_SIGNATURE = b"mmap lm http://kheafield.com/code"
-# This matches an array of objects, or an object that is spread over several lines.
-JSON_VALUE = re.compile(r'\s*+(\[\s*+\{|\{ *+\n)\s*+"[^"\n]*+"\s*+:')
 
-_SUFFIXES = {".ndjson": "jsonl", ".json": "jsonl"} | {f".{name}": name for name in TABLES}
-_ARPA_HEADER = re.compile(r"^[ \t]*+\\data\\[ \t]*+\n\s*+ngram\s++1\s*+=", re.MULTILINE)
-_JSON_OBJECT = re.compile(r'\{\s*+"[^"]*+"\s*+:')
 _CLASS_LINE = re.compile(rb"(?:[^\t \n]++|[\t ]+)\t([1-9]\d{0,9})\n")
 # In the header of a count file, this finds the number of distinct n-grams of each order.
 _NGRAMS = re.compile(rb'"\d+/tokens":\{"dtype":"\w+","shape":\[(\d+)\]')
@@ -78,7 +69,7 @@ OUTPUTS = MODEL, COUNTS, ARPA, PLOT, COMPRESSED, TOKENIZER, CLASSES
 
 def kind_of(path: str, kinds: Iterable[Kind] = OUTPUTS) -> Kind | None:
     """Return the first of `kinds` that a regular file's content matches. A pipe is not opened."""
-    if path == "-" or not os.path.isfile(path):
+    if not is_regular(path):
         return None
     head = b""
     # If the file is damaged or unreadable, whoever reads it will report the cause.
@@ -97,47 +88,10 @@ def is_count_file(path: str) -> bool:
 
 def _stored_head(path: str) -> bytes:
     """Return the first bytes of a readable regular file, without decompressing them."""
-    if path != "-" and os.path.isfile(path):
+    if is_regular(path):
         with contextlib.suppress(OSError), open(path, "rb") as file:
             return file.read(64)
     return b""
-
-
-def detect(source: Source, encoding: str | None, field: str | None = None) -> str:
-    """Return a corpus's format: one of `FORMATS`, or `IDS`. Refuse a file that is not a corpus.
-
-    Tabs and commas alone never make a file a table.
-    """
-    if source.head.startswith(b"\x93NUMPY"):
-        return IDS
-    if source.head.startswith(b"PAR1\x15"):
-        return "parquet"
-    head = preview(source.head, encoding)
-    is_model = source.head.startswith(KENLM_SIGNATURE) or MODEL.matches(source.head, source.name)
-    if is_model or _ARPA_HEADER.search(head):
-        raise InputError(
-            f"{source.name} is {(MODEL if is_model else ARPA).name}, not a corpus. Give it where "
-            'a model is expected, or pass `format="text"` to read it as text anyway.'
-        )
-    if COUNTS.matches(source.head, source.name):
-        raise InputError(
-            f"{source.name} is a count file. Only counting and n-gram training accept one as a "
-            "corpus, and it must be neither compressed nor piped."
-        )
-    if source.head[257:265].startswith((b"ustar\0", b"ustar  \0")):
-        raise InputError(f"{source.name} is a tar archive; unpack it, and give its folder.")
-    named = _SUFFIXES.get(inner_suffix(source.name))
-    return named or ("jsonl" if _is_json(head, field) else "text")
-
-
-def _is_json(head: str, field: str | None) -> bool:
-    """Return whether most lines are JSON objects. With a field, an opening brace is enough."""
-    *whole, last = (line.strip(" \t\ufeff") for line in head.split("\n"))
-    objects = [bool(_JSON_OBJECT.match(line)) and line.endswith("}") for line in whole if line]
-    if last:  # The head may end in the middle of this line.
-        objects.append(bool(_JSON_OBJECT.match(last)) and (last.endswith("}") or len(last) > 4096))
-    braced = field is not None and head.lstrip().startswith("{")
-    return braced or 2 * sum(objects) > len(objects) or bool(JSON_VALUE.match(head))
 
 
 def files_of(path: str) -> list[str]:

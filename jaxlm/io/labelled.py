@@ -1,5 +1,6 @@
 """Find the columns of two kinds of table: texts with labels, and prompts with answers."""
 
+import contextlib
 import re
 import warnings
 from collections import Counter, defaultdict
@@ -9,10 +10,10 @@ from typing import Any, NamedTuple
 
 from jaxlm.errors import InputError
 from jaxlm.io.delimited import CERTAIN
-from jaxlm.io.documents import Rejects
-from jaxlm.io.formats import DELIMITED
-from jaxlm.io.reader import open_table
-from jaxlm.io.rows import Table, first_known, pick, quote_names
+from jaxlm.io.documents import Rejects, not_text
+from jaxlm.io.reader import ReadOptions
+from jaxlm.io.rows import DELIMITED, IDS, File, Table, detect_format, first_known, pick, quote_names
+from jaxlm.io.sources import open_source
 
 # These are the usual names of columns, the most likely first.
 _LABEL_NAMES = ("label", "labels", "class", "category", "sentiment", "target", "topic", "language")
@@ -67,10 +68,17 @@ def read_labelled(
     encoding: str | None,
     rejects: Rejects,
 ) -> Examples:
+    return read_examples(path, label_field, ReadOptions(encoding, field, format), rejects)
+
+
+def read_examples(
+    path: str, label_field: str | None, options: ReadOptions, rejects: Rejects
+) -> Examples:
     """Read labelled texts. The fields are names, or column numbers from 1."""
+    field = options.field
     if field is not None and field == label_field:
         raise InputError(f"`field` and `label_field` are both {field!r}; name two columns.")
-    with open_table(path, encoding, field, format, rejects) as file:
+    with _open_table(path, options, rejects) as file:
         table = Table(file, label_field, partial(_is_labelled_header, file.format))
         rows = list(_examples(table, field, label_field))
     # pandas and R write a missing number as text, but "nan" is also the code of a language.
@@ -83,7 +91,7 @@ def read_labelled(
 
 def read_question_rows(path: str, encoding: str | None) -> list[tuple[str, QuestionRow]]:
     """Return each question, with a description of its place for messages."""
-    with open_table(path, encoding, None, None, _NeverSkip()) as file:
+    with _open_table(path, ReadOptions(encoding), _NeverSkip()) as file:
         questions = list(_questions(Table(file, is_header=_is_question_header)))
     for question in questions:
         if question.prompt is None or not question.answers:
@@ -108,6 +116,17 @@ def match_labels(labels: Iterable[str | None], known: list[str]) -> list[str | N
     """Replace each label by the `known` label that it would be merged with, if there is one."""
     forms = {_label_key(label): label for label in known} | {label: label for label in known}
     return [s and (forms.get(s) or forms.get(_label_key(s), s)) for s in labels]
+
+
+@contextlib.contextmanager
+def _open_table(path: str, options: ReadOptions, rejects: Rejects) -> Iterator[File]:
+    """Open a file as a table, whatever its name."""
+    with open_source(path) as source:
+        found = options.format or detect_format(source, options.encoding, options.field)
+        if found == IDS:
+            raise not_text(source.name)
+        found = DELIMITED if found == "text" and options.format is None else found
+        yield File(source, found, options.field, options.encoding, rejects)
 
 
 def _is_labelled_header(format: str, rows: list[list[str]]) -> int:

@@ -1,31 +1,49 @@
-"""Read documents from files, folders, tables, standard input and Python strings."""
+"""Read documents from files, folders, tables, standard input and Python strings.
+
+In a job of several processes, each reads one shard of the files: a list of byte ranges. The shards
+are of about equal size, and concatenated in the order of the processes they are the corpus.
+"""
 
 import contextlib
 import dataclasses
 import os
 import sys
 import warnings
+from bisect import bisect_right
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, islice
+from itertools import accumulate, chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxlm.errors import InputError, check_choice
-from jaxlm.io import encodings, formats, rows, shards
+from jaxlm.io import formats, rows
 from jaxlm.io.arrays import load_array
-from jaxlm.io.documents import Document, Records, Rejects, report_skipped
-from jaxlm.io.encodings import read_whole
-from jaxlm.io.rows import File, Row
-from jaxlm.io.shards import ByteRange
-from jaxlm.io.sources import inner_suffix, name_of, open_source, size_of
+from jaxlm.io.documents import (
+    Document,
+    Records,
+    Rejects,
+    blocks,
+    check_encoding,
+    check_looks_like_text,
+    count_lines,
+    decode,
+    not_text,
+    read_whole,
+    report_skipped,
+    skip_undecodable,
+)
+from jaxlm.io.rows import DELIMITED, FORMATS, IDS, File, Row
+from jaxlm.io.sources import inner_suffix, is_regular, name_of, open_source, size_of, split_bom
+from jaxlm.runtime import cluster
 
 # The size of each document when a file is read in parts.
 _PART_BYTES = 1 << 22
 # The memory that the Python objects of a document, a record and a row take, besides their text.
 _DOCUMENT_BYTES, _RECORD_BYTES, _ROW_BYTES = 1024, 64, 128
+_SCAN_BYTES = 1 << 20
 _LONGEST_PATH = 4096
 
 
@@ -46,9 +64,9 @@ class Text:
             Every line, without its line break. A line that is skipped as bad is returned blank.
         """
         for document in self.documents:
-            encodings.skip_undecodable(document)
+            skip_undecodable(document)
         report_skipped(self.documents)
-        decoded = (encodings.decode(document).decode() for document in self.documents)
+        decoded = (decode(document).decode() for document in self.documents)
         return [line for text in decoded for line in text.split("\n")[:-1]]
 
     def __str__(self) -> str:
@@ -109,11 +127,24 @@ class ReadOptions:
     skip_bad: bool = False
 
     def __post_init__(self) -> None:
-        encodings.check_encoding(self.encoding)
+        check_encoding(self.encoding)
         if self.format is not None:
-            check_choice("`format`", self.format, formats.FORMATS)
+            check_choice("`format`", self.format, FORMATS)
         if self.field == "":
             raise InputError("`field` is empty; give the name of a field, or a column's number.")
+
+
+class ByteRange(NamedTuple):
+    """The whole lines from `start` to `stop` in a file, which is given by its index."""
+
+    file: int
+    start: int = 0
+    stop: int | None = None
+    first_line: int = 1
+
+    @property
+    def is_whole_file(self) -> bool:
+        return self.start == 0 and self.stop is None
 
 
 class _ShardStart(NamedTuple):
@@ -143,26 +174,24 @@ class Reader:
         ]
         self.rejects = Rejects(options.skip_bad)
         self.names = [name_of(name) for name in self._contents]
-        if sharded:
-            self.ranges = shards.own_ranges(self._paths, self._can_split)
-        else:
-            self.ranges = [ByteRange(file) for file in range(len(self._paths))]
+        self.ranges = self._own_ranges() if sharded else [*map(ByteRange, range(len(self._paths)))]
         # The files that are plain text although a field was named: those read, and those left out.
         self._plain: list[str] = []
         self._left_out: list[str] = []
         self._files = self._open_files()
         # Opening the first file tells how this shard starts, and consumes no input.
         self._peeked = list(islice(self._files, 1)) if sharded else []
-        own = [(f.source.name, f.format == formats.IDS, r.start > 0) for r, f in self._peeked]
+        own = [(f.source.name, f.format == IDS, r.start > 0) for r, f in self._peeked]
         self._starts = [_ShardStart(n, *x[0]) for n, x in enumerate(self._gather(own)) if x]
 
     def __str__(self) -> str:
         return ", ".join(self.names)
 
-    def read(self) -> Text:
-        """Read everything into memory, and report the records that were skipped."""
+    def read(self, report: bool = True) -> Text:
+        """Read everything into memory, and optionally `report` the records that were skipped."""
         text = Text(tuple(self._documents(whole_bytes=sys.maxsize, part_bytes=_PART_BYTES)))
-        self.rejects.report()
+        if report:
+            self.rejects.report()
         return text
 
     def stream(self, raw: bool = False) -> Iterator[Document]:
@@ -185,7 +214,7 @@ class Reader:
         capacity = size
         for document in self._documents(size, min(size // 4, _PART_BYTES), raw, temp_dir=temp_dir):
             if holds_ids != (document.ids is not None):
-                raise encodings.not_text(self._starts[0].name if holds_ids else document.name)
+                raise not_text(self._starts[0].name if holds_ids else document.name)
             records = len(document.records.places) if document.records else 0
             needed = len(document.data) + _DOCUMENT_BYTES + _RECORD_BYTES * records
             if batch and (holds_ids or needed > capacity):
@@ -207,7 +236,7 @@ class Reader:
 
     def sole_array(self) -> np.ndarray | None:
         """Return the memory-mapped ids, if the whole corpus is one uncompressed array."""
-        if len(self._paths) > 1 or not self.holds_ids() or not _is_regular(self._paths[0]):
+        if len(self._paths) > 1 or not self.holds_ids() or not is_regular(self._paths[0]):
             return None
         with open_source(self._paths[0]) as source:
             return load_array(source) if source.path else None
@@ -215,7 +244,7 @@ class Reader:
     @cached_property
     def text_bytes(self) -> int | None:
         """The size of the corpus, unless it has a pipe or does not start with plain UTF-8 text."""
-        is_known = all(map(_is_regular, self._paths)) and self._can_split(0)
+        is_known = all(map(is_regular, self._paths)) and self._can_split(0)
         return sum(map(size_of, self._paths)) if is_known else None
 
     def _documents(
@@ -230,23 +259,21 @@ class Reader:
 
         A text file of up to `whole_bytes` is one document, and a longer one comes in parts.
         """
-
-        def read(byte_range: ByteRange, file: File) -> Iterator[Document]:
-            source, name = file.source, file.source.name
-            size = os.path.getsize(source.path) if source.path else sys.maxsize
-            if file.is_table:
-                yield from _table_parts(file, keep_rows)
-            elif file.format == formats.IDS:
-                yield Document(name, b"", None, ids=load_array(source, temp_dir, 4 * part_bytes))
-            elif byte_range.is_whole_file and size <= whole_bytes:
-                yield Document(name, read_whole(source), file.encoding, rejects=file.rejects)
-            else:
-                yield from _text_parts(file, byte_range, part_bytes, raw)
-
         with contextlib.closing(self._files):
             for byte_range, file in chain(self._peeked, self._files):
-                folder = self._folders[byte_range.file]
-                yield from (each._replace(folder=folder) for each in read(byte_range, file))
+                source, folder = file.source, self._folders[byte_range.file]
+                size = os.path.getsize(source.path) if source.path else sys.maxsize
+                if file.format == IDS:
+                    ids = load_array(source, temp_dir, 4 * part_bytes)
+                    yield Document(source.name, b"", None, folder, ids=ids)
+                elif file.format != "text":
+                    yield from _table_parts(file, folder, keep_rows)
+                elif byte_range.is_whole_file and size <= whole_bytes:
+                    yield Document(
+                        source.name, read_whole(source), file.encoding, folder, rejects=file.rejects
+                    )
+                else:
+                    yield from _text_parts(file, folder, byte_range, part_bytes, raw)
         self._report_files()
 
     def _open_files(self) -> Generator[tuple[ByteRange, File], None, None]:
@@ -255,7 +282,7 @@ class Reader:
                 if file is None:
                     self._left_out.append(self._paths[byte_range.file])
                     continue
-                if file.lacks_field:
+                if file.field is not None and file.format == "text" and file.source.head:
                     self._warn_of_plain_text(file.source.name)
                 yield byte_range, file
 
@@ -269,27 +296,61 @@ class Reader:
         path, in_folder = self._paths[index], self._folders[index] is not None
         encoding, field, format, _ = dataclasses.astuple(self._options)
         with open_source(path) as source:
-            found = format or formats.detect(source, encoding, field)
+            found = format or rows.detect_format(source, encoding, field)
             if field is not None and found == "text" and not format:
                 may_be_text = in_folder or inner_suffix(path) == ".txt"
                 if not may_be_text or rows.has_columns(source, encoding, field, in_folder):
-                    found = formats.DELIMITED
+                    found = DELIMITED
                 elif in_folder:
                     yield None
                     return
             yield File(source, found, field, encoding, self.rejects)
+
+    def _own_ranges(self) -> list[ByteRange]:
+        """Return this process's shard, which may end at a line in a file that can be split."""
+        sizes, index = [size_of(path) for path in self._paths], cluster.process_index()
+        if any(others != sizes for others in self._gather(sizes)):
+            raise InputError(
+                "The processes see different files under the corpus's names; give each the same "
+                "files."
+            )
+        starts = [*self._gather(self._own_start(sizes)), [len(sizes), 0]]
+        (first, start), (last, stop) = starts[index : index + 2]
+        ranges = [ByteRange(file, start if file == first else 0) for file in range(first, last)]
+        lines = 0
+        if stop and starts[index] != starts[index + 1]:
+            ranges.append(ByteRange(last, start if last == first else 0, stop))
+            with open_source(self._paths[last]) as source:
+                source.narrow(ranges[-1].start, stop)
+                lines = count_lines(source.parts(_SCAN_BYTES))
+        # Errors give line numbers, so add up the first file's lines in the earlier shards.
+        before = sum(count for file, count in self._gather([last, lines])[:index] if file == first)
+        return [each._replace(first_line=1 + before) if each.start else each for each in ranges]
+
+    def _own_start(self, sizes: list[int]) -> list[int]:
+        """Return the file and the byte offset at which this process's shard starts."""
+        if cluster.is_first():
+            return [0, 0]
+        starts = [0, *accumulate(size + 1 for size in sizes)]  # An empty file needs a position too.
+        target = starts[-1] * cluster.process_index() // cluster.process_count()
+        file = bisect_right(starts, target) - 1
+        offset, size = target - starts[file], sizes[file]
+        if not (offset and self._can_split(file)):
+            return [file + 1, 0] if 2 * offset > size else [file, 0]
+        offset = _next_line(self._paths[file], offset)
+        return [file, offset] if offset < size else [file + 1, 0]
 
     def _can_split(self, index: int) -> bool:
         """Return whether a file is uncompressed UTF-8 text, which can be read from any line."""
         with self._open(index) as file:
             if not (file and file.format == "text" and file.source.path):
                 return False
-            return encodings.is_utf8(file.source.head, file.encoding)
+            return split_bom(file.source.head, file.encoding)[1] in (None, "utf-8")
 
     def _warn_of_plain_text(self, name: str) -> None:
         if name not in self._plain:
             self._plain.append(name)
-            warnings.warn(f"{name} is plain text, so `field` does not apply to it.", stacklevel=6)
+            warnings.warn(f"{name} is plain text, so `field` does not apply to it.", stacklevel=1)
 
     def _report_files(self) -> None:
         """Warn about the files that any process found not to be tables."""
@@ -302,10 +363,10 @@ class Reader:
                 raise InputError(f"Found no table in {folder}; leave out `field`, or set `format`.")
             if others:
                 message = f"Passed over what is not a table in {folder}: {', '.join(others):.200}."
-                warnings.warn(message, stacklevel=5)
+                warnings.warn(message, stacklevel=1)
 
     def _gather(self, value: Any) -> list[Any]:
-        return shards.gather_json(value) if self._sharded else [value]
+        return cluster.gather_json(value) if self._sharded else [value]
 
 
 def as_paths(paths: Paths) -> list[str]:
@@ -313,32 +374,53 @@ def as_paths(paths: Paths) -> list[str]:
     return [os.fspath(path) for path in several]
 
 
-def _is_regular(path: str) -> bool:
-    return path != "-" and os.path.isfile(path)
+def check_shared(*paths: str) -> None:
+    """Refuse standard input and pipes if several processes have to read them."""
+    for path in paths if cluster.process_count() > 1 else ():
+        is_stored = os.path.isfile(path) or os.path.isdir(path)
+        if path == "-" or (os.path.exists(path) and not is_stored):
+            raise InputError(
+                f"Many processes cannot share {name_of(path)}; give files that all can read."
+            )
 
 
-def _text_parts(file: File, byte_range: ByteRange, size: int, raw: bool) -> Iterator[Document]:
+def _next_line(path: str, offset: int) -> int:
+    """Return the start of the first line at or after `offset`, or else the size of the file."""
+    with open_source(path) as source:
+        source.narrow(position := offset - 1, None)
+        for part in source.parts(_SCAN_BYTES):
+            if found := part.find(b"\n") + 1:
+                return position + found
+            position += len(part)
+    return position
+
+
+def _text_parts(
+    file: File, folder: str | None, byte_range: ByteRange, size: int, raw: bool
+) -> Iterator[Document]:
     """Yield a range of plain text about `size` bytes at a time, or else one empty document."""
     source, rejects, first_line = file.source, file.rejects, byte_range.first_line
     if file.encoding is None and not raw:
-        encodings.check_looks_like_text(source.name, source.head)
+        check_looks_like_text(source.name, source.head)
     if not byte_range.is_whole_file:
         source.narrow(byte_range.start, byte_range.stop)
-    blocks = encodings.blocks(source, file.encoding, size, raw, first_line, rejects.skip)
-    empty = Document(source.name, b"", "utf-8", first_line=first_line, rejects=rejects)
-    parts = (empty._replace(data=data, first_line=line) for data, line in blocks)
+    found = blocks(source, file.encoding, size, raw, first_line, rejects.skip)
+    empty = Document(source.name, b"", "utf-8", folder, first_line, rejects=rejects)
+    parts = (empty._replace(data=data, first_line=line) for data, line in found)
     yield next(parts, empty)
     yield from parts
 
 
-def _table_parts(table: File, keep_rows: bool) -> Iterator[Document]:
+def _table_parts(table: File, folder: str | None, keep_rows: bool) -> Iterator[Document]:
     """Yield the records of a table a few megabytes at a time, or else one empty document."""
 
     def document(records: list[tuple[Row, bytes]]) -> Document:
         texts = [text if text.endswith(b"\n") else text + b"\n" for _, text in records]
         places = [row.place for row, _ in records]
         joined = _join_records(table.source.name, texts, places, table.noun, table.rejects)
-        return joined._replace(rows=[row for row, _ in records]) if keep_rows else joined
+        return joined._replace(
+            folder=folder, rows=[row for row, _ in records] if keep_rows else None
+        )
 
     size = 0
     waiting: list[tuple[Row, bytes]] = []
@@ -357,20 +439,6 @@ def _join_records(
 ) -> Document:
     records = Records(np.cumsum([len(text) for text in texts], dtype=np.int64), places, noun)
     return Document(name, b"".join(texts), "utf-8", records=records, rejects=rejects)
-
-
-@contextlib.contextmanager
-def open_table(
-    path: str, encoding: str | None, field: str | None, format: str | None, rejects: Rejects
-) -> Iterator[File]:
-    """Open a file that must be a table whatever its name, such as labelled texts or questions."""
-    ReadOptions(encoding, field, format)
-    with open_source(path) as source:
-        found = format or formats.detect(source, encoding, field)
-        if found == formats.IDS:
-            raise encodings.not_text(source.name)
-        found = formats.DELIMITED if found == "text" and format is None else found
-        yield File(source, found, field, encoding, rejects)
 
 
 def as_text(text: TextLike) -> Text:
@@ -398,13 +466,12 @@ def documents(text: TextLike) -> tuple[Document, ...]:
     return as_text(text).documents
 
 
-def as_corpus(text: TextLike, for_training: bool = False) -> Text:
+def as_corpus(text: TextLike) -> Text:
     """Like `as_text`, but also refuse a folder's bare name and a list of file names."""
     names = [text] if isinstance(text, str) else text if isinstance(text, list | tuple) else []
     if names and all(isinstance(name, str) and _is_path(name, folders=True) for name in names):
         raise _path_is_not_text(names[0])
-    found = documents(text)
-    return Text(tuple(d._replace(for_training=True) for d in found) if for_training else found)
+    return as_text(text)
 
 
 def as_records(texts: TextLike) -> Text:

@@ -1,4 +1,4 @@
-"""Read JSON Lines, CSV, TSV and Parquet as rows of named fields, and write a row back as JSON."""
+"""Tables: detect JSON Lines, CSV, TSV and Parquet, and read them as rows of named fields."""
 
 import json
 import re
@@ -11,13 +11,22 @@ from jaxlm import errors
 from jaxlm.errors import InputError
 from jaxlm.io import delimited
 from jaxlm.io.delimited import CERTAIN, Cells, HeaderTest, Layout
-from jaxlm.io.documents import Rejects
-from jaxlm.io.encodings import blocks, check_looks_like_text
-from jaxlm.io.formats import DELIMITED, JSON_VALUE, TABLES
+from jaxlm.io.documents import Rejects, blocks, check_looks_like_text
+from jaxlm.io.formats import ARPA, COUNTS, KENLM_SIGNATURE, MODEL
 from jaxlm.io.outputs import to_json
-from jaxlm.io.sources import Source, preview
+from jaxlm.io.sources import Source, inner_suffix, preview
 from jaxlm.runtime import memory
 
+TABLES = {"jsonl": "JSON Lines", "csv": "CSV", "tsv": "TSV", "parquet": "Parquet"}
+FORMATS = ("text", *TABLES)
+# Two more formats cannot be asked for by name: CSV or TSV of unknown delimiter, and an id array.
+DELIMITED, IDS = "delimited", "npy"
+
+_SUFFIXES = {".ndjson": "jsonl", ".json": "jsonl"} | {f".{name}": name for name in TABLES}
+_ARPA_HEADER = re.compile(r"^[ \t]*+\\data\\[ \t]*+\n\s*+ngram\s++1\s*+=", re.MULTILINE)
+_JSON_OBJECT = re.compile(r'\{\s*+"[^"]*+"\s*+:')
+# This matches an array of objects, or an object that is spread over several lines.
+_JSON_VALUE = re.compile(r'\s*+(\[\s*+\{|\{ *+\n)\s*+"[^"\n]*+"\s*+:')
 _BLOCK_BYTES = 1 << 20
 _NOT_UTF8 = "not valid UTF-8 (`encoding` names another encoding)"
 # This matches the text before a value in a JSON object, and captures the key.
@@ -48,14 +57,6 @@ class File(NamedTuple):
     @property
     def noun(self) -> str:
         return "row" if self.format == "parquet" else "line"
-
-    @property
-    def is_table(self) -> bool:
-        return self.format in (*TABLES, DELIMITED)
-
-    @property
-    def lacks_field(self) -> bool:
-        return self.field is not None and self.format == "text" and bool(self.source.head)
 
     def reject(self, place: int, cause: str) -> None:
         self.rejects.add(f"{self.source.name}, {self.noun} {place}", cause)
@@ -167,7 +168,7 @@ class Table:
 
     def _json_rows(self) -> Iterator[Row]:
         file = self.file
-        if JSON_VALUE.match(preview(file.source.head, file.encoding)):
+        if _JSON_VALUE.match(preview(file.source.head, file.encoding)):
             raise InputError(
                 f"{file.source.name} is one JSON value, not JSON Lines. Put one object on each "
                 "line, as `jq -c '.[]'` does with an array."
@@ -217,6 +218,43 @@ class Table:
             raise InputError(
                 f"{source.name} is not a valid Parquet file ({cause:.200}). Copy or write it again."
             ) from None
+
+
+def detect_format(source: Source, encoding: str | None, field: str | None) -> str:
+    """Return a corpus's format: one of `FORMATS`, or `IDS`. Refuse a file that is not a corpus.
+
+    Tabs and commas alone never make a file a table.
+    """
+    if source.head.startswith(b"\x93NUMPY"):
+        return IDS
+    if source.head.startswith(b"PAR1\x15"):
+        return "parquet"
+    head = preview(source.head, encoding)
+    is_model = source.head.startswith(KENLM_SIGNATURE) or MODEL.matches(source.head, source.name)
+    if is_model or _ARPA_HEADER.search(head):
+        raise InputError(
+            f"{source.name} is {(MODEL if is_model else ARPA).name}, not a corpus. Give it where "
+            'a model is expected, or pass `format="text"` to read it as text anyway.'
+        )
+    if COUNTS.matches(source.head, source.name):
+        raise InputError(
+            f"{source.name} is a count file. Only counting and n-gram training accept one as a "
+            "corpus, and it must be neither compressed nor piped."
+        )
+    if source.head[257:265].startswith((b"ustar\0", b"ustar  \0")):
+        raise InputError(f"{source.name} is a tar archive; unpack it, and give its folder.")
+    named = _SUFFIXES.get(inner_suffix(source.name))
+    return named or ("jsonl" if _is_json(head, field) else "text")
+
+
+def _is_json(head: str, field: str | None) -> bool:
+    """Return whether most lines are JSON objects. With a field, an opening brace is enough."""
+    *whole, last = (line.strip(" \t\ufeff") for line in head.split("\n"))
+    objects = [bool(_JSON_OBJECT.match(line)) and line.endswith("}") for line in whole if line]
+    if last:  # The head may end in the middle of this line.
+        objects.append(bool(_JSON_OBJECT.match(last)) and (last.endswith("}") or len(last) > 4096))
+    braced = field is not None and head.lstrip().startswith("{")
+    return braced or 2 * sum(objects) > len(objects) or bool(_JSON_VALUE.match(head))
 
 
 def records(file: File, all_fields: bool) -> Iterator[tuple[Row, bytes]]:

@@ -111,6 +111,11 @@ def name_of(path: str) -> str:
     return "standard input" if path == "-" else path
 
 
+def is_regular(path: str) -> bool:
+    """Return whether a path names a regular file, which can be opened more than once."""
+    return path != "-" and os.path.isfile(path)
+
+
 def size_of(path: str) -> int:
     """Return a file's size on the disk, which is 0 for a pipe."""
     try:

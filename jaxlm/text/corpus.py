@@ -17,16 +17,23 @@ import numpy as np
 from jaxlm.errors import MAX_VOCABULARY, InputError, check_choice, check_integer
 from jaxlm.io.arrays import Spool, check_array, flat_parts, largest_id
 from jaxlm.io.documents import Document, Rejects, report_skipped
-from jaxlm.io.reader import Paths, Reader, ReadOptions, Text, TextLike, as_corpus, as_paths
-from jaxlm.io.shards import check_shared, gather_json
+from jaxlm.io.reader import (
+    Paths,
+    Reader,
+    ReadOptions,
+    Text,
+    TextLike,
+    as_corpus,
+    as_paths,
+    check_shared,
+)
 from jaxlm.runtime import cluster
 from jaxlm.streams import PAD, Alphabet, count_tokens, drop_pages, has_tokens, is_unknown, slabs
 from jaxlm.text.encode import EncodedText
-from jaxlm.text.normalization import Normalizer
-from jaxlm.text.pretrained import train_bpe
+from jaxlm.text.subwords import train_bpe
 from jaxlm.text.tokenizer import Stream, Tokenizer, id_tokenizer
 from jaxlm.text.vocabulary import BOUNDARY, RESERVED, UNKNOWN, VocabularyBuilder
-from jaxlm.text.words import UNITS
+from jaxlm.text.words import UNITS, Normalizer
 
 # The largest batch of text, and the peak memory that a budget allows for each byte of a batch.
 _BATCH_BYTES = 1 << 26
@@ -241,26 +248,29 @@ def read_training_data(
     if not isinstance(valid, Text | None):
         valid = Reader(valid, reading).read()
 
-    # Read the corpus into memory if nothing bounds it or if BPE needs it, and otherwise in batches.
-    is_unbounded = temp_dir is None and memory is None and cluster.process_count() == 1
+    # A single process reads the corpus into memory if nothing bounds it, or if BPE needs it there.
+    at_once = options.bpe is not None or (temp_dir is None and memory is None)
     source: Text | Reader
     if isinstance(corpus, Text):
         source = corpus
-    elif is_unbounded or options.bpe is not None:
+    elif at_once and cluster.process_count() == 1:
         source = Reader(paths, reading).read()
     else:
         source = Reader(paths, reading, sharded=True)
 
     # Choose the tokenizer. `fixed` stays None if a vocabulary is built while encoding.
     holds_ids = source.holds_ids() if isinstance(source, Reader) else bool(_arrays(source))
-    infer_size = options.can_infer_size() and (holds_ids or bool(_arrays(valid)))
+    has_arrays = holds_ids or bool(_arrays(valid))
+    infer_size = has_arrays and options.can_infer_size()
     if infer_size:  # Any id is accepted for now, and the alphabet is narrowed afterwards.
         fixed = replace(options, vocab_size=MAX_VOCABULARY).fixed_tokenizer()
-    elif options.bpe is not None and isinstance(source, Text):
-        fixed = train_bpe(source, options.bpe, **options.normalizer.settings)
+    elif options.bpe is not None:  # Every process learns from all the text, and encodes its shard.
+        whole = source if isinstance(source, Text) else Reader(paths, reading).read(report=False)
+        fixed = train_bpe(whole, options.bpe, **options.normalizer.settings)
+        del whole
     else:
         fixed = fixed or options.fixed_tokenizer()
-    is_ids = options.unit == "id" or (holds_ids and fixed and fixed.unit == "id")
+    is_ids = options.unit == "id" or (has_arrays and fixed and fixed.unit == "id")
     if is_ids and options.boundary is None and options.tokenizer is None:
         message = "Taking the id 0 as the end of a sentence; `boundary` names another."
         warnings.warn(message, stacklevel=2)
@@ -296,18 +306,18 @@ def _arrays(text: Text | None) -> list[np.ndarray]:
 def _narrowed(alphabet: Alphabet, arrays: list[np.ndarray]) -> Tokenizer:
     """Return the smallest tokenizer with these special ids that covers every process's arrays."""
     largest = max(*map(largest_id, arrays), alphabet.boundary, alphabet.unknown or 0)
-    return id_tokenizer(replace(alphabet, size=1 + max(gather_json(int(largest)))))
+    return id_tokenizer(replace(alphabet, size=1 + max(cluster.gather_json(int(largest)))))
 
 
 def _encode_text(
     text: Text, fixed: Tokenizer | None, options: TokenizerOptions, sort_by_count: bool
 ) -> tuple[Tokenizer, Stream]:
     """Encode a text in memory as a single batch, and build a vocabulary unless one is `fixed`."""
-    text = as_corpus(text, for_training=True)
+    text = Text(tuple(document._replace(for_training=True) for document in text.documents))
     if fixed:
         return fixed, encode_corpus(fixed, text)[0]
     spool = Spool(None, _BATCH_BYTES)
-    builder = VocabularyBuilder(options.unit or "word", options.normalizer, spool, _BATCH_BYTES)
+    builder = VocabularyBuilder(options.unit or "word", options.normalizer, spool, sharded=False)
     encoded = builder.encode(text.documents)
     check_encoded(text.documents, encoded.sizes)
     spool.append(encoded.stream)
@@ -353,7 +363,7 @@ class _FileEncoder:
     ) -> tuple[Tokenizer, Stream, int]:
         with Spool(self.temp_dir, self.batch_bytes) as spool:
             builder = VocabularyBuilder(
-                options.unit or "word", options.normalizer, spool, self.batch_bytes, sharded=True
+                options.unit or "word", options.normalizer, spool, sharded=True
             )
             self._append_text(spool, builder.encode, raw=False)
             tokenizer, tokens = _built_tokenizer(builder, options, sort_by_count, str(self.reader))
@@ -430,10 +440,10 @@ class _FileEncoder:
     def _check_corpus(self, filled: set[str], *skipped: Rejects) -> None:
         """Like `check_encoded`, for what all the processes have read."""
         for rejects in skipped:
-            counted = [Rejects(*each) for each in gather_json(astuple(rejects))]
+            counted = [Rejects(*each) for each in cluster.gather_json(astuple(rejects))]
             first = next((each for each in counted if each.count), rejects)
             replace(first, count=sum(each.count for each in counted)).report()
-        _check_filled_names(self.reader.names, set(chain(*gather_json([*filled]))))
+        _check_filled_names(self.reader.names, set(chain(*cluster.gather_json([*filled]))))
 
 
 def _is_stream(ids: np.ndarray) -> bool:

@@ -9,16 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from jaxtyping import Int
+from jaxtyping import Int, Integer
 
 from jaxlm.errors import check_tokens
-from jaxlm.io.documents import Document, Rejects
-from jaxlm.io.encodings import decode, end_last_line, raw_bytes, skip_undecodable
+from jaxlm.io.documents import Document, Rejects, decode, end_last_line, raw_bytes, skip_undecodable
 from jaxlm.runtime import memory, threads
 from jaxlm.streams import PAD, PART, drop_pages
 from jaxlm.text import words
-from jaxlm.text.normalization import Normalizer
-from jaxlm.text.words import Chunk, Lexicon, Piece
+from jaxlm.text.words import Chunk, Lexicon, Normalizer, Piece
 
 # The peak memory of encoding, for each byte of English text.
 _PEAK_BYTES = {"word": 3, "char": 10, "byte": 10, "subword": 5}
@@ -70,24 +68,33 @@ def discover(
     return types, _regroup(pieces, chunks)
 
 
-def resolve(pieces: Sequence[Piece], look_up: Callable[[pa.Array], np.ndarray]) -> None:
-    """Give fresh tokens the ids that `look_up` has for their distinct types, in place."""
-    if fresh := [piece.fresh for piece in pieces if len(piece.fresh)]:
-        merged = pa.concat_arrays(fresh).dictionary_encode()
-        _assign_codes(pieces, look_up(merged.dictionary).take(merged.indices.to_numpy()))
+def cut_and_look_up(
+    documents: Sequence[Document],
+    unit: str,
+    normalizer: Normalizer,
+    lexicon: Lexicon,
+    look_up: Callable[[pa.Array], np.ndarray],
+) -> Pieces:
+    """Cut words or characters. `look_up` gives the codes of the types that `lexicon` misses."""
+    pieces = cut(documents, unit, normalizer, words.splitter(unit, lexicon))
+    if missed := [piece for some in pieces for piece in some if len(piece.fresh)]:
+        merged = pa.concat_arrays([piece.fresh for piece in missed]).dictionary_encode()
+        _assign_codes(missed, look_up(merged.dictionary).take(merged.indices.to_numpy()))
+    return pieces
 
 
-def histogram(codes: Int[np.ndarray, " tokens"], size: int) -> Int[np.ndarray, " size"]:
+def histogram(codes: Integer[np.ndarray, " tokens"], size: int) -> Int[np.ndarray, " size"]:
     """Count each code below `size`, ignoring padding, on all cores and in bounded memory."""
 
     def count(part: np.ndarray) -> np.ndarray:
-        counts = np.bincount(part - PAD, minlength=size + 1)[1:]
+        counts = np.bincount(np.subtract(part, PAD, dtype=np.intp), minlength=size + 1)[1:]
         drop_pages(part)
         return counts
 
     # Counting a block takes time proportional to `size`, however short the block is.
     blocks = _blocks(codes, max(_BLOCK_CODES, size))
-    return sum(threads.streamed(count, blocks), np.zeros(size, np.int64))
+    each = threads.streamed if len(blocks) > 1 else map  # Starting threads slows a short stream.
+    return sum(each(count, blocks), np.zeros(size, np.int64))
 
 
 def renumber(codes: Int[np.ndarray, " tokens"], ids: Int[np.ndarray, " types"]) -> None:

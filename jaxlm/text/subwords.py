@@ -1,7 +1,9 @@
 """Subword tokenizers, backed by Hugging Face's `tokenizers` or by SentencePiece."""
 
 import importlib
+import io
 import json
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -12,21 +14,30 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 import pyarrow as pa
 
-from jaxlm.errors import InputError
-from jaxlm.io.documents import Document
-from jaxlm.io.encodings import decode
-from jaxlm.io.reader import documents
+from jaxlm.errors import InputError, check_integer
+from jaxlm.io.documents import Document, decode
+from jaxlm.io.reader import TextLike, as_corpus, documents
+from jaxlm.runtime import memory, threads
 from jaxlm.streams import Alphabet
 from jaxlm.text import encode, words
 from jaxlm.text.encode import EncodedText, LineRules, assemble
-from jaxlm.text.normalization import Normalizer
 from jaxlm.text.tokenizer import Stream, Tokenizer
-from jaxlm.text.words import BLANKS, Chunk, Piece
+from jaxlm.text.vocabulary import BOUNDARY, UNKNOWN
+from jaxlm.text.words import BLANKS, Chunk, Normalizer, Piece
 
 # These are the usual names of the end-of-text token, in order of preference.
 _END_NAMES = "</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>", "[EOS]", "[SEP]"
 # No line holds a line break, so no text matches a token whose name ends with this.
 _HIDDEN = "\n\ufdd0"
+# SentencePiece's trainer records local paths in these fields.
+_PATH_FIELDS = "input", "model_prefix", "seed_sentencepieces_file", "normalization_rule_tsv"
+
+# From this vocabulary size on, 256 ids are bytes that spell unseen characters.
+_BYTE_FALLBACK_SIZE = 1000
+# The BPE trainer skips long lines, so they are cut between words. No subword spans two words.
+_SEGMENT = re.compile(r"[^ \t\0\n](?:[^\n]{0,999}(?=[ \t\0\n])|[^\n]{999})")
+# The BPE trainer needs about this much memory for each byte of text.
+_PEAK_BYTES = 12
 
 
 @runtime_checkable
@@ -67,6 +78,26 @@ class SubwordTokenizer(Tokenizer):
         self.engine_name, self.engine_file, self._alphabet = engine_name, file, alphabet
         if engine:
             self.engine = engine
+
+    @classmethod
+    def from_file(
+        cls, engine_name: str, file: bytes, normalizer: Normalizer, end: int | str | None
+    ) -> Tokenizer:
+        """Load an engine's own file. `end` is the boundary's id, or its likely name."""
+        engine, file = ENGINES[engine_name](file), without_paths(engine_name, file)
+        names, boundary, unknown = engine.vocabulary()
+        if isinstance(end, str):
+            boundary = names.index(end) if end in names else boundary
+        elif end is not None:
+            boundary = end
+        if boundary is None:
+            names, boundary = [*names, "</s>"], len(names)
+        distinct: dict[str, None] = {}
+        for n, name in enumerate(names):
+            distinct[name if name and name not in distinct else f"<id:{n}>"] = None
+        alphabet = Alphabet(len(names), boundary, None if unknown == boundary else unknown)
+        tokens = pa.array(list(distinct), pa.large_string())
+        return cls(engine_name, file, tokens, alphabet, normalizer, engine)
 
     def __getstate__(self) -> dict[str, Any]:
         """An engine cannot be pickled, so a copy starts its own."""
@@ -162,6 +193,71 @@ class SubwordTokenizer(Tokenizer):
         return [
             start + text[len(decoded) :] if text.startswith(decoded) else text for text in whole
         ]
+
+
+def train_bpe(
+    text: TextLike, size: int, *, lowercase: bool = False, normalize: str | None = None
+) -> Tokenizer:
+    """Learn a byte-pair encoding (Sennrich et al. 2016) with SentencePiece's trainer.
+
+    It needs the `subwords` extra. This function runs on the host, and holds the text in memory.
+
+    Args:
+        text: The text to learn from.
+        size: The number of ids, including `</s>` and `<unk>`. A short text may give fewer. From
+            1,000 on, 256 of the ids are bytes that spell unseen characters.
+        lowercase: Whether to put text in lower case before it is split.
+        normalize: A Unicode normal form for the text: "NFC", "NFD", "NFKC" or "NFKD".
+
+    Returns:
+        A tokenizer whose unit is "subword".
+    """
+    check_integer("`size`", size, 4, 10**7)
+    trainer, normalizer = library("sentencepiece"), Normalizer(lowercase, normalize)
+    text = as_corpus(text)
+    needed = _PEAK_BYTES * sum(len(document.data) for document in text.documents)
+    memory.require(needed, f"learning subwords from {text}", "Learn them from a part of it.")
+    decoded = (normalizer.apply(decode(document)).decode() for document in text.documents)
+    segments = [segment for lines in decoded for segment in _SEGMENT.findall(lines)]
+    if not segments:
+        raise InputError(f"There is no text in {text} to learn subwords from; give some.")
+    file = io.BytesIO()
+    try:
+        trainer.SentencePieceTrainer.train(
+            sentence_iterator=iter(segments),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=size,
+            hard_vocab_limit=False,
+            byte_fallback=size >= _BYTE_FALLBACK_SIZE,
+            character_coverage=1.0,
+            normalization_rule_name="identity",
+            eos_id=BOUNDARY,
+            unk_id=UNKNOWN,
+            bos_id=-1,
+            num_threads=threads.cores(),
+            minloglevel=2,
+        )
+    except (RuntimeError, ValueError) as error:
+        least = re.search(r"\d+ vs (\d+)", str(error))
+        cause = f"its characters alone take {least[1]}" if least else f"{error!s:.200}"
+        raise InputError(
+            f"Cannot learn {size} subwords from {text}: {cause}. Ask for more, or give other text."
+        ) from None
+    return SubwordTokenizer.from_file("sentencepiece", file.getvalue(), normalizer, None)
+
+
+def without_paths(engine_name: str, file: bytes) -> bytes:
+    """Remove the paths that SentencePiece's trainer records, so that no saved file holds them."""
+    if engine_name != "sentencepiece":
+        return file
+    library("sentencepiece")
+    model = library("sentencepiece.sentencepiece_model_pb2").ModelProto.FromString(file)
+    for spec in model.trainer_spec, model.normalizer_spec, model.denormalizer_spec:
+        for field, _ in spec.ListFields():
+            if field.name in _PATH_FIELDS:
+                spec.ClearField(field.name)
+    return model.SerializeToString()
 
 
 def library(name: str) -> ModuleType:

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from jaxtyping import Bool, Int
 
 from jaxlm.errors import InputError, check_choice
-from jaxlm.io.arrays import flat_ids
+from jaxlm.io.arrays import check_array, join_rows
 from jaxlm.io.documents import Document, report_skipped
 from jaxlm.io.reader import TextLike, documents
 from jaxlm.runtime import memory
@@ -19,9 +19,8 @@ from jaxlm.streams import PAD, Alphabet, as_stream, host_ids, is_unknown, senten
 from jaxlm.text import encode
 from jaxlm.text import vocabulary as vocabularies
 from jaxlm.text.encode import EncodedText, LineRules, assemble, join
-from jaxlm.text.normalization import Normalizer
 from jaxlm.text.vocabulary import BOUNDARY, UNKNOWN
-from jaxlm.text.words import LINE_END, UNITS, Lexicon, splitter
+from jaxlm.text.words import LINE_END, UNITS, Lexicon, Normalizer
 
 Stream = Int[np.ndarray, " _tokens"]
 
@@ -131,8 +130,7 @@ class Tokenizer:
             `encode` converts back.
         """
         rows = np.atleast_2d(host_ids(ids))
-        stream = as_stream(rows.ravel(), self.alphabet)
-        stream = np.pad(stream.reshape(rows.shape), [(0, 0), (0, 1)], constant_values=PAD).ravel()
+        stream = join_rows(as_stream(rows.ravel(), self.alphabet).reshape(rows.shape))
         real = stream != PAD
         stream = stream[real | np.roll(real, 1)]  # One PAD is enough to end a sentence.
         boundary = self.alphabet.boundary
@@ -159,7 +157,11 @@ class Tokenizer:
         arrays = [(document.name, document.ids) for document in found if document.ids is not None]
         if not found or len(arrays) < len(found):
             return self._encode_text(found, keep_blank)
-        streams = [flat_ids(name, ids, self.alphabet) for name, ids in arrays]
+        streams = []
+        for name, ids in arrays:
+            check_array(name, ids, self.alphabet)
+            ids = np.asarray(ids).astype(np.int32, copy=False)
+            streams.append(ids if ids.ndim == 1 else join_rows(ids))
         stream = streams[0] if len(streams) == 1 else join([[ids] for ids in streams])
         return EncodedText(stream, [int(np.count_nonzero(ids != PAD)) for ids in streams])
 
@@ -186,9 +188,8 @@ class Tokenizer:
 
     def _look_up(self, found: Sequence[Document], keep_blank: bool, missing: int) -> EncodedText:
         """Encode words or characters. Those that the vocabulary lacks get the id `missing`."""
-        pieces = encode.cut(found, self.unit, self.normalizer, splitter(self.unit, self._lexicon))
         look_up = partial(vocabularies.look_up, vocabulary=self.token_strings, missing=missing)
-        encode.resolve([piece for some in pieces for piece in some], look_up)
+        pieces = encode.cut_and_look_up(found, self.unit, self.normalizer, self._lexicon, look_up)
         return assemble(found, pieces, LineRules(keep_blank))
 
     def _encode_prompt(self, text: str) -> Stream:

@@ -15,8 +15,7 @@ from jaxlm.runtime import cluster
 from jaxlm.streams import PART
 from jaxlm.text import encode, words
 from jaxlm.text.encode import EncodedText, LineRules, assemble
-from jaxlm.text.normalization import Normalizer
-from jaxlm.text.words import BLANKS, LINE_END, Lexicon
+from jaxlm.text.words import BLANKS, LINE_END, Lexicon, Normalizer
 
 # Word and character vocabularies start with these two tokens, in this order.
 RESERVED = ("</s>", "<unk>")
@@ -27,8 +26,8 @@ class VocabularyBuilder:
     """Builds a vocabulary of words or characters while it encodes a corpus in batches.
 
     The caller appends the stream of each batch to `spool`. Its values are provisional codes until
-    `finish` replaces them with ids, about `block_size` at a time. With `sharded`, every process of
-    a job encodes one shard, and all get the vocabulary of the whole corpus.
+    `finish` replaces them with ids. With `sharded`, every process of a job encodes one shard, and
+    all get the vocabulary of the whole corpus.
 
     Merging new tokens into the known types hashes all the types. So the tokens that the lexicon
     misses get new codes in every batch, and are merged only when they are as many as the types.
@@ -36,16 +35,9 @@ class VocabularyBuilder:
     `finish`.
     """
 
-    def __init__(
-        self,
-        unit: str,
-        normalizer: Normalizer,
-        spool: Spool,
-        block_size: int,
-        sharded: bool = False,
-    ) -> None:
+    def __init__(self, unit: str, normalizer: Normalizer, spool: Spool, sharded: bool) -> None:
         self._unit, self._normalizer, self._sharded = unit, normalizer, sharded
-        self._spool, self._block_size = spool, min(block_size, PART)
+        self._spool, self._block_size = spool, min(spool.capacity, PART)
         self._types = words.INITIAL_TYPES
         self._lexicon: Lexicon | None = None
         # The tokens that are not merged yet. Their codes follow those of the types.
@@ -62,9 +54,9 @@ class VocabularyBuilder:
             if self._next_code >= 2 * len(self._types):
                 self._merge()
             self._lexicon = self._lexicon or Lexicon(self._types)
-            split = words.splitter(self._unit, self._lexicon)
-            pieces = encode.cut(batch, self._unit, self._normalizer, split)
-            encode.resolve([piece for some in pieces for piece in some], self._new_codes)
+            pieces = encode.cut_and_look_up(
+                batch, self._unit, self._normalizer, self._lexicon, self._new_codes
+            )
         return assemble(batch, pieces, LineRules(keep_blank=False))
 
     def finish(

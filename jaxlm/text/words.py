@@ -1,23 +1,33 @@
-"""Split chunks of text into words, characters or bytes.
+"""Normalize text, and split chunks of it into words, characters or bytes.
 
-Every pass is vectorized and releases the GIL, so that chunks can be split on many threads.
+Splitting is vectorized and releases the GIL, so that chunks can be split on many threads.
 """
 
+import re
+import unicodedata
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from jaxtyping import Bool, Int, UInt8, UInt64
 
+from jaxlm.errors import InputError, check_choice
+
 UNITS = ("word", "char", "byte")
+FORMS = ("NFC", "NFD", "NFKC", "NFKD")
 BLANKS = " \t\0"
 # The first entry of every list of types stands for the end of a line.
 LINE_END = 0
 INITIAL_TYPES = pa.array(["</s>"], pa.large_string())
 NOTHING = pa.array([], pa.large_string())
+
+# This matches a marker such as <unk>, or a character that may be punctuation. An apostrophe between
+# two letters is part of its word, and an emoji keeps the selectors and joiners that follow it.
+_MARK = re.compile(r"(?<!\S)<(?:/?s|unk)>(?!\S)|(?!(?<=\w)['\u2019]\w)(?:[^\w\s]|_)[\ufe0f\u200d]*")
 
 # A chunk is small enough that its arrays stay in the CPU's cache.
 _CHUNK_BYTES = 1 << 20
@@ -30,6 +40,57 @@ Keys = UInt64[np.ndarray, "words 2"]
 # keeps words distinct. A word that is too long has an empty mask, and so no key.
 _MASKS = np.pad(255 * np.tri(KEY_BYTES, dtype=np.uint8), [(1, 1), (0, 0)]).view(np.uint64)
 _MULTIPLIERS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F], np.uint64)
+
+
+@dataclass(frozen=True)
+class Normalizer:
+    """Applies a Unicode form, converts to lower case, and splits punctuation from words.
+
+    The first two give the same results as Python's `unicodedata.normalize` and `str.lower`.
+    """
+
+    lowercase: bool = False
+    normalize: str | None = None
+    split_punctuation: bool = False
+
+    def __post_init__(self) -> None:
+        if self.normalize is not None:
+            check_choice("`normalize`", str(self.normalize).upper(), FORMS)
+            object.__setattr__(self, "normalize", self.normalize.upper())
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The fields that differ from their defaults."""
+        return {name: value for name, value in vars(self).items() if value}
+
+    def check_unit(self, unit: str) -> None:
+        if self.split_punctuation and unit != "word":
+            raise InputError(f"`split_punctuation` applies only to words, and the unit is {unit}.")
+        if self.settings and unit == "byte":
+            raise InputError("Bytes are never decoded; leave out `lowercase` and `normalize`.")
+
+    def apply(self, data: bytes) -> bytes:
+        """Normalize valid UTF-8, without changing the number of lines."""
+        if not self.settings:
+            return data
+        if data.isascii() and not self.split_punctuation:
+            return data.lower() if self.lowercase else data
+        return self.apply_to_str(data.decode()).encode()
+
+    def apply_to_str(self, text: str) -> str:
+        # A compatibility form can produce capitals, and lower-casing can undo any form.
+        text = self._normal(text)
+        text = self._normal(text.lower()) if self.lowercase else text
+        return _MARK.sub(_set_apart, text) if self.split_punctuation else text
+
+    def _normal(self, text: str) -> str:
+        form: Any = self.normalize
+        return unicodedata.normalize(form, text) if form else text
+
+
+def _set_apart(match: re.Match[str]) -> str:
+    """Put spaces around punctuation and symbols, but not around combining marks."""
+    return f" {match[0]} " if unicodedata.category(match[0][0])[0] in "PS" else match[0]
 
 
 class Lexicon:
@@ -164,17 +225,6 @@ def fields(chunk: Chunk) -> tuple[Fields, Int[np.ndarray, " lines"]]:
     return found, np.diff(ends, prepend=0)
 
 
-def find_words(
-    found: Fields, keys: Keys, lexicon: Lexicon
-) -> tuple[Int[np.ndarray, " fields"], pa.Array]:
-    """Return the codes of words, and the distinct fresh words that the lexicon misses."""
-    codes = lexicon.find(keys)
-    missed = np.flatnonzero(codes < 0)
-    fresh = found.only(missed).strings().dictionary_encode()
-    codes[missed] = ~fresh.indices.to_numpy()
-    return codes, fresh.dictionary
-
-
 def splitter(unit: str, lexicon: Lexicon) -> Callable[[Chunk], Piece]:
     return split_characters if unit == "char" else partial(split_words, lexicon=lexicon)
 
@@ -182,7 +232,10 @@ def splitter(unit: str, lexicon: Lexicon) -> Callable[[Chunk], Piece]:
 def split_words(chunk: Chunk, lexicon: Lexicon) -> Piece:
     found, line_tokens = fields(chunk)
     keys, after = found.keys(), np.cumsum(line_tokens)
-    codes, fresh = find_words(found, keys, lexicon)
+    codes = lexicon.find(keys)
+    missed = np.flatnonzero(codes < 0)
+    distinct = found.only(missed).strings().dictionary_encode()
+    codes[missed], fresh = ~distinct.indices.to_numpy(), distinct.dictionary
     first, bad_lines = after - line_tokens, np.zeros(len(after), bool)
     opens, closes = is_word(keys, "<s>"), is_word(keys, "</s>")
     if (markers := opens | closes).any():

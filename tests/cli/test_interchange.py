@@ -106,7 +106,7 @@ def test_a_matrix_has_a_document_in_each_row():
     ("array", "command", "message"),
     [
         ([1.5], "train ngram ids.npy --out new", "holds float64"),
-        ([1, -2], "train ngram ids.npy --out new", "ids.npy: The id -2 at position 1"),
+        ([1, -2], "train ngram ids.npy --out new", "ids.npy: The id -2 at position 1 is negative"),
         ([2**40], "train ngram ids.npy --out new", "vocabulary size is"),
         ([99], "eval model ids.npy", "ids.npy: The id 99"),
         ([1], "eval model ids.npy text", "holds ids, where text is needed"),

@@ -7,7 +7,8 @@ import pytest
 
 import jaxlm
 from jaxlm.io.documents import Rejects
-from jaxlm.io.labelled import read_labelled
+from jaxlm.io.labelled import read_examples
+from jaxlm.io.reader import ReadOptions
 from tests.cli.running import run
 
 CASES = Path(__file__).parent.parent / "cases/reported"
@@ -63,8 +64,7 @@ def test_labels(name, labels, examples):
 def test_a_nan_or_null_label_is_missing():
     records = [{"label": label, "text": "a"} for label in (float("nan"), None, 0)]
     Path("t.jsonl").write_text("\n".join(map(json.dumps, records)))
-    options = dict.fromkeys(["field", "label_field", "format", "encoding"])
-    rows = read_labelled("t.jsonl", **options, rejects=Rejects()).rows
+    rows = read_examples("t.jsonl", None, ReadOptions(), Rejects()).rows
     assert [row.label for row in rows] == [None, None, "0"]
 
 

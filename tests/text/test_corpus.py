@@ -281,6 +281,22 @@ def test_own_shares_are_the_corpus_in_order(corpus, filled):
     assert max(lengths) <= 2 * len(whole.stream) / filled
 
 
+def test_each_process_encodes_only_its_shard_with_bpe(monkeypatch):
+    def watched(self, found, keep_blank):
+        sizes.extend(len(document.data) for document in found)
+        return encode_documents(self, found, keep_blank)
+
+    needs_subwords()
+    sizes, encode_documents = [], jaxlm.Tokenizer.encode_documents
+    monkeypatch.setattr(jaxlm.Tokenizer, "encode_documents", watched)
+    in_processes(2, lambda: read("plain", {"bpe": 60}, sharded=True))
+    assert sum(sizes) == pytest.approx(len(TEXT.encode()), abs=1)
+
+
+def test_a_histogram_takes_narrow_integers():
+    assert encode.histogram(np.uint8([255, 0, 255]), 256)[[0, 255]].tolist() == [1, 2]
+
+
 def test_a_text_in_memory_is_sharded_between_sentences():
     text = jaxlm.read_text("tiny", "plain")
     whole = read_training_data(text)
@@ -391,7 +407,7 @@ def test_a_pass_over_a_map_leaves_little_of_it_in_memory(tmp_path, monkeypatch):
         (lambda: streams.count_tokens(stream), size),
         (lambda: count_unknown(stream, alphabet), (size // 3, 2 * size // 3)),
         (lambda: encode.histogram(stream, 3).tolist(), [size // 3] * 3),
-        (lambda: sum(int(part.sum()) for _, part in streams.parts(stream)), size),
+        (lambda: sum(int(slab.sum()) for slab in streams.slabs(stream)), size),
     ]:
         assert walk() == expected
         assert resident() < stream.nbytes / 4

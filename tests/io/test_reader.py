@@ -19,8 +19,8 @@ from hypothesis import strategies as st
 
 import jaxlm
 from jaxlm import errors
-from jaxlm.io import encodings, reader, rows, sources
-from jaxlm.io.documents import Document
+from jaxlm.io import reader, rows, sources
+from jaxlm.io.documents import Document, blocks, decode
 from jaxlm.io.rows import Row, json_line
 from jaxlm.text.corpus import encode_corpus
 
@@ -200,10 +200,10 @@ def test_blocks_are_the_decoded_document(text, encoding, size):
         patch.setattr(sources, "_HEAD_BYTES", 4)
         source = sources.Source("text", io.BytesIO(text.encode(encoding)), None)
     found = b""
-    for data, line in encodings.blocks(source, None, size):
+    for data, line in blocks(source, None, size):
         assert (line, data[-1:]) == (found.count(b"\n") + 1, b"\n")
         found += data
-    assert found == encodings.decode(Document("text", text.encode(encoding), None))
+    assert found == decode(Document("text", text.encode(encoding), None))
 
 
 def test_one_line_of_ten_million_tokens():

@@ -7,7 +7,7 @@ import pytest
 import jaxlm
 from jaxlm import InputError
 from jaxlm.io.documents import Rejects
-from jaxlm.io.labelled import read_labelled, read_question_rows
+from jaxlm.io.labelled import read_examples, read_question_rows
 from tests.cli.running import run
 from tests.models import TEXT
 
@@ -27,9 +27,17 @@ def write(tmp_path, monkeypatch):
 
 
 def labelled(path):
-    unset = dict.fromkeys(("field", "label_field", "format", "encoding"))
-    rows = read_labelled(path, **unset, rejects=Rejects()).rows
+    rows = read_examples(path, None, jaxlm.ReadOptions(), Rejects()).rows
     return [(row.label, row.text) for row in rows if row.text]
+
+
+@pytest.mark.parametrize("header", ["", "label,text\n"])
+def test_commas_in_a_file_that_is_named_tsv_are_reported(write, header):
+    with pytest.warns(UserWarning, match=r'a.tsv is read as TSV with one column.*format="csv"'):
+        assert labelled(write("a.tsv", header + "pos,good\nneg,bad\n"))[-1] == (None, "neg,bad")
+    with warnings.catch_warnings(action="error"):
+        assert len(labelled(write("b.tsv", "good\nwell, bad\nfine\n"))) == 3
+        assert labelled(write("c.tsv", "pos\ta,b\nneg\tc,d\n"))[0] == ("pos", "a,b")
 
 
 def test_rows_above_a_row_that_resembles_a_header_are_data(write):
