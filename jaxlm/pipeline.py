@@ -7,10 +7,10 @@ That is why the stages that need JAX are in `stages`, which is imported only ins
 import os
 import re
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import fields
-from functools import partial
 from queue import LifoQueue
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +27,7 @@ from jaxlm.io import formats
 from jaxlm.io.outputs import PathLike, guard, is_arpa_name
 from jaxlm.io.reader import Paths, ReadOptions, Text, as_paths, read_text
 from jaxlm.runtime import cluster, internals
-from jaxlm.text.corpus import TokenizerOptions, TrainingData, read_training_data
+from jaxlm.text.corpus import TokenizerOptions, read_training_data
 
 if TYPE_CHECKING:
     import jax
@@ -100,13 +100,14 @@ def train_ngram(
 
     # Read and tokenize the text while JAX starts. Text among count files is read as it is counted.
     data = None
-    if isinstance(corpus, Text) or not any(map(formats.is_count_file, corpus)):
-        report("reading", 0, 1)
-        limits: dict[str, Any] = {"temp_dir": temp_dir, "memory": memory, "sharded": True}
-        read = partial(read_training_data, corpus, tokenizing, reading, valid=valid, **limits)
-        data = _read_while_jax_starts(read, setup, order, memory, mesh)
-    elif setup:
-        setup()
+    with _starting_jax(setup, order, memory, mesh) as expect:
+        if isinstance(corpus, Text) or not any(map(formats.is_count_file, corpus)):
+            report("reading", 0, 1)
+            limits: dict[str, Any] = {"temp_dir": temp_dir, "memory": memory, "sharded": True}
+            data = read_training_data(
+                corpus, tokenizing, reading, valid=valid, report_length=expect, **limits
+            )
+            expect(len(data.stream))
     from jaxlm import stages
 
     # Count the n-grams. In a job of many processes, the first gets their sum and does the rest.
@@ -125,15 +126,15 @@ def train_ngram(
         return stages.on_host(model, tokenizer, notes)
 
 
-def _read_while_jax_starts(
-    read: Callable[..., TrainingData],
-    setup: Callable[[], object] | None,
-    order: int,
-    memory: int | None,
-    mesh: Any,
-) -> TrainingData:
-    """Call `read`, while another thread starts JAX and compiles the sorts for the text's length."""
-    lengths = LifoQueue[int]()  # The reader's estimates of the stream's length, newest first.
+@contextmanager
+def _starting_jax(
+    setup: Callable[[], object] | None, order: int, memory: int | None, mesh: Any
+) -> Iterator[Callable[[int], None]]:
+    """Start JAX in another thread during the block, and then compile the sorts there.
+
+    The block gets a function to call with each new estimate of the number of tokens.
+    """
+    lengths = LifoQueue[int]()  # The newest estimate comes first, and 0 means "compile nothing".
 
     def warm_up() -> None:
         if setup:
@@ -143,7 +144,7 @@ def _read_while_jax_starts(
         if (length := lengths.get()) and mesh is None:
             precompile(length, order, memory)
 
-    def report_length(length: int) -> None:
+    def expect(length: int) -> None:
         if warmed_up.done():
             warmed_up.result()  # If JAX has failed to start, this ends the reading early.
         lengths.put(length)
@@ -154,14 +155,15 @@ def _read_while_jax_starts(
 
         task = tuning.carried(warm_up)  # The caller may be inside `jax.default_device`.
     with ThreadPoolExecutor(1) as pool:
-        warmed_up, length = pool.submit(task), 0
+        warmed_up = pool.submit(task)
         try:
-            data = read(report_length=report_length)
-            length = len(data.stream)
-        finally:
-            lengths.put(length)
+            yield expect
+        except BaseException:
+            lengths.put(0)
+            raise
+        if lengths.empty():
+            lengths.put(0)
         warmed_up.result()
-    return data
 
 
 def count_ngrams(

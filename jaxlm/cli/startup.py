@@ -84,14 +84,6 @@ def start_cluster(name: str, cluster: Cluster) -> tuple[str, Any]:
     return description, mesh
 
 
-def check_shared(*paths: str) -> None:
-    """Refuse standard input among files that every process must read whole."""
-    from jaxlm.runtime.cluster import process_count
-
-    if "-" in paths and process_count() > 1:
-        raise InputError("Many processes cannot share standard input; give each the same file.")
-
-
 def join_job(device: str, cluster: Cluster) -> None:
     """Join the job that the flags, Slurm or a TPU pod describe, and start to watch it."""
     global _watcher

@@ -35,7 +35,7 @@ with jax.default_device(second):
         lambda model: jaxlm.read_text("plain.txt"),
         lambda model: jaxlm.read_text("packed.txt.gz"),
         lambda model: jaxlm.tokenize("word " * 20),
-        lambda model: jaxlm.TextModel.load(Path(__file__).parent / "stored/mlp-v1.jaxlm"),
+        lambda model: jaxlm.TextModel.load(Path(__file__).parents[1] / "stored/mlp-v1.jaxlm"),
         lambda model: ngram.count(STREAM, ALPHABET, 3),
         lambda model: neural.feed_forward(jax.random.key(0), ALPHABET),
         lambda model: neural.train(model, STREAM, jax.random.key(0)),

@@ -15,7 +15,7 @@ from tests.models import NAMES, TOKENIZER, build
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")]
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 LINES = ["the cat sat", "a dog ran down", "the fox"]
 
 
