@@ -144,7 +144,6 @@ def _train(
     cluster: options.Cluster,
     as_json: bool,
 ) -> None:
-    options.check_flags(tokens, reading, vocabulary)
     inputs = options.input_paths(files.corpus, files.valid, vocabulary.vocab)
     device, mesh = start_cluster(run.device, cluster)
     from jaxlm import neural

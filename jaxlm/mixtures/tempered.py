@@ -42,6 +42,7 @@ class Tempered(KnowsUnknown):
         if not is_traced(temperature):
             stored = np.asarray(temperature, np.float32).item()
             check_interval("`temperature`", stored, 0, math.inf, "()")
+        # A frozen dataclass can be initialized only by going around its `__setattr__`.
         vars(self).update(model=model, temperature=jnp.asarray(temperature, jnp.float32))
 
     @classmethod

@@ -56,7 +56,7 @@ class Checkpointer:
         """Return the saved state. If there is none, save the initial state and return that."""
         state, started = initial_state(), time.monotonic()
         arrays = _on_first_process(lambda: self._read(state))
-        if not _max_over_processes(arrays is not None):
+        if not cluster.gather_json(arrays is not None)[0]:
             self.save(state)
             return state
 
@@ -78,12 +78,12 @@ class Checkpointer:
 
     def is_interrupted(self) -> bool:
         """Return whether any process of the job has received Ctrl-C or SIGTERM."""
-        if number := _max_over_processes(self.received_signal):
+        if number := max(cluster.gather_json(self.received_signal)):
             self.received_signal = number
         return bool(number)
 
     def save_if_due(self, state: Any) -> None:
-        if _max_over_processes(time.monotonic() >= self._next_save):
+        if any(cluster.gather_json(time.monotonic() >= self._next_save)):
             self.save(state)
 
     def save(self, state: Any) -> None:
@@ -119,12 +119,12 @@ class Checkpointer:
 
 @contextlib.contextmanager
 def checkpointing(
-    folder: str | os.PathLike[str], every: float | None, describe: Callable[[], dict[str, Any]]
+    folder: str, every: float | None, describe: Callable[[], dict[str, Any]]
 ) -> Iterator[Checkpointer]:
     """Lock the folder, and defer Ctrl-C and SIGTERM until the end of the block."""
     with contextlib.ExitStack() as stack:
-        _on_first_process(lambda: stack.enter_context(locked(os.fspath(folder))))
-        checkpointer = Checkpointer(os.fspath(folder), every, _on_first_process(describe) or {})
+        _on_first_process(lambda: stack.enter_context(locked(folder)))
+        checkpointer = Checkpointer(folder, every, _on_first_process(describe) or {})
 
         def defer(number: int, _: object) -> None:
             checkpointer.received_signal = number
@@ -156,7 +156,7 @@ def saved_settings(folder: str) -> dict[str, Any]:
         with _open_checkpoint(folder, step) as (_, record):
             return dict(record["settings"])
 
-    return dict(json.loads(_text_from_first_process(json.dumps(_on_first_process(read)))))
+    return dict(cluster.gather_json(_on_first_process(read))[0])
 
 
 def _on_first_process(work: Callable[[], Any]) -> Any:
@@ -166,18 +166,9 @@ def _on_first_process(work: Callable[[], Any]) -> Any:
         result = work() if cluster.is_first() else None
     except InputError as error:
         message = str(error)
-    if message := _text_from_first_process(message):
+    if message := cluster.gather_json(message)[0]:
         raise InputError(message)
     return result
-
-
-def _text_from_first_process(text: str) -> str:
-    data = np.frombuffer(text.encode(errors="backslashreplace"), np.uint8)
-    return cluster.gather(data)[0].tobytes().decode()
-
-
-def _max_over_processes(value: int) -> int:
-    return int(np.max(cluster.gather(np.array([value], np.int32))))
 
 
 def _named_leaves(state: Any) -> list[tuple[str, Any]]:

@@ -168,9 +168,8 @@ def train(
             checkpointer, state = None, initial_state()
         else:
             describe = partial(describe_run, model, stream, key, valid, describe_recipe(recipe))
-            checkpointer = stack.enter_context(
-                checkpointing(checkpoint, checkpoint_every, describe)
-            )
+            folder = os.fspath(checkpoint)
+            checkpointer = stack.enter_context(checkpointing(folder, checkpoint_every, describe))
             state = checkpointer.restore_or_start(initial_state, mesh)
         first = state.step // rounds.steps_per_round
         data = batches.load_rounds(stream, rounds, model.context_size, key, first, mesh, held_out)
