@@ -66,8 +66,7 @@ class Sampler(Protocol):
         """Return the next token and state, or `PAD` and the same state if the draw is rejected."""
 
 
-@runtime_checkable
-class SentenceModel(Protocol):
+class SentenceModel(ABC):
     """The base class of n-gram models, whose context never reaches past a sentence's start."""
 
     @abstractmethod

@@ -21,8 +21,8 @@ from jaxlm.runtime import forks
 from jaxlm.storage import model_file
 from jaxlm.storage.arpa_tokens import TokenOptions
 from jaxlm.text.corpus import count_unknown, encode_corpus, warn_if_unknown
-from jaxlm.text.normalization import Normalizer
 from jaxlm.text.tokenizer import Tokenizer
+from jaxlm.text.words import Normalizer
 
 
 class Sample(str):
@@ -205,14 +205,15 @@ class TextModel:
         return list(zip(self.tokenizer.tokens(ids), probabilities, strict=True))
 
     def sample(
-        self, count: int = 1, *, prompt: str = "", seed: int = 0, **options: Any
+        self, count: int = 1, *, prompt: str = "", seed: int = 0, warn: bool = True, **options: Any
     ) -> list[Sample]:
-        """Sample sentences, and warn if any are truncated. This method runs on the host.
+        """Sample sentences. This method runs on the host.
 
         Args:
             count: The number of sentences.
             prompt: The text with which every sentence begins.
             seed: The random seed.
+            warn: Whether to warn about truncated sentences.
             **options: `max_length`, `temperature`, `top_k`, `top_p` and `mesh`, as in `sample`.
 
         Returns:
@@ -223,7 +224,8 @@ class TextModel:
         model, context, key = self.model, self._encode_prompt(prompt), jax.random.key(seed)
         ids = np.asarray(sampling.sample(model, key, count, prompt=context, warn=False, **options))
         truncated = np.asarray(sampling.is_truncated(ids, model.alphabet))
-        sampling.warn_if_truncated(truncated, ids.shape[1], "Each is marked `truncated`")
+        if warn:
+            sampling.warn_if_truncated(truncated, ids.shape[1], "Each is marked `truncated`")
         return [*map(Sample, self.tokenizer.complete(prompt, ids), truncated.tolist())]
 
     # The rest of the class is internal: jaxlm's applications and commands build on it.

@@ -154,8 +154,8 @@ def _train(
     from jaxlm.text.corpus import read_training_data
 
     out = models.check_output(files.out, inputs, tokens, arpa=False)
-    given = settings | {"recipe": neural.Recipe(**recipe), "has_valid": files.valid is not None}
-    make_plan = partial(neural.plan_training, kind, seed=run.seed, **given)
+    given: Any = {"recipe": neural.Recipe(**recipe), "has_valid": files.valid is not None}
+    make_plan: Any = partial(neural.plan_training, kind, seed=run.seed, **given, **settings)
     make_plan(jaxlm.Alphabet(2), 1)  # Check the flags before the corpus is read.
     check_checkpoint_interval(run.checkpoint, run.checkpoint_every)
     plot, folder = _check_other_outputs(run, [*inputs, out])

@@ -19,7 +19,6 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxlm import streams
 from jaxlm.errors import InputError, check_integer, check_tokens
 from jaxlm.model import Ids, check_host_call, is_traced
 from jaxlm.neural import batches
@@ -151,9 +150,9 @@ def train(
     if recipe.holdout:
         held_out, valid = batches.hold_out(stream, recipe.holdout, alphabet.boundary)
     if recipe.negatives or recipe.unigram_start:
-        counts = _count_ids(stream, alphabet.size)
+        counts = histogram(np.asarray(stream), alphabet.size).astype(np.float32)
         if recipe.holdout:
-            counts -= _count_ids(valid, alphabet.size)
+            counts -= histogram(valid, alphabet.size).astype(np.float32)
 
     def initial_state() -> TrainState:
         sums = np.zeros(-(-rounds.steps_per_epoch // _steps_per_entry(rounds)), np.float32)
@@ -351,12 +350,6 @@ def _complete(
     if recipe.optimizer == "sgd" and not is_traced(recipe.weight_decay) and not recipe.weight_decay:
         return replace(recipe, weight_decay=None)
     return recipe
-
-
-def _count_ids(stream: Any, vocabulary: int) -> Float[np.ndarray, " vocabulary"]:
-    slabs = streams.slabs(np.asarray(stream))
-    counts = (histogram(slab.astype(np.int32, copy=False), vocabulary) for slab in slabs)
-    return sum(counts, np.zeros(vocabulary, np.int64)).astype(np.float32)
 
 
 def _steps_per_entry(rounds: Rounds) -> int:

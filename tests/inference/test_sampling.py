@@ -92,6 +92,7 @@ def test_a_sentence_that_ends_in_the_last_place_is_whole():
     lm = jaxlm.TextModel(Table(jnp.eye(4)[jnp.array([2, 0, 3, 0])]), tokenizer)
     with warnings.catch_warnings(action="error"):
         (whole,) = lm.sample(max_length=3)
+        assert lm.sample(max_length=2, warn=False)[0].truncated
     with pytest.warns(UserWarning, match=r"1 of 1 samples \(at index 0\)"):
         (cut,) = lm.sample(max_length=2)
     assert whole == cut == "a b"

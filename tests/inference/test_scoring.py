@@ -1,5 +1,6 @@
 import math
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import pytest
 
 import jaxlm
 from jaxlm.inference import blocks
+from jaxlm.model import check_model
 from tests.models import Table
 
 pytestmark = pytest.mark.usefixtures("each_tuning")
@@ -107,3 +109,10 @@ def test_the_threads_stop_when_the_consumer_does(tune):
     next(results)
     results.close()
     assert sorted(ended) == list(range(5))
+
+
+@pytest.mark.parametrize("missing", ["alphabet", "context_size", "log_probs", "next_log_probs"])
+def test_an_incomplete_model_is_told_what_it_lacks(missing):
+    members = {"alphabet", "context_size", "log_probs", "next_log_probs"} - {missing}
+    with pytest.raises(jaxlm.InputError, match=f"has no `{missing}`"):
+        check_model(SimpleNamespace(**dict.fromkeys(members)))
