@@ -95,12 +95,6 @@ def slabs(array: np.ndarray, size: int | None = None) -> Iterator[np.ndarray]:
             drop_pages(slab)
 
 
-def parts(stream: np.ndarray, size: int = PART) -> Iterator[tuple[int, Int[np.ndarray, " _ids"]]]:
-    """Yield the `slabs` of a stream as int32, each with the position at which it starts."""
-    for n, slab in enumerate(slabs(stream, size)):
-        yield n * size, slab.astype(np.int32, copy=False)
-
-
 def find_invalid_id(ids: np.ndarray, size: int) -> str | None:
     """Describe the first id that is neither `PAD` nor from 0 to `size - 1`, if there is one."""
     start = 0

@@ -33,7 +33,7 @@ Pieces = list[list[Piece]]
 
 def cut_bytes(documents: Sequence[Document]) -> Pieces:
     _require_memory(documents, "byte")
-    return [[words.raw(end_last_line(raw_bytes(document)))] for document in documents]
+    return [[words.split_bytes(end_last_line(raw_bytes(document)))] for document in documents]
 
 
 def cut(

@@ -11,8 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxlm.errors import MAX_SEED, InputError, check_integer, check_interval
-from jaxlm.io.documents import Document, Rejects, report_skipped
-from jaxlm.io.encodings import decode, skip_undecodable
+from jaxlm.io.documents import Document, Rejects, decode, report_skipped, skip_undecodable
 from jaxlm.io.formats import SPLIT_NAMES
 from jaxlm.io.outputs import TEXT, guard, replacing
 from jaxlm.io.reader import Paths, Reader, ReadOptions, Text, TextLike, as_corpus, as_paths

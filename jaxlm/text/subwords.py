@@ -251,8 +251,8 @@ def without_paths(engine_name: str, file: bytes) -> bytes:
     """Remove the paths that SentencePiece's trainer records, so that no saved file holds them."""
     if engine_name != "sentencepiece":
         return file
-    library("sentencepiece")
-    model = library("sentencepiece.sentencepiece_model_pb2").ModelProto.FromString(file)
+    schema = library("sentencepiece.sentencepiece_model_pb2", "sentencepiece protobuf")
+    model = schema.ModelProto.FromString(file)
     for spec in model.trainer_spec, model.normalizer_spec, model.denormalizer_spec:
         for field, _ in spec.ListFields():
             if field.name in _PATH_FIELDS:
@@ -260,12 +260,14 @@ def without_paths(engine_name: str, file: bytes) -> bytes:
     return model.SerializeToString()
 
 
-def library(name: str) -> ModuleType:
+def library(name: str, packages: str = "") -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:
         return importlib.import_module(name)
     except ImportError:
-        raise InputError(f"This tokenizer needs a library; run: pip install {name}") from None
+        raise InputError(
+            f"This tokenizer needs a library; run: pip install {packages or name}"
+        ) from None
 
 
 class HuggingFace:

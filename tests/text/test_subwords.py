@@ -374,3 +374,9 @@ def test_pickling_a_tokenizer_that_is_in_use(tmp_path, kind):
     copy = pickle.loads(pickle.dumps(tokenizer))
     assert (copy.alphabet, copy.encode(lines).tolist()) == (tokenizer.alphabet, ids.tolist())
     assert copy.decode(ids) == tokenizer.decode(ids)
+
+
+def test_a_missing_protobuf_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "sentencepiece.sentencepiece_model_pb2", None)
+    with pytest.raises(jaxlm.InputError, match=r"pip install sentencepiece protobuf$"):
+        jaxlm.train_bpe("a b c", 8)
