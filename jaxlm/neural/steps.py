@@ -7,7 +7,7 @@ gradients. The losses are in `softmax`.
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,7 @@ from jaxlm.runtime import devices, forks, meshes, tuning
 from jaxlm.streams import PAD
 
 M = TypeVar("M", bound=Trainable)
-Optimizer = optax.GradientTransformation
+Optimizer: TypeAlias = optax.GradientTransformation
 
 # The largest number of losses that `train` records for one epoch.
 MAX_HISTORY = 1 << 20
