@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from jaxtyping import Float, Int
 
 from jaxlm.errors import MAX_ORDER, MAX_TOKENS, InputError
-from jaxlm.io.encodings import Block, blocks
+from jaxlm.io.documents import Block, blocks
 from jaxlm.io.sources import Source
 from jaxlm.ngram.model import BackoffModel
 from jaxlm.ngram.tables import DuplicateError, NgramTable, UnsortedTable, from_unsorted

@@ -23,11 +23,10 @@ from jaxtyping import Int
 
 from jaxlm.errors import InputError, check_choice
 from jaxlm.streams import Alphabet
-from jaxlm.text.normalization import Normalizer
 from jaxlm.text.subwords import SubwordTokenizer
 from jaxlm.text.tokenizer import IdTokenizer, Tokenizer, parse_ids
 from jaxlm.text.vocabulary import RESERVED
-from jaxlm.text.words import UNITS
+from jaxlm.text.words import UNITS, Normalizer
 
 START, END, UNKNOWN = "<s>", "</s>", "<unk>"
 # KenLM reads this as the unknown word too.

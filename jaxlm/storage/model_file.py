@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 from jaxlm.errors import InputError
 from jaxlm.io import container, formats
 from jaxlm.io.container import ArrayReader, check_known, under, within
-from jaxlm.io.encodings import check_encoding
+from jaxlm.io.documents import check_encoding
 from jaxlm.io.outputs import KENLM_SUFFIXES, PathLike, is_arpa_name
 from jaxlm.io.sources import Source, open_source, preview
 from jaxlm.model import Model, check_host_call

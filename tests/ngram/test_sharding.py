@@ -17,7 +17,7 @@ from jaxlm.ngram.sharding import gathered
 from jaxlm.runtime import devices
 from jaxlm.storage import model_file
 from jaxlm.storage.arpa_tokens import TokenOptions
-from jaxlm.text.normalization import Normalizer
+from jaxlm.text.words import Normalizer
 from tests.models import ALPHABET, TOKENIZER, build
 
 # Enough n-grams to reach most devices, in tables of the size that other tests compile for.

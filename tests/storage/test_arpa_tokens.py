@@ -10,7 +10,7 @@ import pytest
 import jaxlm
 from jaxlm import ngram
 from jaxlm.storage import arpa_reader, model_file
-from jaxlm.text.normalization import Normalizer
+from jaxlm.text.words import Normalizer
 from tests.models import TEXT, TOKENIZER, build
 
 LINES = ["The CAT sat", "a \ufb01ne dog, \uff52an!"]

@@ -1,5 +1,0 @@
-"""Temporary: import from `count`."""
-
-from jaxlm.ngram.counting.count import CorpusCounts
-
-__all__ = ["CorpusCounts"]

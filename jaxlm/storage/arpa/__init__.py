@@ -1,1 +1,0 @@
-"""The ARPA text format of back-off models. `docs/arpa.md` says what is read and written."""
