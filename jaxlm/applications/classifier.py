@@ -427,14 +427,7 @@ def _read_for_classifying(
 def _read_examples(
     path: str, label_field: str | None, reading: ReadOptions, rejects: Rejects, log: _Log
 ) -> Examples:
-    file = labelled.read_labelled(
-        path,
-        field=reading.field,
-        label_field=label_field,
-        format=reading.format,
-        encoding=reading.encoding,
-        rejects=rejects,
-    )
+    file = labelled.read_examples(path, label_field, reading, rejects)
     if file.header and log:
         log(f"Taking line {file.header} of {file.name} as the names of its columns.")
     return file

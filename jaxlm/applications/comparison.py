@@ -12,16 +12,14 @@ import pyarrow.compute as pc
 
 from jaxlm.applications.open_vocabulary import OpenVocabulary, text_model_of
 from jaxlm.errors import InputError
-from jaxlm.io.documents import Document, Records
-from jaxlm.io.encodings import end_last_line, raw_bytes
+from jaxlm.io.documents import Document, Records, end_last_line, raw_bytes
 from jaxlm.io.reader import Text, TextLike, as_text
 from jaxlm.streams import PAD
 from jaxlm.text import encode, words
 from jaxlm.text.corpus import check_encoded
 from jaxlm.text.encode import LineRules, assemble
-from jaxlm.text.normalization import Normalizer
 from jaxlm.text.tokenizer import Tokenizer
-from jaxlm.text.words import LINE_END, is_word
+from jaxlm.text.words import LINE_END, Normalizer, is_word
 from jaxlm.text_model import TextModel
 
 # This many lines are decoded to find out whether a subword tokenizer normalises its input.

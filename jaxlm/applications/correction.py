@@ -25,8 +25,7 @@ from jaxlm import ngram
 from jaxlm.errors import InputError, check_integer, check_interval
 from jaxlm.inference.blocks import map_blocks
 from jaxlm.inference.scoring import score_next, score_sentences, score_tokens
-from jaxlm.io.documents import Document
-from jaxlm.io.encodings import decode
+from jaxlm.io.documents import Document, decode
 from jaxlm.io.reader import TextLike, as_text
 from jaxlm.io.rows import json_line, pick
 from jaxlm.model import Model, scoring_width

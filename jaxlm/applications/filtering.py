@@ -13,8 +13,7 @@ from jaxlm.errors import InputError
 from jaxlm.inference.blocks import mesh_for, on_mesh
 from jaxlm.inference.scoring import SentenceScores
 from jaxlm.inference.text_scoring import Scored, lined_up
-from jaxlm.io import encodings
-from jaxlm.io.documents import Document
+from jaxlm.io.documents import Document, decode
 from jaxlm.io.outputs import PathLike
 from jaxlm.io.reader import Reader, ReadOptions
 from jaxlm.io.rows import json_line
@@ -64,7 +63,7 @@ class ScoredBatch:
         elif document.ids is not None or self._tokenizer.unit == "byte":
             texts = self._tokenizer.decode(scored.stream)
         else:
-            texts = [*compress(encodings.decode(document).decode().split("\n"), scored.kept)]
+            texts = [*compress(decode(document).decode().split("\n"), scored.kept)]
         passed = compress(texts, self._passed)
         if len(self.scores.tokens) > len(texts):
             return [next(passed) if kept else "" for kept in scored.kept]

@@ -23,6 +23,13 @@ def test_measures_alone():
     assert all(each["low"] < each["confidence"] <= each["high"] for each in filled)
 
 
+def test_a_tempered_model_can_be_mixed():
+    jaxlm.TextModel(jaxlm.mixtures.Tempered(build("unigram"), 2.0), TOKENIZER).save("new")
+    (record,) = run("mix", "model", "new", "--weights", "0.5,0.5", "--out", "both", "--json").rows
+    size = TOKENIZER.alphabet.size
+    assert [part["parameters"] for part in record["models"]] == [size, size + 1]
+
+
 def test_the_new_model_is_the_one_measured():
     Path("held").write_text(HELD_OUT)
     done = run("calibrate", "model", "held", "--out", "new", "--plot", "p.png", "--json")

@@ -90,6 +90,9 @@ def test_ids():
     (report,) = run("compare", "model", save("lower"), "--text", "ids.npy", "--json").rows
     assert (report["bytes"], report["models"][1]["perplexity"]) == (None, pytest.approx(10))
     assert "number differently" in run("compare", "model", save("other"), "--text", "ids.npy").err
+    run("convert", "model", "model.arpa")
+    with pytest.raises(jaxlm.InputError, match="does not say how its tokens are numbered"):
+        jaxlm.compare({"arpa": jaxlm.TextModel.load("model.arpa")}, jaxlm.read_text("ids.npy"))
 
 
 def test_eval_score_and_compare_spell_alike():
