@@ -231,7 +231,7 @@ def train_skipgram(
     corpus: Corpus,
     distances: Sequence[int] = (2, 3),
     *,
-    smoothing: str = "modified-kneser-ney",
+    smoothing: "str | jaxlm.ngram.Smoother" = "modified-kneser-ney",
     parameter: Parameter = None,
     valid: PathLike | Text | None = None,
     report: Report | None = None,
@@ -244,7 +244,7 @@ def train_skipgram(
     Args:
         corpus: A path, a list of paths, or a `Text`.
         distances: How far back each token of the context lies.
-        smoothing: The name of a smoother, as in `train_ngram`.
+        smoothing: A smoother or its name, as in `train_ngram`.
         parameter: The smoother's parameter: one number, or one for each order.
         valid: Held-out text. The model's perplexity on it is stored in the notes.
         report: Called with the name of the current stage, the work done and the work in all.
@@ -270,7 +270,7 @@ def train_classes(
     classes: int | PathLike | None = None,
     order: int = 4,
     *,
-    smoothing: str = "modified-kneser-ney",
+    smoothing: "str | jaxlm.ngram.Smoother" = "modified-kneser-ney",
     parameter: Parameter = None,
     valid: PathLike | Text | None = None,
     seed: int = 0,
@@ -286,7 +286,7 @@ def train_classes(
         classes: The number of classes to induce, or a file with a token, a tab and a class on each
             line. The default is twice the square root of the vocabulary's size, and at most 200.
         order: The length of the longest n-grams of classes.
-        smoothing: The name of a smoother, as in `train_ngram`.
+        smoothing: A smoother or its name, as in `train_ngram`.
         parameter: The smoother's parameter: one number, or one for each order.
         valid: Held-out text. The model's perplexity on it is stored in the notes.
         seed: The random seed for inducing the classes.
@@ -400,11 +400,3 @@ def _expand_folders(corpus: Corpus) -> list[str] | Text:
 
 def _ignore(stage: str, done: int, total: int) -> None:
     pass
-
-
-def __getattr__(name: str) -> Any:
-    if name not in ("choose_smoother", "smoother_notes"):
-        raise AttributeError(name)
-    from jaxlm import stages
-
-    return getattr(stages, name)

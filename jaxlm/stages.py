@@ -30,8 +30,7 @@ from jaxlm.text.corpus import (
     read_training_data,
     without_rare_tokens,
 )
-from jaxlm.text.pretrained import load_tokenizer
-from jaxlm.text.serialization import summarize_tokenizer
+from jaxlm.text.serialization import load_tokenizer, summarize_tokenizer
 from jaxlm.text.tokenizer import Tokenizer
 from jaxlm.text.vocabulary import UNKNOWN
 from jaxlm.text_model import TextModel

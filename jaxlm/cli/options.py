@@ -147,16 +147,6 @@ def flags(group: Any) -> dict[str, Any]:
     return {f"--{name.replace('_', '-')}": getattr(group, name) for name in given}
 
 
-def refuse(given: dict[str, Any], reason: str, *excluded: str) -> None:
-    for flag in excluded:
-        if flag in given:
-            raise InputError(f"{flag} does not go with {reason}; leave it out.")
-
-
-def check_flags(*_: Any) -> None:
-    """`with_groups` makes these checks."""
-
-
 def tokenizer_options(
     tokens: Tokens,
     vocabulary: Vocabulary = Vocabulary(),
@@ -164,7 +154,7 @@ def tokenizer_options(
     split_punctuation: bool = False,
 ) -> "jaxlm.TokenizerOptions":
     """Return the library's options for these flags. This opens --tokenizer and --vocab."""
-    from jaxlm.io.shards import check_shared
+    from jaxlm.io.reader import check_shared
 
     if tokens.tokenizer is not None:
         settings = {name: vars(tokens)[name] for name in ("boundary", "lowercase", "normalize")}
@@ -198,9 +188,10 @@ def _check_shared_flags(values: dict[str, Any]) -> None:
     tokens, vocabulary = values.get("tokens", Tokens()), values.get("vocabulary", Vocabulary())
     if tokens.tokenizer is None:
         _as_options(tokens, vocabulary, vocabulary=None if vocabulary.vocab is None else [])
-    else:
-        refuse(flags(tokens), "--tokenizer", "--unit", "--unknown", "--vocab-size")
-        refuse(flags(vocabulary), "a tokenizer", *flags(vocabulary))
+    elif conflicts := sorted(flags(tokens).keys() & {"--unit", "--unknown", "--vocab-size"}):
+        raise InputError(f"{conflicts[0]} does not go with --tokenizer; leave it out.")
+    elif conflicts := list(flags(vocabulary)):
+        raise InputError(f"{conflicts[0]} does not go with a tokenizer; leave it out.")
 
 
 def _as_options(tokens: Tokens, chosen: Vocabulary, **more: Any) -> "jaxlm.TokenizerOptions":
