@@ -9,6 +9,7 @@ import pytest
 from jaxlm import PAD, InputError, neural
 from jaxlm.neural import batches, training
 from jaxlm.neural.batches import Rounds, examples_at
+from jaxlm.text.encode import histogram
 from tests.models import ALPHABET, HELD_OUT, STREAM, build
 from tests.neural.test_training import KEY, RECIPE, assert_same
 
@@ -99,7 +100,7 @@ def test_blocks_are_read_past_two_billion_tokens(tmp_path):
 
 
 def test_ids_are_checked_and_counted_in_any_width():
-    counts = training._count_ids(np.int8([3, PAD, 3, 0, 127]), 128)
+    counts = histogram(np.int8([3, PAD, 3, 0, 127]), 128)
     assert counts[[0, 1, 3, 127]].tolist() == [1, 0, 2, 1]
     with pytest.raises(InputError, match="The id 4294967297 at position 1"):
         neural.train(build("mlp"), np.int64([1, 2**32 + 1]), KEY)
