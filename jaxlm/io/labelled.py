@@ -59,18 +59,6 @@ class QuestionRow(NamedTuple):
     correct: Any = None
 
 
-def read_labelled(
-    path: str,
-    *,
-    field: str | None,
-    label_field: str | None,
-    format: str | None,
-    encoding: str | None,
-    rejects: Rejects,
-) -> Examples:
-    return read_examples(path, label_field, ReadOptions(encoding, field, format), rejects)
-
-
 def read_examples(
     path: str, label_field: str | None, options: ReadOptions, rejects: Rejects
 ) -> Examples:

@@ -1,4 +1,0 @@
-"""Moved."""
-# ruff: noqa: F401
-
-from jaxlm.text.words import Normalizer
