@@ -4,6 +4,7 @@ A model that is made of models stores its parts by calling `encode` and `decode`
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import astuple
 from typing import Any, cast
 
@@ -285,7 +286,7 @@ def _network_settings(model: Any) -> Header:
 
 # Each kind's decoder and settings. A file that has any other setting is from a newer release.
 # Earlier n-gram files may have the setting "lopsided", which is ignored.
-_DECODERS = {
+_DECODERS: dict[str, tuple[Callable[..., Model], tuple[str, ...]]] = {
     "ngram": (_decode_ngram, ("layout", "bounds", "lopsided")),
     "mixture": (_decode_mixture, ("models",)),
     "cache": (_decode_cache, _CACHE_SETTINGS),

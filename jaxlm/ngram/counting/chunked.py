@@ -262,7 +262,7 @@ class ChunkCounter:
 
 @jax.jit(static_argnums=(0, 1, 2))
 def _exchange(
-    mesh: Mesh, order: int, buffer: int, ids: Array, boundary: int | Array, first: int | Array
+    mesh: Mesh, order: int, buffer: int, ids: Array, boundary: Any, first: Any
 ) -> tuple[Array, Int[Array, "senders receivers"]]:
     """Send each device the next `buffer` of its windows, from number `first` on."""
     split, whole = jax.P(meshes.AXIS), jax.P()

@@ -130,7 +130,7 @@ def precompile(tokens: int, order: int, memory: int | None) -> None:
     if order == 1 or not _fits_at_once(tokens, tokens, order, memory):
         return
     slots = _slots(tokens, 0)
-    column = jax.ShapeDtypeStruct((slots,), jnp.int32)
+    column: Any = jax.ShapeDtypeStruct((slots,), jnp.int32)
     groups = PositionGroups(column, column, column, column, column)
     spare = None if _links_together(slots, order) else SortedNgrams(column, column, column, column)
     programs = (
