@@ -279,7 +279,7 @@ def _document_as_utf8(document: Document) -> bytes:
         before = data[: error.start] if isinstance(error, UnicodeDecodeError) else b""
         line = document.first_line + preview(before, encoding).count("\n")
         raise _undecodable(name, line, encoding) from None
-    data = end_last_line(_unify_line_ends(data))
+    data = end_last_line(b"".join(_with_line_feeds([data])))
     return _without_boms(data) if is_whole_file else data
 
 
@@ -308,12 +308,9 @@ def _with_line_feeds(parts: Iterable[bytes]) -> Iterator[bytes]:
     """Turn CR and CRLF into LF, even where a CRLF is split between two parts."""
     after_return = False
     for part in filter(None, parts):
-        yield _unify_line_ends(part.removeprefix(b"\n") if after_return else part)
+        rest = part.removeprefix(b"\n") if after_return else part
+        yield rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in rest else rest
         after_return = part.endswith(b"\r")
-
-
-def _unify_line_ends(data: bytes) -> bytes:
-    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
 
 
 def _count_line_feeds(data: bytes) -> int:

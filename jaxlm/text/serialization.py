@@ -97,7 +97,9 @@ def load_tokenizer(
         config = _read_config(find("tokenizer_config.json"))
         if engine_name == "huggingface" and not _MODEL_KEY.search(file):
             file = _from_ctc_vocabulary(json.loads(file), config, find)
-        file, saved = _extract_settings(engine_name, file)
+        saved = {}
+        if found := _EMBEDDED[engine_name].search(file):
+            file, saved = file[: found.start()] + file[found.end() :], json.loads(found[1])
         end = saved.pop("boundary", config.get("eos_token") or config.get("sep_token"))
         for setting, value in asked.items():
             if saved.setdefault(setting, value) != value:
@@ -209,13 +211,6 @@ def _stored_tokenizer(path: str) -> Tokenizer:
         alphabet = Alphabet(*(header["model"] if is_model else header)["alphabet"])
         vocabulary = container.within("tokenizer", arrays)
         return decode_tokenizer(header["tokenizer"], vocabulary, alphabet)
-
-
-def _extract_settings(engine_name: str, file: bytes) -> tuple[bytes, dict[str, Any]]:
-    """Split a saved tokenizer into the engine's own file and jaxlm's settings."""
-    if found := _EMBEDDED[engine_name].search(file):
-        return file[: found.start()] + file[found.end() :], json.loads(found[1])
-    return file, {}
 
 
 def _locate(name: str) -> tuple[Path, _Finder]:

@@ -75,7 +75,7 @@ class SubwordTokenizer(Tokenizer):
         engine: Engine | None = None,
     ) -> None:
         self.token_strings, self.normalizer = tokens, normalizer
-        self.engine_name, self.engine_file, self._alphabet = engine_name, file, alphabet
+        self.engine_name, self.engine_file, self.alphabet = engine_name, file, alphabet
         if engine:
             self.engine = engine
 
@@ -102,10 +102,6 @@ class SubwordTokenizer(Tokenizer):
     def __getstate__(self) -> dict[str, Any]:
         """An engine cannot be pickled, so a copy starts its own."""
         return {name: value for name, value in vars(self).items() if name != "engine"}
-
-    @property
-    def alphabet(self) -> Alphabet:
-        return self._alphabet
 
     @cached_property
     def engine(self) -> Engine:

@@ -84,7 +84,7 @@ class Tokenizer:
     def __repr__(self) -> str:
         return f"<Tokenizer of {self.alphabet.size:,} {self.unit}s>"
 
-    @property
+    @cached_property
     def alphabet(self) -> Alphabet:
         """The number of ids, the boundary id and the unknown id."""
         if self.unit == "byte":
@@ -233,11 +233,7 @@ class IdTokenizer(Tokenizer):
     """A tokenizer whose tokens are the decimal numbers of their ids."""
 
     def __init__(self, alphabet: Alphabet) -> None:
-        self.unit, self.normalizer, self._alphabet = "id", Normalizer(), alphabet
-
-    @property
-    def alphabet(self) -> Alphabet:
-        return self._alphabet
+        self.unit, self.normalizer, self.alphabet = "id", Normalizer(), alphabet
 
     @cached_property
     def token_strings(self) -> pa.Array:
