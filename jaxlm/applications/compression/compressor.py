@@ -1,1 +1,0 @@
-from jaxlm.applications.compression import compress, decompress  # noqa: F401

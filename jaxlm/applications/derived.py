@@ -1,1 +1,0 @@
-from jaxlm.applications.mix_and_prune import mix, prune  # noqa: F401

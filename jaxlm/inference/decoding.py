@@ -1,1 +1,0 @@
-from jaxlm.inference.scoring import score_next as score_next
