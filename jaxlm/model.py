@@ -7,6 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 from jaxtyping import Array, Float, Int
 
 from jaxlm.errors import InputError
@@ -14,6 +15,9 @@ from jaxlm.streams import PAD, Alphabet
 
 # Token ids on the host, on a device, or traced.
 Ids = Int[jax.typing.ArrayLike, " tokens"]
+
+with jax.ensure_compile_time_eval():  # This module may be imported during a trace.
+    _OUTSIDE_TRACES = get_opaque_trace_state()
 
 
 @runtime_checkable
@@ -99,8 +103,12 @@ def check_model(model: object) -> None:
 
 
 def check_host_call(name: str, instead: str, *arguments: Any) -> None:
-    """Refuse a call to the host function `name` under a transformation, and name the remedy."""
-    if is_traced(arguments):
+    """Refuse a call to the host function `name` under a transformation, and name the remedy.
+
+    Under `jit`, arguments that are closed over are not tracers, but every new array is.
+    """
+    in_trace = get_opaque_trace_state() != _OUTSIDE_TRACES
+    if is_traced(arguments) or (in_trace and is_traced(jax.device_put(0))):
         raise InputError(
             f"`{name}` runs on the host, so it cannot be called under jit, vmap or grad; {instead}."
         )

@@ -139,6 +139,14 @@ def host_ids(ids: Any) -> np.ndarray:
         ) from None
 
 
+def check_alphabet(alphabet: object) -> None:
+    if not isinstance(alphabet, Alphabet):
+        raise InputError(
+            f"`alphabet` is a {type(alphabet).__name__}; give a tokenizer's `.alphabet`, or "
+            "Alphabet(size) for ids of your own."
+        )
+
+
 def as_stream(ids: Any, alphabet: Alphabet) -> Int[np.ndarray, " tokens"]:
     """Check ids and return them as int32. A memory-mapped int32 array is not copied."""
     stream = host_ids(ids)
@@ -198,6 +206,7 @@ def batches(
         >>> next(jaxlm.batches([2, 3, 0, 4, 0], jaxlm.Alphabet(5), batch_size=2)).ids.tolist()
         [[2, 3, 0, -1], [4, 0, -1, -1]]
     """
+    check_alphabet(alphabet)
     check_integer("`batch_size`", batch_size, 1)
     stream = as_stream(stream, alphabet)
     starts, stops = sentence_spans(stream, alphabet.boundary)

@@ -87,9 +87,39 @@ def test_the_search_finds_the_host_functions():
 
 
 # `default_recipe` reads only shapes, so it also works on a traced model.
+NEED_VALUES = [case for case in CASES if case.values[0] is not neural.default_recipe]
+
+
 @pytest.mark.parametrize(
-    ("function", "argument"), [c for c in CASES if c.values[0] is not neural.default_recipe]
+    ("function", "argument"), [c for c in NEED_VALUES if c.values[0] is not jaxlm.batches]
 )
+def test_a_call_under_jit_is_refused_without_tracers_too(function, argument):
+    build("mle"), build("mlp")
+    with pytest.raises(jaxlm.InputError, match="runs on the host"):
+        jax.eval_shape(lambda: call(function, lambda _, value: value))
+
+
+def test_grad_allows_a_host_call_on_constants():
+    expected = jaxlm.evaluate(build("mle"), STREAM).perplexity
+    slope = jax.grad(lambda x: x * jaxlm.evaluate(build("mle"), STREAM).perplexity)(1.0)
+    assert slope == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [neural.log_linear, jaxlm.id_tokenizer, lambda alphabet: ngram.count(STREAM, alphabet, 2)],
+)
+def test_a_tokenizer_is_not_taken_for_its_alphabet(make):
+    with pytest.raises(jaxlm.InputError, match=r"a Tokenizer; give a tokenizer's `\.alphabet`"):
+        make(TOKENIZER)
+
+
+def test_a_smoother_needs_numbers():
+    with pytest.raises(jaxlm.InputError, match="k is 'x'; give a number"):
+        ngram.estimate(ngram.count(STREAM, ALPHABET, 2), ngram.AddK("x"))
+
+
+@pytest.mark.parametrize(("function", "argument"), NEED_VALUES)
 def test_a_traced_argument_is_refused(function, argument):
     def with_tracers(tracer):
         def change(name, value):

@@ -35,7 +35,7 @@ from jaxlm.model import (
     signature,
 )
 from jaxlm.runtime import devices, forks, tuning
-from jaxlm.streams import PAD, Alphabet
+from jaxlm.streams import PAD, Alphabet, check_alphabet
 
 # Float32 can divide by any temperature between this and its inverse.
 _MAX_TEMPERATURE = 1e20
@@ -130,6 +130,7 @@ def is_truncated(
     Returns:
         A boolean for each row, of shape `[...]`.
     """
+    check_alphabet(alphabet)
     return (rows[..., -1] != PAD) & (rows[..., -1] != alphabet.boundary)
 
 

@@ -17,7 +17,7 @@ from jaxlm.model import Ids, is_traced, last_tokens
 from jaxlm.ngram.counting.kernel import sort_groups
 from jaxlm.ngram.estimation import safe_log
 from jaxlm.runtime import forks, tuning
-from jaxlm.streams import PAD, Alphabet
+from jaxlm.streams import PAD, Alphabet, check_alphabet
 
 # Scoring a token costs one comparison for each token in the cache.
 _MAX_SIZE = 100_000
@@ -142,6 +142,7 @@ def cache(
     Returns:
         The cache.
     """
+    check_alphabet(alphabet)
     check_size(size, "`size`")
     for name, value, ends in ("`decay`", decay, "(]"), ("`bigram_weight`", bigram_weight, "[]"):
         if not is_traced(value):

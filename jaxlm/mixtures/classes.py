@@ -23,7 +23,7 @@ from jaxlm.ngram.model import has_counted
 from jaxlm.ngram.smoothers import Smoother
 from jaxlm.ngram.tables import normalized
 from jaxlm.runtime import devices, forks, tuning
-from jaxlm.streams import PAD, Alphabet, as_corpus
+from jaxlm.streams import PAD, Alphabet, as_corpus, check_alphabet
 from jaxlm.text.encode import histogram
 from jaxlm.text.tokenizer import Tokenizer
 
@@ -113,6 +113,7 @@ def class_model(
     Returns:
         The model.
     """
+    check_alphabet(alphabet)
     check_host_call("class_model", "build the model outside and pass it in", stream, classes)
     stream, labels = as_corpus(stream, alphabet), np.asarray(classes)
     if labels.shape != (alphabet.size,) or labels.dtype.kind not in "iu":
@@ -179,6 +180,7 @@ def induce_classes(
         The class of each id, from 1 to `size`, of shape `[alphabet.size]`. Only the boundary has
             class 0.
     """
+    check_alphabet(alphabet)
     check_host_call("induce_classes", "find the classes outside and pass them in", key, stream)
     check_integer("The number of classes", size, 1, max(alphabet.size - 1, 1))
     check_integer("`steps`", steps, 1)

@@ -23,7 +23,7 @@ from jaxlm.ngram.estimation import smooth
 from jaxlm.ngram.model import BackoffModel, has_counted
 from jaxlm.ngram.smoothers import Smoother
 from jaxlm.runtime import devices, forks
-from jaxlm.streams import PAD, Alphabet, as_corpus
+from jaxlm.streams import PAD, Alphabet, as_corpus, check_alphabet
 
 
 @jax.tree_util.register_dataclass
@@ -86,6 +86,7 @@ def skip_gram(
     Returns:
         The model.
     """
+    check_alphabet(alphabet)
     check_host_call("skip_gram", "build the model outside and pass it in", stream)
     distances = checked_distances(distances)
     stream, order = as_corpus(stream, alphabet), len(distances) + 1

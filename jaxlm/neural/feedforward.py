@@ -15,7 +15,7 @@ from jaxlm.errors import InputError, check_choice, check_integer, check_interval
 from jaxlm.model import Model, check_model, is_traced
 from jaxlm.neural.softmax import OutputLayer, SoftmaxModel
 from jaxlm.runtime import devices, forks
-from jaxlm.streams import Alphabet
+from jaxlm.streams import Alphabet, check_alphabet
 
 MAX_CONTEXT = 1024
 SETTINGS = "context", "embedding", "hidden", "activation", "tied", "dropout", "initializer", "dtype"
@@ -189,6 +189,7 @@ def feed_forward(
         >>> model.params["embedding"].shape
         (28, 8)
     """
+    check_alphabet(alphabet)
     layers = tuple(hidden) if isinstance(hidden, Sequence) else (hidden,)
     check_integer("`context`", context, 1, MAX_CONTEXT)
     check_integer("`embedding`", embedding, 1)

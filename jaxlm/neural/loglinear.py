@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from jaxlm.errors import check_integer
 from jaxlm.neural.softmax import OutputLayer, SoftmaxModel
 from jaxlm.runtime import devices
-from jaxlm.streams import Alphabet
+from jaxlm.streams import Alphabet, check_alphabet
 
 MAX_CONTEXT = 64
 
@@ -69,6 +69,7 @@ def log_linear(alphabet: Alphabet, *, context: int = 3) -> LogLinear:
     Returns:
         A uniform model. Its loss is convex, so it needs no random initialisation.
     """
+    check_alphabet(alphabet)
     check_integer("`context`", context, 1, MAX_CONTEXT)
     context, size = int(context), alphabet.size
     count = (context * size + 1) * size

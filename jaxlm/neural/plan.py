@@ -16,7 +16,7 @@ from jaxlm.neural.softmax import SoftmaxModel
 from jaxlm.neural.steps import check_memory
 from jaxlm.neural.training import Run
 from jaxlm.runtime import meshes
-from jaxlm.streams import Alphabet
+from jaxlm.streams import Alphabet, check_alphabet
 
 # The settings of a recipe that a model's notes record, in the order in which they are stored.
 _NOTED = "optimizer epochs batch_size learning_rate warmup weight_decay clip_norm holdout patience"
@@ -116,6 +116,7 @@ def plan_training(
         >>> run = neural.train(plan.init_model(), stream, plan.key, plan.recipe)
         >>> jaxlm.TextModel(run.model, tokenizer, plan.notes(run)).save("mlp.jaxlm")
     """
+    check_alphabet(alphabet)
     check_choice("`kind`", kind, ("mlp", "loglinear"))
     check_integer("`seed`", seed, 0, MAX_SEED)
     chosen = default_network(alphabet, tokens, checkpoint=checkpoint) if kind == "mlp" else {}

@@ -19,7 +19,7 @@ from jaxlm.neural.checkpoint import saved_settings
 from jaxlm.neural.feedforward import SETTINGS, FeedForward
 from jaxlm.neural.loglinear import LogLinear
 from jaxlm.neural.softmax import Trainable, check_trainable, count_parameters
-from jaxlm.streams import Alphabet
+from jaxlm.streams import Alphabet, check_alphabet
 
 # A shorter stream cannot spare enough text to tell one epoch from another.
 _MIN_TOKENS_TO_HOLD_OUT = 1 << 11
@@ -85,6 +85,7 @@ def default_network(
     Returns:
         Keyword arguments for `feed_forward`.
     """
+    check_alphabet(alphabet)
     check_integer("`tokens`", tokens, 1, 2**63 - 1)
     if saved := _saved_run(checkpoint, FeedForward):
         return {name: saved[name] for name in SETTINGS}

@@ -141,7 +141,10 @@ def per_order(smoother: S, order: int) -> S:
         name = f"The smoother's {parameter.name}"
         high, ends = parameter.metadata.get("high", math.inf), parameter.metadata.get("ends", "()")
         arrays: Any = jnp if is_traced(value) else np
-        value = arrays.asarray(value, "float32")
+        try:
+            value = arrays.asarray(value, "float32")
+        except (TypeError, ValueError):
+            raise InputError(f"{name} is {value!r}; give a number, or one per order.") from None
         shape = (order, *np.shape(high))
         if value.shape not in (shape, shape[1:]):
             raise InputError(

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxlm.errors import InputError, check_integer, check_interval
 from jaxlm.model import check_host_call
-from jaxlm.ngram.counting.counts import Counts, check_counts, check_outside_jit
+from jaxlm.ngram.counting.counts import Counts, check_counts
 from jaxlm.ngram.estimation import smooth
 from jaxlm.ngram.model import BackoffModel
 from jaxlm.ngram.sharding import keeps_shards
@@ -55,7 +55,7 @@ def prune_by_count(
         The pruned model, which sums to one.
     """
     check_counts(counts)
-    check_outside_jit("prune_by_count", _INSTEAD, counts, thresholds, smoother)
+    check_host_call("prune_by_count", _INSTEAD, counts, thresholds, smoother)
     limits, alphabet = per_order_thresholds(thresholds, counts.order), counts.alphabet
     dropped = [
         (level.counts <= limit) & (level.carries is None or level.carries == 0)

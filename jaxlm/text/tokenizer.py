@@ -10,12 +10,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from jaxtyping import Bool, Int
 
-from jaxlm.errors import InputError, check_choice
+from jaxlm.errors import MAX_VOCABULARY, InputError, check_choice
 from jaxlm.io.arrays import check_array, join_rows
 from jaxlm.io.documents import Document, report_skipped
 from jaxlm.io.reader import TextLike, documents
 from jaxlm.runtime import memory
-from jaxlm.streams import PAD, Alphabet, as_stream, host_ids, is_unknown, sentence_spans
+from jaxlm.streams import (
+    PAD,
+    Alphabet,
+    as_stream,
+    check_alphabet,
+    host_ids,
+    is_unknown,
+    sentence_spans,
+)
 from jaxlm.text import encode
 from jaxlm.text import vocabulary as vocabularies
 from jaxlm.text.encode import EncodedText, LineRules, assemble, join
@@ -226,6 +234,7 @@ def id_tokenizer(alphabet: Alphabet) -> Tokenizer:
     Returns:
         A tokenizer that reads arrays of ids, or lines of decimal ids separated by spaces.
     """
+    check_alphabet(alphabet)
     return IdTokenizer(alphabet)
 
 
@@ -249,7 +258,8 @@ class IdTokenizer(Tokenizer):
         for piece in (piece for some in pieces for piece in some):
             ends = np.cumsum(piece.line_tokens + 1)
             piece.bad_lines[np.searchsorted(ends, np.flatnonzero(bad[piece.codes]), "right")] = True
-        cause = f"the model's tokens are the ids below {size}, of which {boundary} ends a line"
+        limit = f" below {size}" if size < MAX_VOCABULARY else ""  # The size may be inferred later.
+        cause = f"the model's tokens are the ids{limit}, of which {boundary} ends a line"
         rules = LineRules(
             keep_blank, stray=cause, remedy="Give a .npy file, or such ids between blanks"
         )

@@ -17,7 +17,7 @@ from jaxtyping import Array
 
 from jaxlm.errors import MAX_ORDER, MAX_TOKENS, MIN_MEMORY, InputError, check_integer, check_tokens
 from jaxlm.io.outputs import PathLike
-from jaxlm.model import Ids
+from jaxlm.model import Ids, check_host_call
 from jaxlm.ngram.columns import histogram
 from jaxlm.ngram.counting import count_file, kernel
 from jaxlm.ngram.counting.chunked import ChunkCounter, Progress
@@ -26,7 +26,6 @@ from jaxlm.ngram.counting.counts import (
     Counts,
     LinkedOrder,
     assemble,
-    check_outside_jit,
     link,
     link_runs,
 )
@@ -35,7 +34,7 @@ from jaxlm.ngram.counting.runs import ACCUMULATOR_BYTES, CountAccumulator, Run
 from jaxlm.ngram.index import capacity, work_size
 from jaxlm.runtime import cluster, devices, forks, meshes, threads, tuning
 from jaxlm.runtime.transfers import checked_corpus, to_device, to_host
-from jaxlm.streams import PAD, Alphabet
+from jaxlm.streams import PAD, Alphabet, check_alphabet
 from jaxlm.text.serialization import is_same, summarize_tokenizer
 from jaxlm.text.tokenizer import Tokenizer, id_tokenizer
 from jaxlm.text.vocabulary import look_up, most_frequent, union
@@ -77,7 +76,8 @@ def count(
         >>> ngram.count(stream, tokenizer.alphabet, order=3).sizes.tolist()
         [6, 6, 6]
     """
-    check_outside_jit("count", "call count_padded instead", stream)
+    check_alphabet(alphabet)
+    check_host_call("count", "call count_padded instead", stream)
     check_integer("`order`", order, 1, MAX_ORDER)
     if memory is not None:
         check_integer("`memory`, in bytes,", memory, MIN_MEMORY, 2**62)
@@ -111,6 +111,7 @@ def count_padded(stream: Ids, alphabet: Alphabet, order: int) -> Counts:
         The counts that `count` gives, padded to one row per token. `Counts.sizes` says how many
             rows are real.
     """
+    check_alphabet(alphabet)
     check_integer("`order`", order, 1, MAX_ORDER)
     tokens = np.size(stream)
     check_tokens(tokens)

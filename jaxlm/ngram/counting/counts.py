@@ -144,7 +144,7 @@ class Counts:
         Returns:
             The counts, over the ids of the file's tokenizer, which `jaxlm.load_tokenizer` reads.
         """
-        check_outside_jit("load", "load the counts first and pass them in")
+        check_host_call("load", "load the counts first and pass them in")
         if order is not None:
             check_integer("`order`", order, 1, MAX_ORDER)
         tokenizer, unigrams, runs = count_file.read(path, order)
@@ -185,12 +185,6 @@ def check_counts(counts: object) -> None:
             f"`counts` is a {type(counts).__name__}; give the result of ngram.count or "
             "ngram.Counts.load."
         )
-
-
-def check_outside_jit(name: str, instead: str, *arguments: Any) -> None:
-    """Like `check_host_call`, but also refuse arguments that a jitted function closes over."""
-    forks.check()
-    check_host_call(name, instead, *arguments, jax.device_put(np.int32(0)))
 
 
 def runs_of(counts: Counts) -> Iterator[Run]:
@@ -328,7 +322,7 @@ def _home_of_large_counts() -> jax.Device:
 
 
 def _check_on_host(name: str, counts: Counts) -> None:
-    check_outside_jit(name, "call it outside jit, on the result of `count`", counts)
+    check_host_call(name, "call it outside jit, on the result of `count`", counts)
     if np.ndim(counts.levels[0].counts) != 1:
         raise InputError(f"`{name}` cannot take a batch of counts; give those of one corpus.")
 
