@@ -1,5 +1,5 @@
 site_name: jaxlm
-site_description: Classic language models as pure JAX functions, at accelerator speed
+site_description: Classic language models as pure JAX functions
 use_directory_urls: false # so that the site also opens from a folder, without a server
 hooks: [docs/mkdocs_hooks.py]
 exclude_docs: |

@@ -110,7 +110,7 @@ def _remains(steps: list[Step], out: Path) -> str:
 
 @app.command()
 def report(
-    files: Annotated[list[Path], Argument(metavar="FILE...", help="Files that `run` wrote.")],
+    files: Annotated[list[Path], Argument(metavar="FILE", help="Files that `run` wrote.")],
     out: Annotated[
         Path | None, Option(metavar="DIR", help="Where the page and its plots go. Default: print.")
     ] = None,

@@ -1,4 +1,4 @@
-"""Classic language models as pure JAX functions, at accelerator speed."""
+"""Classic language models as pure JAX functions."""
 
 import lazy_loader
 

@@ -73,7 +73,8 @@ def train_ngram(
         prune: A threshold for each order from 1, of which the last repeats. An n-gram seen at most
             that often is dropped, and a dropped word becomes unknown.
         memory: What each device may use to count a chunk, in bytes or as a string such as `"2G"`.
-            The default is half of the free memory. The model does not depend on it.
+            By default, a corpus is counted at once if it fits, and otherwise in chunks that use
+            half of the free memory. The model does not depend on this setting.
         mesh: The devices that share the counting.
         temp_dir: The folder that holds the ids of a long corpus, by default the system's.
         report: Called with the name of the current stage, the work done and the work in all.
@@ -103,9 +104,16 @@ def train_ngram(
     with _starting_jax(setup, order, memory, mesh) as expect:
         if isinstance(corpus, Text) or not any(map(formats.is_count_file, corpus)):
             report("reading", 0, 1)
-            limits: dict[str, Any] = {"temp_dir": temp_dir, "memory": memory, "sharded": True}
+            # Each process of a job reads its own shard. A single process reads the whole corpus.
             data = read_training_data(
-                corpus, tokenizing, reading, valid=valid, report_length=expect, **limits
+                corpus,
+                tokenizing,
+                reading,
+                valid=valid,
+                temp_dir=temp_dir,
+                memory=memory,
+                sharded=True,
+                report_length=expect,
             )
             expect(len(data.stream))
     from jaxlm import stages

@@ -133,7 +133,7 @@ def compare(
         raise InputError("No model is one of words; leave out `spelling` and `unknown_share`.")
     speller = None if spelling == "auto" else spelling
     text, data = _common_text(as_text(text), text_models)
-    counts = (words.fields(chunk)[1] for chunk in words.chunks(data))
+    counts = (words.fields(passage)[1] for passage in words.passages(data))
     num_words = sum(int(per_line.sum()) + len(per_line) for per_line in counts)
     entries = []
     for name, model in models.items():
@@ -210,8 +210,8 @@ def _evaluate(
     )
     hidden = 0 if row.open_vocabulary else result.oov
     if hidden and tokenizer.unit == "word" and data:  # a literal <unk> hides nothing
-        chunks = words.chunks(tokenizer.normalizer.apply(data))
-        hidden -= sum(int(is_word(words.fields(c)[0].keys(), "<unk>").sum()) for c in chunks)
+        passages = words.passages(tokenizer.normalizer.apply(data))
+        hidden -= sum(int(is_word(words.fields(c)[0].keys(), "<unk>").sum()) for c in passages)
     return _Entry(row, tokenizer, hidden)
 
 

@@ -29,7 +29,7 @@ from jaxlm.cli.output import as_flags, note
 from jaxlm.errors import InputError, is_exhaustion
 
 app = typer.Typer(
-    help="Classic language models as pure JAX functions, at accelerator speed.",
+    help="Classic language models as pure JAX functions.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

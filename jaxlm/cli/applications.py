@@ -49,7 +49,7 @@ def demo(seed: options.Seed = 0, device: options.Device = "auto") -> None:
 
 
 def train_classifier(
-    files: Annotated[list[str], Argument(metavar="FILE...", help=_FILES_HELP)],
+    files: Annotated[list[str], Argument(metavar="FILE", help=_FILES_HELP)],
     out: options.Out,
     order: Annotated[int | None, Option(metavar="N", help=_ORDER_HELP)] = None,
     smoothing: options.Smoothing = "add-k",
@@ -93,7 +93,7 @@ def train_classifier(
 def classify(
     model: Annotated[str, Argument(metavar="MODEL", help="A file from `train classifier`.")],
     file: Annotated[
-        str, Argument(metavar="[FILE]", help="One text per line, labelled or not; - is stdin.")
+        str, Argument(metavar="FILE", help="One text per line, labelled or not; - is stdin.")
     ] = "-",
     summary: Annotated[
         bool, Option("--summary", help="Print the accuracy and counts instead of the rows.")
@@ -135,10 +135,10 @@ def _note_accuracy(correct: int, total: int) -> None:
 def rank(
     model: options.ModelPath,
     prompt: Annotated[
-        str | None, Argument(metavar="[PROMPT]", help="The start of a sentence. It may be empty.")
+        str | None, Argument(metavar="PROMPT", help="The start of a sentence. It may be empty.")
     ] = None,
     answers: Annotated[
-        list[str] | None, Argument(metavar="[ANSWER...]", help="The possible continuations.")
+        list[str] | None, Argument(metavar="ANSWER", help="The possible continuations.")
     ] = None,
     questions: Annotated[str | None, Option(metavar="FILE", help=_QUESTIONS_HELP)] = None,
     length_normalize: Annotated[
@@ -200,9 +200,7 @@ def rank(
 
 def correct(
     model: options.ModelPath,
-    file: Annotated[
-        str, Argument(metavar="[FILE]", help="One sentence per line; - is stdin.")
-    ] = "-",
+    file: Annotated[str, Argument(metavar="FILE", help="One sentence per line; - is stdin.")] = "-",
     top: Annotated[int, Option(metavar="K", help="How many replacements to offer.")] = 3,
     error_rate: Annotated[
         float, Option(metavar="P", help="The expected fraction of wrong words.")

@@ -93,7 +93,7 @@ def prune(
 
 
 def mix(
-    paths: Annotated[list[str], Argument(metavar="MODEL...", help="Model files or ARPA files.")],
+    paths: Annotated[list[str], Argument(metavar="MODEL", help="Model files or ARPA files.")],
     out: options.Out,
     valid: Annotated[
         str | None, Option(metavar="FILE", help="Held-out text to fit the weights on.")

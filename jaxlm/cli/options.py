@@ -16,11 +16,18 @@ import jaxlm
 from jaxlm.errors import MAX_SEED, SMOOTHERS, InputError, check_integer
 
 _SMOOTHING_HELP = f"The smoother: {', '.join(SMOOTHERS)}."
-_PARAMETER_HELP = "The smoother's k, weight, alpha or discount: one number, or one for each order."
+_PARAMETER_HELP = (
+    "The smoother's k, weight, alpha or discount: one number, or one for each order. The default "
+    "smoother takes none."
+)
+_UNIT_HELP = (
+    "What a token is, by default a word. This flag and the next six describe a training corpus or "
+    "an ARPA file. A model file needs none of them, because it holds its own tokenizer."
+)
 
 Corpus = Annotated[
     list[str],
-    Argument(metavar="CORPUS...", help="Text, tables, .npy ids or folders; - is standard input."),
+    Argument(metavar="CORPUS", help="Text, tables, .npy ids or folders; - is standard input."),
 ]
 ModelPath = Annotated[str, Argument(metavar="MODEL", help="A model file or an ARPA file.")]
 Out = Annotated[str, Option(metavar="MODEL", help="The model file to write.")]
@@ -48,7 +55,10 @@ class Reading:
     ] = None
     format: Annotated[
         str | None,
-        Option(metavar="text|jsonl|csv|tsv|parquet", help="The format, if a name does not say."),
+        Option(
+            metavar="text|jsonl|csv|tsv|parquet",
+            help="The format of every file. By default it is detected.",
+        ),
     ] = None
     skip_bad: Annotated[
         bool, Option("--skip-bad", help="Skip bad lines and records, and count them.")
@@ -60,10 +70,7 @@ class Reading:
 class Tokens:
     """The options that define the tokens of a training corpus or of an ARPA file."""
 
-    unit: Annotated[
-        str | None,
-        Option(metavar="word|char|byte|id", help="What a token is. The default is a word."),
-    ] = None
+    unit: Annotated[str | None, Option(metavar="word|char|byte|id", help=_UNIT_HELP)] = None
     tokenizer: Annotated[
         str | None,
         Option(metavar="NAME", help="A Hugging Face name, or a tokenizer's or a model's file."),
@@ -78,7 +85,9 @@ class Tokens:
     unknown: Annotated[
         int | None, Option(metavar="ID", help="For ids, the id of the unknown token.")
     ] = None
-    vocab_size: Annotated[int | None, Option(metavar="N", help="For ids, their number.")] = None
+    vocab_size: Annotated[
+        int | None, Option(metavar="N", help="For ids, the number of distinct ids.")
+    ] = None
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,8 @@ class UnknownWords:
         str | None,
         Option(
             metavar="MODEL|auto",
-            help="Spell unknown words with this character or byte model; auto trains one.",
+            help="Score each unknown word by its spelling, with this character or byte model. The "
+            "value auto trains one.",
         ),
     ] = None
     unknown_share: Annotated[
@@ -69,7 +70,7 @@ class UnknownWords:
 
 def score(
     model: options.ModelPath,
-    file: Annotated[str, Argument(metavar="[FILE]", help=_TEXT_HELP)] = "-",
+    file: Annotated[str, Argument(metavar="FILE", help=_TEXT_HELP)] = "-",
     per_token: Annotated[
         bool, Option("--per-token", help="Add each token and its log-probability.")
     ] = False,
@@ -134,7 +135,7 @@ def score(
 
 def evaluate(
     model: options.ModelPath,
-    files: Annotated[list[str], Argument(metavar="FILE...", help=_TEXT_HELP)],
+    files: Annotated[list[str], Argument(metavar="FILE", help=_TEXT_HELP)],
     *,
     unknown_words: UnknownWords,
     reading: options.Reading,
@@ -157,7 +158,7 @@ def evaluate(
 
 
 def compare(
-    paths: Annotated[list[str], Argument(metavar="MODEL...", help="Model files or ARPA files.")],
+    paths: Annotated[list[str], Argument(metavar="MODEL", help="Model files or ARPA files.")],
     file: Annotated[str, Option("--text", metavar="FILE", help=_TEXT_HELP)],
     *,
     unknown_words: UnknownWords,

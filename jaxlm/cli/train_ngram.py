@@ -14,19 +14,27 @@ from jaxlm.io import formats
 from jaxlm.io.outputs import NO_ZEROS_IN_ARPA, guard, is_arpa_name, replacing
 
 _CORPUS_HELP = "Text, tables, .npy ids, count files or folders; - is standard input."
-_PRUNE_HELP = "Drop n-grams seen at most N times. Give an N for each order; the last one repeats."
+_PRUNE_HELP = (
+    "Drop n-grams seen at most N times. Give an N for each order, starting with unigrams. The "
+    "values may not decrease, and the last one repeats."
+)
+_VALID_HELP = "Held-out text to score. The smoother's parameter, if it has one, is fitted to it."
 _CLASSES_HELP = (
     "The number of classes to induce, or a file with a token, a tab and a class on each line. The "
     "default is twice the square root of the vocabulary's size, and at most 200."
 )
 
-Corpus = Annotated[list[str], Argument(metavar="CORPUS...", help=_CORPUS_HELP)]
+Corpus = Annotated[list[str], Argument(metavar="CORPUS", help=_CORPUS_HELP)]
 Order = Annotated[
     int, Option(metavar="N", help=f"The length of the longest n-grams, from 1 to {MAX_ORDER}.")
 ]
 Memory = Annotated[
     str | None,
-    Option(metavar="SIZE", help="What each device may use to count a chunk, such as 500M or 2G."),
+    Option(
+        metavar="SIZE",
+        help="What each device may use to count a chunk, such as 500M or 2G. By default, a corpus "
+        "that does not fit is counted in chunks that use half of the free memory.",
+    ),
 ]
 Valid = Annotated[str | None, Option(metavar="FILE", help="Held-out text to score.")]
 
@@ -37,9 +45,7 @@ def train_ngram(
     order: Order = 5,
     smoothing: options.Smoothing = "modified-kneser-ney",
     parameter: options.Parameter = None,
-    valid: Annotated[
-        str | None, Option(metavar="FILE", help="Held-out text to fit the smoother's parameter on.")
-    ] = None,
+    valid: Annotated[str | None, Option(metavar="FILE", help=_VALID_HELP)] = None,
     prune: Annotated[str | None, Option(metavar="N[,N...]", help=_PRUNE_HELP)] = None,
     memory: Memory = None,
     *,

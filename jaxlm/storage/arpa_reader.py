@@ -25,7 +25,7 @@ from jaxlm.runtime import memory, threads
 from jaxlm.storage import arpa_tokens
 from jaxlm.storage.arpa_tokens import MISSING_UNKNOWN, START_ID, bad_line
 from jaxlm.text.tokenizer import Tokenizer
-from jaxlm.text.words import Chunk, Fields, Lexicon, fields
+from jaxlm.text.words import Fields, Lexicon, Passage, fields
 
 # With smaller blocks, the threads lose more in passing the GIL than they gain from the cache.
 _BLOCK_BYTES = 1 << 22
@@ -281,7 +281,7 @@ def _reachable(columns: _Columns, boundary: int) -> tuple[UnsortedTable, np.ndar
 
 def _parse(name: str, order: int, block: Block) -> tuple[_Entries, Fields]:
     """Return a block's entries and their words: all the first words, then the second, and so on."""
-    found, widths = fields(Chunk(block.data, 0, len(block.data)))
+    found, widths = fields(Passage(block.data, 0, len(block.data)))
     filled = np.flatnonzero(widths)
     widths = widths.take(filled)
     first, lines = np.cumsum(widths) - widths, filled + block.first_line

@@ -406,6 +406,7 @@ class _FileEncoder:
     def _append_text(
         self, spool: Spool, encode: Callable[[list[Document]], EncodedText], raw: bool
     ) -> None:
+        """Read the corpus in batches, encode each batch, and append it to the spool."""
         # Tokenizing counts its own bad lines, so that the warnings do not depend on how far
         # reading runs ahead.
         rejects, filled, bytes_read = Rejects(self.reader.rejects.skip), set[str](), 0

@@ -1,4 +1,4 @@
-"""Encode documents in chunks on all cores, and assemble the chunks into one stream.
+"""Encode documents in passages on all cores, and assemble the passages into one stream.
 
 A code is an index into some list of token types. It becomes an id when that list is the vocabulary.
 """
@@ -16,18 +16,18 @@ from jaxlm.io.documents import Document, Rejects, decode, end_last_line, raw_byt
 from jaxlm.runtime import memory, threads
 from jaxlm.streams import PAD, PART, drop_pages
 from jaxlm.text import words
-from jaxlm.text.words import Chunk, Lexicon, Normalizer, Piece
+from jaxlm.text.words import Lexicon, Normalizer, Passage, Piece
 
 # The peak memory of encoding, for each byte of English text.
 _PEAK_BYTES = {"word": 3, "char": 10, "byte": 10, "subword": 5}
-# `discover` takes this many times more chunks in each round than in the previous round.
+# `discover` takes this many times more passages in each round than in the previous round.
 _GROWTH = 4
 # The number of codes that a thread counts or renumbers at a time.
 _BLOCK_CODES = PART // 8
 
 _MISPLACED = "<s> and </s> may only wrap a whole line, as a pair"
 
-# The encoded chunks of each document.
+# The encoded passages of each document.
 Pieces = list[list[Piece]]
 
 
@@ -40,11 +40,13 @@ def cut(
     documents: Sequence[Document],
     unit: str,
     normalizer: Normalizer,
-    split: Callable[[Chunk], Piece],
+    split: Callable[[Passage], Piece],
 ) -> Pieces:
-    """Decode and normalize documents, and apply `split` to each of their chunks."""
-    chunks = _chunks(documents, unit, normalizer)
-    return _regroup(threads.each(split, [chunk for some in chunks for chunk in some]), chunks)
+    """Decode and normalize documents, and apply `split` to each of their passages."""
+    passages = _passages(documents, unit, normalizer)
+    return _regroup(
+        threads.each(split, [passage for some in passages for passage in some]), passages
+    )
 
 
 def discover(
@@ -52,11 +54,11 @@ def discover(
 ) -> tuple[pa.Array, Pieces]:
     """Return the line end and the types in order of first occurrence, and the codes into them.
 
-    Merging types cannot run in parallel. So the chunks are split in rounds of growing size, in
+    Merging types cannot run in parallel. So the passages are split in rounds of growing size, in
     which nearly all words are known from earlier rounds and few are left to merge.
     """
-    chunks = _chunks(documents, unit, normalizer)
-    waiting = (chunk for some in chunks for chunk in some)
+    passages = _passages(documents, unit, normalizer)
+    waiting = (passage for some in passages for passage in some)
     types, size = words.INITIAL_TYPES, 2
     pieces: list[Piece] = []
     while group := list(islice(waiting, size := size * _GROWTH)):
@@ -65,7 +67,7 @@ def discover(
         _assign_codes(new, merged.indices.to_numpy()[len(types) :])
         types = merged.dictionary
         pieces += new
-    return types, _regroup(pieces, chunks)
+    return types, _regroup(pieces, passages)
 
 
 def cut_and_look_up(
@@ -103,19 +105,21 @@ def renumber(codes: Int[np.ndarray, " tokens"], ids: Int[np.ndarray, " types"]) 
     threads.each(lambda part: table.take(part, out=part, mode="wrap"), _blocks(codes))
 
 
-def _chunks(documents: Sequence[Document], unit: str, normalizer: Normalizer) -> list[list[Chunk]]:
-    def normal(chunk: Chunk) -> Chunk:
-        data = normalizer.apply(chunk.data[chunk.start : chunk.stop])
-        return Chunk(data, 0, len(data))
+def _passages(
+    documents: Sequence[Document], unit: str, normalizer: Normalizer
+) -> list[list[Passage]]:
+    def normal(passage: Passage) -> Passage:
+        data = normalizer.apply(passage.data[passage.start : passage.stop])
+        return Passage(data, 0, len(data))
 
     _require_memory(documents, unit)
-    found = (words.chunks(decode(document)) for document in documents)
+    found = (words.passages(decode(document)) for document in documents)
     return [list(map(normal, some) if normalizer.settings else some) for some in found]
 
 
-def _regroup(pieces: list[Piece], chunks: list[list[Chunk]]) -> Pieces:
+def _regroup(pieces: list[Piece], passages: list[list[Passage]]) -> Pieces:
     rest = iter(pieces)
-    return [list(islice(rest, len(some))) for some in chunks]
+    return [list(islice(rest, len(some))) for some in passages]
 
 
 def _assign_codes(pieces: Sequence[Piece], codes: np.ndarray) -> None:

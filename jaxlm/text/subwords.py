@@ -23,7 +23,7 @@ from jaxlm.text import encode, words
 from jaxlm.text.encode import EncodedText, LineRules, assemble
 from jaxlm.text.tokenizer import Stream, Tokenizer
 from jaxlm.text.vocabulary import BOUNDARY, UNKNOWN
-from jaxlm.text.words import BLANKS, Chunk, Normalizer, Piece
+from jaxlm.text.words import BLANKS, Normalizer, Passage, Piece
 
 # These are the usual names of the end-of-text token, in order of preference.
 _END_NAMES = "</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>", "[EOS]", "[SEP]"
@@ -130,11 +130,11 @@ class SubwordTokenizer(Tokenizer):
         (name,) = self.tokens([self.alphabet.boundary])
         rules = LineRules(keep_blank, stray=f"the token {name!r} is the boundary between sentences")
         return assemble(
-            found, encode.cut(found, self.unit, self.normalizer, self._encode_chunk), rules
+            found, encode.cut(found, self.unit, self.normalizer, self._encode_passage), rules
         )
 
-    def _encode_chunk(self, chunk: Chunk) -> Piece:
-        lines, boundary = words.trimmed_lines(chunk), self.alphabet.boundary
+    def _encode_passage(self, passage: Passage) -> Piece:
+        lines, boundary = words.trimmed_lines(passage), self.alphabet.boundary
         rows = self._ids(lines.to_pylist())
         line_tokens = np.fromiter(map(len, rows), np.int64, len(rows))
         codes = np.fromiter(chain.from_iterable(rows), np.int32, line_tokens.sum())

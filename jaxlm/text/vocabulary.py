@@ -47,6 +47,7 @@ class VocabularyBuilder:
         self._counts, self._counted = np.zeros(1, np.int64), 0
 
     def encode(self, batch: Sequence[Document]) -> EncodedText:
+        """Return a batch as a stream of provisional codes, and record its new types."""
         if self._next_code == 1:
             self._types, pieces = encode.discover(batch, self._unit, self._normalizer)
             self._next_code = len(self._types)

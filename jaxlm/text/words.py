@@ -1,6 +1,6 @@
-"""Normalize text, and split chunks of it into words, characters or bytes.
+"""Normalize text, and split passages of it into words, characters or bytes.
 
-Splitting is vectorized and releases the GIL, so that chunks can be split on many threads.
+Splitting is vectorized and releases the GIL, so that passages can be split on many threads.
 """
 
 import re
@@ -29,8 +29,8 @@ NOTHING = pa.array([], pa.large_string())
 # two letters is part of its word, and an emoji keeps the selectors and joiners that follow it.
 _MARK = re.compile(r"(?<!\S)<(?:/?s|unk)>(?!\S)|(?!(?<=\w)['\u2019]\w)(?:[^\w\s]|_)[\ufe0f\u200d]*")
 
-# A chunk is small enough that its arrays stay in the CPU's cache.
-_CHUNK_BYTES = 1 << 20
+# A passage is small enough that its arrays stay in the CPU's cache.
+_PASSAGE_BYTES = 1 << 20
 
 # The key of a word is its bytes, padded to this size and read as two integers.
 KEY_BYTES = 16
@@ -147,8 +147,8 @@ def is_word(keys: Keys, word: str) -> Bool[np.ndarray, " words"]:
     return keys[:, 0] == np.frombuffer(word.encode().ljust(8, b"\0"), np.uint64)[0]
 
 
-class Chunk(NamedTuple):
-    """The whole lines `data[start:stop]`."""
+class Passage(NamedTuple):
+    """The whole lines `data[start:stop]`, which one thread splits into tokens."""
 
     data: bytes
     start: int
@@ -156,7 +156,7 @@ class Chunk(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """A chunk that has been split into tokens."""
+    """A passage that has been split into tokens."""
 
     # The code of each token and of each line's end, even a blank line's. `~n` stands for
     # `fresh[n]`, a token that has no code yet.
@@ -197,19 +197,19 @@ class Fields(NamedTuple):
         return bounds
 
 
-def chunks(data: bytes) -> Iterator[Chunk]:
+def passages(data: bytes) -> Iterator[Passage]:
     start = 0
-    while (stop := data.find(b"\n", start + _CHUNK_BYTES, -1) + 1) > 0:
-        yield Chunk(data, start, stop)
+    while (stop := data.find(b"\n", start + _PASSAGE_BYTES, -1) + 1) > 0:
+        yield Passage(data, start, stop)
         start = stop
-    yield Chunk(data, start, len(data))
+    yield Passage(data, start, len(data))
 
 
-def fields(chunk: Chunk) -> tuple[Fields, Int[np.ndarray, " lines"]]:
-    """Return the fields of a chunk, and the number of fields on each line."""
-    size = chunk.stop - chunk.start
+def fields(passage: Passage) -> tuple[Fields, Int[np.ndarray, " lines"]]:
+    """Return the fields of a passage, and the number of fields on each line."""
+    size = passage.stop - passage.start
     data = np.empty(size + KEY_BYTES, np.uint8)
-    data[:size] = np.frombuffer(chunk.data, np.uint8, size, chunk.start)
+    data[:size] = np.frombuffer(passage.data, np.uint8, size, passage.start)
     stops = np.flatnonzero(data[:size] <= ord(" "))
     marks = data.take(stops)
     separates = (marks == ord(" ")) | (marks == ord("\n")) | (marks == ord("\t")) | (marks == 0)
@@ -225,12 +225,12 @@ def fields(chunk: Chunk) -> tuple[Fields, Int[np.ndarray, " lines"]]:
     return found, np.diff(ends, prepend=0)
 
 
-def splitter(unit: str, lexicon: Lexicon) -> Callable[[Chunk], Piece]:
+def splitter(unit: str, lexicon: Lexicon) -> Callable[[Passage], Piece]:
     return split_characters if unit == "char" else partial(split_words, lexicon=lexicon)
 
 
-def split_words(chunk: Chunk, lexicon: Lexicon) -> Piece:
-    found, line_tokens = fields(chunk)
+def split_words(passage: Passage, lexicon: Lexicon) -> Piece:
+    found, line_tokens = fields(passage)
     keys, after = found.keys(), np.cumsum(line_tokens)
     codes = lexicon.find(keys)
     missed = np.flatnonzero(codes < 0)
@@ -253,9 +253,9 @@ def split_words(chunk: Chunk, lexicon: Lexicon) -> Piece:
     return Piece(codes, fresh, line_tokens, line_bytes, bad_lines)
 
 
-def split_characters(chunk: Chunk) -> Piece:
-    """Split a chunk into code points, all of which are fresh."""
-    lines = trimmed_lines(chunk)
+def split_characters(passage: Passage) -> Piece:
+    """Split a passage into code points, all of which are fresh."""
+    lines = trimmed_lines(passage)
     data = np.frombuffer(lines.buffers()[2] or b"", np.uint8, _lengths(lines).sum())
     starts = np.flatnonzero(data & 0xC0 != 0x80)  # Skip UTF-8's continuation bytes.
     fresh = strings(data, np.append(starts, len(data))).dictionary_encode()
@@ -276,8 +276,8 @@ def of_lines(lines: pa.Array, codes: np.ndarray, line_tokens: np.ndarray, end: i
     return Piece(codes, NOTHING, line_tokens, _lengths(lines) + 1, np.zeros(len(lines), bool))
 
 
-def trimmed_lines(chunk: Chunk) -> pa.Array:
-    return pc.ascii_trim(split_lines(chunk.data[chunk.start : chunk.stop]), BLANKS)
+def trimmed_lines(passage: Passage) -> pa.Array:
+    return pc.ascii_trim(split_lines(passage.data[passage.start : passage.stop]), BLANKS)
 
 
 def split_lines(data: bytes) -> pa.Array:

@@ -49,13 +49,13 @@ def test_files_as_people_save_them(file, data, unit):
 
 
 @given(st.text(" \t\0\n\rab\xa0\v\u2028é😀", max_size=60), st.sampled_from([1, 7, 1000]))
-def test_splitting_follows_the_rules_in_any_chunks(text, chunk):
+def test_splitting_follows_the_rules_in_any_passages(text, passage):
     lines = re.split("\r\n|\r|\n", text + "a")
     words = [re.findall("[^ \t\0]+", line) for line in lines]
     characters = [list(line.strip(" \t\0")) for line in lines]
     whole = jaxlm.tokenize(text + "a")[1]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(units, "_CHUNK_BYTES", chunk)
+        patch.setattr(units, "_PASSAGE_BYTES", passage)
         for unit, rows in (("word", words), ("char", characters)):
             expected = [token for row in rows if row for token in (*row, "</s>")]
             assert tokens(text + "a", unit=unit) == expected
@@ -77,7 +77,7 @@ def test_a_wrapped_line_is_the_bare_line():
 
 @pytest.mark.parametrize("line", ["<s> a", "a </s>", "a <s> b", "<s> a </s> <s> b </s>", "</s>"])
 def test_a_stray_marker_names_its_line(file, line, monkeypatch):
-    monkeypatch.setattr(units, "_CHUNK_BYTES", 2)
+    monkeypatch.setattr(units, "_PASSAGE_BYTES", 2)
     with pytest.raises(jaxlm.InputError, match=r"corpus.txt, line 4: <s> and </s>"):
         tokens(file(f"a b\n\nc\r\n{line}\n".encode()))
 

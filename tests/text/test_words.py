@@ -24,7 +24,7 @@ def test_against_a_dictionary(colliding, training, other):
         return "\n".join(map(" ".join, lines))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(words, "_CHUNK_BYTES", 1)
+        patch.setattr(words, "_PASSAGE_BYTES", 1)
         if colliding:
             patch.setattr(words, "_MULTIPLIERS", np.zeros(2, np.uint64))
         tokenizer, stream = jaxlm.tokenize(joined(training))

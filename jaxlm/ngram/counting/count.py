@@ -63,8 +63,8 @@ def count(
         stream: The ids of a corpus, of shape `[tokens]`. It may be an `np.memmap`.
         alphabet: The ids that may occur.
         order: The length of the longest n-grams, from 1 to 32.
-        memory: The bytes that each device may use, by default what it has free. A stream that needs
-            more, or for which the device runs out of memory, is counted in chunks.
+        memory: The bytes that each device may use. A stream that needs more than this or than is
+            free is counted in chunks, which by default use half of the free memory.
         mesh: Devices that each count a part of the n-grams.
         report: A function that is called with the `Progress` after each chunk.
 
@@ -167,6 +167,7 @@ def _links_together(slots: int, order: int) -> bool:
 
 
 def _at_once(stream: Array | np.ndarray, alphabet: Alphabet, order: int) -> Counts:
+    """Count a whole stream on one device: pad it, sort each order, and trim and link them."""
     slots = _slots(len(stream), alphabet.size)
     if isinstance(stream, np.ndarray):
         padded = to_device(stream, slots, PAD, before=1)
