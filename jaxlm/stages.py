@@ -1,8 +1,9 @@
 """The stages of `pipeline.train_ngram` that need JAX: counting, and then smoothing and pruning."""
 
+import json
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -14,13 +15,14 @@ from jaxlm import ngram
 from jaxlm.errors import SMOOTHERS, InputError, check_choice
 from jaxlm.inference.scoring import evaluate
 from jaxlm.io.formats import is_count_file
-from jaxlm.io.outputs import PathLike
-from jaxlm.io.reader import ReadOptions, Text, read_text
+from jaxlm.io.outputs import to_json
+from jaxlm.io.reader import Paths, Reader, ReadOptions, Text
 from jaxlm.model import Model, is_traced
 from jaxlm.ngram.counting import count_file
 from jaxlm.ngram.counting.count import CorpusCounts
 from jaxlm.ngram.estimation import is_fittable, per_order, smooth
 from jaxlm.ngram.pruning import per_order_thresholds
+from jaxlm.ngram.smoothers import ranges_of, settings_of
 from jaxlm.runtime import cluster, devices
 from jaxlm.runtime.transfers import tree_to_host
 from jaxlm.text.corpus import (
@@ -78,7 +80,7 @@ class Counter:
         return Counted(counts, tokenizer, data.valid, data.tokens, data.sorted_by_count)
 
     def count_parts(
-        self, corpus: list[str] | Text, options: TokenizerOptions, valid: PathLike | Text | None
+        self, corpus: list[str] | Text, options: TokenizerOptions, valid: Paths | Text | None
     ) -> Counted | None:
         """Add up count files and texts, and only then choose a vocabulary from all their tokens."""
         if options.bpe is not None:
@@ -86,7 +88,7 @@ class Counter:
         options = inherit_options(options, corpus, self.order)
         fixed = options.fixed_tokenizer()
         if valid is not None and not isinstance(valid, Text):
-            valid = read_text(valid, **vars(self.reading))
+            valid = Reader(valid, self.reading).read()
 
         total = self.add_up(corpus, _without(options, VOCABULARY_OPTIONS), will_smooth=True)
         if not cluster.is_first():
@@ -193,7 +195,7 @@ def choose_smoother(smoothing: Any, parameter: Any, order: int) -> ngram.Smoothe
         values = []
     if len(values) not in (1, order):
         raise InputError(f"`parameter` is {parameter!r}; give one number, or {order} with commas.")
-    name = fields(smoother)[0].name
+    name = next(iter(ranges_of(smoother)))
     return per_order(replace(smoother, **{name: values * (order // len(values))}), order)
 
 
@@ -206,7 +208,7 @@ def start_smoothing(
 
 
 def smooth_and_prune(
-    counted: Counted, smoother: ngram.Smoother, prune: Sequence[int] | None
+    counted: Counted, smoother: ngram.Smoother, prune: Sequence[int] | str | None
 ) -> tuple[ngram.BackoffModel, Tokenizer, dict[str, Any]]:
     """Fit the smoother, apply it, and prune. Return the model, its tokenizer and its notes."""
     counts, tokenizer, valid = counted.counts, counted.tokenizer, counted.valid
@@ -217,7 +219,7 @@ def smooth_and_prune(
         model, smoother = smooth(counts, smoother)
     else:
         if isinstance(smoother, ngram.ModifiedKneserNey) and smoother.discounts is None:
-            smoother = ngram.ModifiedKneserNey(ngram.modified_discounts(counts))
+            smoother = replace(smoother, discounts=ngram.modified_discounts(counts))
         # As in `lmplz`, a pruned word becomes unknown. A fixed vocabulary keeps all its ids.
         if counted.sorted_by_count and thresholds[0]:
             tokenizer = without_rare_tokens(tokenizer, counts.unigram_counts(), thresholds[0])
@@ -242,10 +244,11 @@ def on_host(model: ngram.BackoffModel, tokenizer: Tokenizer, notes: dict[str, An
 
 
 def smoother_notes(smoother: ngram.Smoother) -> dict[str, Any]:
-    """Return a smoother's name and parameters, as a model file's notes record them."""
+    """Return a smoother's name, parameters and settings, as a model file's notes record them."""
     kind = type(smoother).__name__
     notes = {"smoothing": next((name for name in SMOOTHERS if SMOOTHERS[name] == kind), kind)}
-    return notes | {name: np.asarray(value).tolist() for name, value in vars(smoother).items()}
+    notes |= {name: np.asarray(getattr(smoother, name)).tolist() for name in ranges_of(smoother)}
+    return notes | json.loads(to_json(settings_of(smoother)))
 
 
 def with_notes(

@@ -18,6 +18,7 @@ from jaxlm.ngram.smoothers import (
     ModifiedKneserNey,
     Smoother,
     WittenBell,
+    parameter,
 )
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "fit",
     "merge",
     "modified_discounts",
+    "parameter",
     "prune_by_count",
     "prune_by_entropy",
     "shard",

@@ -5,6 +5,7 @@ rows are the same and in the same order.
 """
 
 import contextlib
+import inspect
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -22,7 +23,13 @@ from jaxlm.ngram.columns import MISSING, histogram, take, take_alone
 from jaxlm.ngram.counting.counts import CARRY_BITS, CountLevel, Counts, check_counts
 from jaxlm.ngram.index import capacity, matches
 from jaxlm.ngram.model import BackoffModel
-from jaxlm.ngram.smoothers import ContextCounts, ModifiedKneserNey, Smoother, continuation_counts
+from jaxlm.ngram.smoothers import (
+    ContextCounts,
+    ModifiedKneserNey,
+    Smoother,
+    continuation_counts,
+    ranges_of,
+)
 from jaxlm.runtime import forks, tuning
 from jaxlm.streams import PAD, as_corpus
 
@@ -32,6 +39,8 @@ _FALLBACK_DISCOUNTS = (0.5, 1.0, 1.5)
 _FITTING_STEPS = 100
 # This bound on the log or logit of a parameter keeps it inside its open interval in float32.
 _FITTING_RANGE = 15.0
+# The rounding error that is allowed in a sum of probabilities, or in a mean log-probability.
+_TOLERANCE = 1e-4
 
 
 def estimate(counts: Counts, smoother: Smoother | None = None) -> BackoffModel:
@@ -87,6 +96,10 @@ def fit(counts: Counts, smoother: S, valid: Any) -> S:
     Returns:
         The smoother whose parameters, of shape `[order]`, make `valid` most likely. A smoother
             without parameters, or a `ModifiedKneserNey`, is returned unchanged.
+
+    Raises:
+        InputError: If the search takes a smoother of your own to parameters that give no
+            probability distribution, or that are worse than those at the start.
     """
     check_counts(counts)
     check_host_call("fit", "differentiate through `estimate` instead", valid)
@@ -95,7 +108,17 @@ def fit(counts: Counts, smoother: S, valid: Any) -> S:
     if not is_fittable(smoother):
         return smoother
     stream = np.pad(stream, (0, capacity(len(stream)) - len(stream)), constant_values=PAD)
-    return _maximize(start, *_evidence(counts, start, stream), stream != PAD, counts.alphabet.size)
+    held_out = *_evidence(counts, start, stream), stream != PAD, counts.alphabet.size
+    fitted = _maximize(start, *held_out)
+    if not _is_built_in(smoother):
+        _check_masses(counts, start, "The smoother")
+        _check_masses(counts, fitted, "The fitted smoother")
+        if not _loss(fitted, *held_out) <= _loss(start, *held_out) + _TOLERANCE:
+            raise InputError(
+                f"Fitting made {type(smoother).__name__} worse on `valid`. Start from other "
+                "values, or narrow their ranges with `ngram.parameter`."
+            )
+    return fitted
 
 
 def smooth(
@@ -119,27 +142,29 @@ def smooth(
     )
     if isinstance(smoother, ModifiedKneserNey) and estimated is not None:
         smoother = replace(smoother, discounts=estimated.checked())
+    if not (_is_built_in(smoother) or is_traced((log_probs, log_backoffs))):
+        _check_masses(counts, per_order(smoother, counts.order), "The smoother")
     return BackoffModel(counts.indexes, log_probs, log_backoffs, counts.alphabet), smoother
 
 
 def is_fittable(smoother: Smoother) -> bool:
-    return bool(fields(smoother)) and not isinstance(smoother, ModifiedKneserNey)
+    return bool(ranges_of(smoother)) and not isinstance(smoother, ModifiedKneserNey)
 
 
 def per_order(smoother: S, order: int) -> S:
     """Give each parameter a value for each order, and check those that are not traced."""
     if not isinstance(smoother, Smoother):
         raise InputError(f"{smoother!r} is not a smoother; give one such as ngram.KneserNey().")
-    if extra := vars(smoother).keys() - {parameter.name for parameter in fields(smoother)}:
+    slots = dict(inspect.getmembers(type(smoother), inspect.ismemberdescriptor))
+    if extra := {*vars(smoother), *slots} - {each.name for each in fields(smoother)}:
         raise InputError(
             f"The smoother's {min(extra)} would be lost, because it is not a field. Declare the "
             "class with @dataclass(frozen=True), and make each parameter a field."
         )
-    for parameter in fields(smoother):
-        if (value := getattr(smoother, parameter.name)) is None:
+    for field, (high, ends) in ranges_of(smoother).items():
+        if (value := getattr(smoother, field)) is None:
             continue
-        name = f"The smoother's {parameter.name}"
-        high, ends = parameter.metadata.get("high", math.inf), parameter.metadata.get("ends", "()")
+        name = f"The smoother's {field}"
         arrays: Any = jnp if is_traced(value) else np
         try:
             value = arrays.asarray(value, "float32")
@@ -151,15 +176,50 @@ def per_order(smoother: S, order: int) -> S:
                 f"{name} has the shape {value.shape}; give {shape[1:]} for all orders, or {shape}."
             )
         if not is_traced(value):
-            for item, bound in np.broadcast(value, high):
+            for item, bound in np.broadcast(value, np.float32(high)):
                 check_interval(name, float(item), 0, float(bound), ends)
-        smoother = replace(smoother, **{parameter.name: arrays.broadcast_to(value, shape)})
+        smoother = replace(smoother, **{field: arrays.broadcast_to(value, shape)})
     return smoother
 
 
 def safe_log(x: Array) -> Array:
     """Return the logarithm, with a gradient of 0 instead of NaN at 0."""
     return jnp.where(x > 0, jnp.log(jnp.where(x > 0, x, 1)), -jnp.inf)
+
+
+def _is_built_in(smoother: Smoother) -> bool:
+    """The built-in formulas are valid over their whole ranges, so they need no further checks."""
+    return type(smoother).__module__ == Smoother.__module__
+
+
+def _check_masses(counts: Counts, smoother: Smoother, name: str) -> None:
+    """Refuse a smoother that does not give a probability distribution after every context."""
+    below = 1
+    for n, level in enumerate(counts.levels):
+        own, backoffs = map(np.asarray, _shares(smoother, n, level, below, counts.alphabet.size))
+        contexts = np.asarray(level.contexts)
+        real = contexts != MISSING
+        sums = backoffs + np.bincount(contexts[real], own[real], below)
+        if not ((own[real] >= 0).all() and np.allclose(sums, 1, 0, _TOLERANCE)):
+            shown = jax.tree.map(lambda values: np.asarray(values).tolist(), smoother)
+            raise InputError(
+                f"{name} {shown} gives probabilities of order {n + 1} that are negative or do not "
+                "sum to 1. Declare the ranges in which its formula holds with `ngram.parameter`, "
+                "and make each total equal the reserved mass plus the discounted counts."
+            )
+        below = len(contexts)
+
+
+@jax.jit(static_argnames=("num_contexts", "vocabulary"))
+def _shares(
+    smoother: Smoother, n: int | Array, level: CountLevel, num_contexts: int, vocabulary: int
+) -> tuple[Array, Array]:
+    """Return the probability that each n-gram of one order keeps, and that each context leaves."""
+    smoother = jax.tree.map(lambda values: values[n], smoother)
+    counts, h = _statistics(smoother, level, num_contexts)
+    log_backoffs, totals = _log_backoffs(smoother, h, vocabulary)
+    own = smoother.discounted(counts.astype(jnp.float32)) / take(totals, level.contexts)
+    return own, jnp.exp(log_backoffs)
 
 
 class _Discounts(NamedTuple):
@@ -299,23 +359,40 @@ def _evidence(counts: Counts, smoother: Smoother, stream: Array) -> tuple[Array,
     return jax.tree.map(lambda *rows: jnp.stack(rows), *orders)
 
 
-@jax.jit(static_argnames="vocabulary")
-def _maximize(start: S, counts: Array, contexts: ContextCounts, real: Array, vocabulary: int) -> S:
-    import optax  # It is slow to import, and only fitting needs it.
-
-    def transform(x: S, below_one: Callable[..., Array], positive: Callable[..., Array]) -> S:
-        forms = {f.name: below_one if f.metadata.get("high") == 1 else positive for f in fields(x)}
-        return replace(x, **{name: form(getattr(x, name)) for name, form in forms.items()})
+@jax.jit(static_argnames="vocabulary", inline=True)
+def _loss(
+    smoother: S, counts: Array, contexts: ContextCounts, real: Array, vocabulary: int
+) -> Array:
+    """Return the mean negative log-probability of the real positions, from their `_evidence`."""
 
     def raise_order(lower: Array, order: tuple[S, Array, ContextCounts]) -> tuple[Array, None]:
         smoother, count, h = order
         log_backoff, total = _log_backoffs(smoother, h, vocabulary)
         return _interpolate(smoother, count, total, log_backoff + lower), None
 
+    uniform = jnp.full(len(real), -math.log(vocabulary), jnp.float32)
+    orders = smoother, counts, contexts
+    return -jnp.mean(jax.lax.scan(raise_order, uniform, orders)[0], where=real)
+
+
+@jax.jit(static_argnames="vocabulary")
+def _maximize(start: S, counts: Array, contexts: ContextCounts, real: Array, vocabulary: int) -> S:
+    import optax  # It is slow to import, and only fitting needs it.
+
+    def transform(x: S, form: Callable[[Array, Any], Array]) -> S:
+        for name, (high, _) in ranges_of(x).items():
+            if (value := getattr(x, name)) is not None:
+                x = replace(x, **{name: form(value, np.float32(high))})
+        return x
+
+    def unbounded(value: Array, high: Any) -> Array:
+        return jax.scipy.special.logit(value / high) if np.isfinite(high).all() else jnp.log(value)
+
+    def bounded(value: Array, high: Any) -> Array:
+        return high * jax.nn.sigmoid(value) if np.isfinite(high).all() else jnp.exp(value)
+
     def loss(x: S) -> Array:
-        uniform = jnp.full(len(real), -math.log(vocabulary), jnp.float32)
-        orders = transform(x, jax.nn.sigmoid, jnp.exp), counts, contexts
-        return -jnp.mean(jax.lax.scan(raise_order, uniform, orders)[0], where=real)
+        return _loss(transform(x, bounded), counts, contexts, real, vocabulary)
 
     # Rprop reads only the gradient's sign, so one setting suits parameters of any scale.
     optimizer = optax.rprop(0.1, max_step_size=1.0)
@@ -328,6 +405,6 @@ def _maximize(start: S, counts: Array, contexts: ContextCounts, real: Array, voc
         updates, state = optimizer.update(jax.grad(loss)(x), state)
         return clip(optax.apply_updates(x, updates)), state
 
-    x = clip(transform(start, jax.scipy.special.logit, jnp.log))
+    x = clip(transform(start, unbounded))
     x, _ = jax.lax.fori_loop(0, _FITTING_STEPS, step, (x, optimizer.init(x)))
-    return transform(x, jax.nn.sigmoid, jnp.exp)
+    return transform(x, bounded)

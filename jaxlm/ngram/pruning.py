@@ -1,5 +1,6 @@
 """Prune a model, by the counts of its n-grams or by relative entropy."""
 
+import contextlib
 import math
 import numbers
 from collections.abc import Sequence
@@ -33,7 +34,7 @@ _INSTEAD = "prune outside jit and pass the pruned model in"
 
 def prune_by_count(
     counts: Counts,
-    thresholds: Sequence[int],
+    thresholds: Sequence[int] | str,
     smoother: Smoother | None = None,
     *,
     vocabulary_size: int | None = None,
@@ -45,8 +46,9 @@ def prune_by_count(
 
     Args:
         counts: The counts of a corpus.
-        thresholds: For each order from the unigrams up, the largest count that is dropped. The
-            thresholds must not decrease, and the last one also applies to the remaining orders.
+        thresholds: For each order from the unigrams up, the largest count that is dropped, as in
+            `[0, 1]` or `"0,1"`. The thresholds must not decrease, and the last one also applies to
+            the remaining orders.
         smoother: The smoother, by default `ModifiedKneserNey()`.
         vocabulary_size: Cut the alphabet to this size, which may only remove dropped ids. A dropped
             id that stays keeps its part of the uniform distribution.
@@ -73,9 +75,12 @@ def prune_by_count(
     return model_of(restricted(tables, kept), alphabet)
 
 
-def per_order_thresholds(thresholds: Sequence[int], order: int) -> list[int]:
+def per_order_thresholds(thresholds: Sequence[int] | str, order: int) -> list[int]:
     """Check the thresholds, and repeat the last one for the remaining orders."""
     limits = np.ravel(thresholds).tolist()
+    if isinstance(thresholds, str):
+        with contextlib.suppress(ValueError):
+            limits = [int(n) for n in thresholds.split(",")]
     whole = all(isinstance(n, numbers.Integral) and 0 <= int(n) < 2**31 for n in limits)
     if not (whole and 0 < len(limits) <= order and limits == sorted(limits)):
         raise InputError(

@@ -6,12 +6,15 @@ modeling".
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, is_dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
+
+from jaxlm.errors import check_choice, check_interval
 
 
 class ContextCounts(NamedTuple):
@@ -39,7 +42,9 @@ class Smoother(ABC):
     Here `h'` is the context `h` without its oldest token, and the recursion ends in the uniform
     distribution. A subclass must be a frozen dataclass, and becomes a pytree of its fields.
     Each field is a parameter: one number, or one for each order from the unigrams up. The methods
-    below see the parameters of one order. The parameters of your own subclass must be positive.
+    below see the parameters of one order. A parameter may be any positive number, unless
+    `parameter` declares its range here or in a base class. A field with `metadata={"static": True}`
+    is a hashable setting instead, which is neither traced nor fitted.
 
     Examples:
         >>> from dataclasses import dataclass
@@ -56,13 +61,16 @@ class Smoother(ABC):
     """
 
     def __init_subclass__(cls) -> None:
-        # The tree structures of `register_dataclass` compare equal across classes, so with it
-        # `jit` would occasionally run one smoother's formula for another.
-        jax.tree_util.register_pytree_node(
-            cls,
-            lambda self: ([getattr(self, each.name) for each in fields(self)], cls.__name__),
-            lambda _, parameters: cls(*parameters),
-        )
+        def flatten(self: Smoother) -> tuple[list[Any], Any]:
+            # The tree structures of `register_dataclass` compare equal across classes, so without
+            # the name `jit` would occasionally run one smoother's formula for another.
+            static = cls.__name__, *settings_of(self).items()
+            return [getattr(self, name) for name in ranges_of(self)], static
+
+        def unflatten(static: Any, parameters: Any) -> Smoother:
+            return cls(**dict(zip(_ranges(cls), parameters, strict=True)), **dict(static[1:]))
+
+        jax.tree_util.register_pytree_node(cls, flatten, unflatten)
 
     def adjusted(self, counts: Array, predecessors: Array) -> Array:
         """Choose the counts `c(h,w)` that the formula reads. This method is pure.
@@ -102,9 +110,48 @@ class Smoother(ABC):
         """
 
 
-def _parameter(default: float | None, high: Any, ends: str) -> Any:
-    """Declare a parameter between 0 and `high`, in an interval whose brackets are `ends`."""
-    return field(default=default, metadata={"high": high, "ends": ends})
+def parameter(default: Any, high: float | tuple[float, ...] = math.inf, ends: str = "()") -> Any:
+    """Declare a field of a `Smoother` whose values lie between 0 and `high`.
+
+    `estimate` checks the range, and `fit` searches only inside it. This function runs on the host.
+
+    Args:
+        default: The field's default value.
+        high: The upper end of the range. With a tuple, each order has a vector of that length.
+        ends: The brackets of the range: `"()"`, `"(]"`, `"[)"` or `"[]"`.
+
+    Returns:
+        A dataclass field.
+    """
+    for bound in high if isinstance(high, tuple) else [high]:
+        check_interval("`high`", bound, 0, math.inf, "(]")
+    check_choice("`ends`", ends, ("()", "(]", "[)", "[]"))
+    return field(default=default, metadata={"range": (high, ends)})
+
+
+def ranges_of(smoother: Smoother) -> dict[str, tuple[Any, str]]:
+    """Return the upper end and the brackets of each parameter's range, by name."""
+    return _ranges(type(smoother))
+
+
+def settings_of(smoother: Smoother) -> dict[str, Any]:
+    """Return the values of the static fields, by name."""
+    names = (each.name for each in fields(smoother) if each.init)
+    return {name: getattr(smoother, name) for name in names if name not in ranges_of(smoother)}
+
+
+@cache
+def _ranges(kind: type) -> dict[str, tuple[Any, str]]:
+    """A subclass that gives a field a new default keeps what its bases declared about the field."""
+    declared: dict[str, dict[str, Any]] = {}
+    for base in filter(is_dataclass, reversed(kind.__mro__)):
+        for each in fields(base):
+            declared.setdefault(each.name, {}).update(each.metadata)
+    return {
+        each.name: declared[each.name].get("range", (math.inf, "()"))
+        for each in fields(kind)
+        if each.init and not declared[each.name].get("static")
+    }
 
 
 def continuation_counts(counts: Array, predecessors: Array) -> Array:
@@ -128,7 +175,7 @@ class AddK(Smoother):
         k: The positive pseudo-count of each of the `V` ids.
     """
 
-    k: Any = _parameter(1.0, math.inf, "()")
+    k: Any = parameter(1.0)
 
     def adjusted(self, counts: Array, predecessors: Array) -> Array:
         # Only whole contexts are counted, so the orders that they back off to stay uniform.
@@ -146,7 +193,7 @@ class Interpolated(Smoother):
         weight: The weight of the higher order, in `[0, 1)`.
     """
 
-    weight: Any = _parameter(0.7, 1, "[)")
+    weight: Any = parameter(0.7, 1, "[)")
 
     def discounted(self, counts: Array) -> Array:
         return self.weight * counts
@@ -163,7 +210,7 @@ class Dirichlet(Smoother):
         alpha: The positive strength of the prior.
     """
 
-    alpha: Any = _parameter(1.0, math.inf, "()")
+    alpha: Any = parameter(1.0)
 
     def masses(self, h: ContextCounts, vocabulary: int) -> tuple[Any, Any]:
         return self.alpha, h.total + self.alpha
@@ -185,7 +232,7 @@ class Absolute(Smoother):
         discount: What is subtracted from each count, in `(0, 1]`.
     """
 
-    discount: Any = _parameter(0.75, 1, "(]")
+    discount: Any = parameter(0.75, 1, "(]")
 
     def discounted(self, counts: Array) -> Array:
         return jnp.where(counts > 0, counts - self.discount, 0)
@@ -215,7 +262,7 @@ class ModifiedKneserNey(Smoother):
             which gives KenLM's model.
     """
 
-    discounts: Any = _parameter(None, (1, 2, 3), "(]")
+    discounts: Any = parameter(None, (1, 2, 3), "(]")
 
     def adjusted(self, counts: Array, predecessors: Array) -> Array:
         return continuation_counts(counts, predecessors)

@@ -87,7 +87,8 @@ def test_budgets_and_devices_change_nothing(flags):
 
 def test_version_1_opens():
     assert trained(STORED) == trained("text")
-    assert jaxlm.ngram.Counts.load(STORED).sizes.tolist() == [10, 18, 19]
+    counts = jaxlm.ngram.Counts.load(STORED, jaxlm.load_tokenizer(STORED))
+    assert counts.sizes.tolist() == [10, 18, 19]
 
 
 @pytest.mark.parametrize(

@@ -44,10 +44,33 @@ def test_saving_and_loading_change_nothing():
 
 
 def test_a_file_from_the_command_is_loaded_and_saved_byte_for_byte():
-    counts, tokenizer = ngram.Counts.load(STORED), jaxlm.load_tokenizer(STORED)
+    tokenizer = jaxlm.load_tokenizer(STORED)
+    counts = ngram.Counts.load(STORED, tokenizer)
     assert_same(counts, ngram.count(tokenizer.encode(TEXT), tokenizer.alphabet, 3))
     counts.save("again.counts", tokenizer)
     assert Path("again.counts").read_bytes() == STORED.read_bytes()
+
+
+@pytest.mark.usefixtures("each_tuning")
+def test_files_are_renumbered_to_one_tokenizer():
+    words = sorted(set(TEXT.split()))
+    for name, vocabulary in ("a", words), ("b", words[::-1]):
+        saved(jaxlm.Tokenizer("word", vocabulary), path=name)
+    total = ngram.merge(*(ngram.Counts.load(name, TOKENIZER) for name in "ab"))
+    assert_same(total, ngram.merge(*[ngram.count(STREAM, ALPHABET, 3)] * 2))
+
+
+@pytest.mark.slow
+def test_loaded_words_that_the_tokenizer_lacks_become_unknown():
+    tokenizer = jaxlm.Tokenizer("word", ["sat", "unused", "the"])
+    expected = ngram.count(tokenizer.encode(TEXT), tokenizer.alphabet, 3)
+    assert_same(ngram.Counts.load(STORED, tokenizer), expected)
+
+
+@pytest.mark.slow
+def test_training_takes_a_list_of_held_out_files_and_thresholds_with_commas():
+    found = jaxlm.train_ngram(STORED, 3, valid=["text"], prune="0,1")
+    assert found.notes == jaxlm.train_ngram("text", 3, valid="text", prune=[0, 1]).notes
 
 
 @pytest.mark.slow
@@ -94,6 +117,10 @@ def test_padded_and_wide_counts_and_plain_ids():
         (lambda counts: counts.save("new", jaxlm.Tokenizer("byte")), "the tokenizer that made"),
         (lambda counts: counts.save("text", TOKENIZER), "exists and is not"),
         (lambda counts: jax.tree.map(np.atleast_2d, counts).save("new"), "batch of counts"),
+        (lambda counts: counts.save("new.jaxlm", TOKENIZER), "the name of a model"),
+        (lambda counts: ngram.Counts.load("missing"), "Cannot read missing"),
+        (lambda counts: ngram.Counts.load(STORED), "give the `tokenizer`"),
+        (lambda counts: ngram.Counts.load(STORED, jaxlm.Tokenizer("byte")), "different tokenizers"),
         (lambda counts: ngram.Counts.load("text"), "not a count file"),
         (lambda counts: ngram.Counts.load(STORED, order=4), "pass `order=3`"),
         (lambda counts: ngram.Counts.load(STORED, order=0), "`order` is 0"),

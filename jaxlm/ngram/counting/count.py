@@ -15,17 +15,20 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from jaxlm.errors import MAX_ORDER, MAX_TOKENS, MIN_MEMORY, InputError, check_integer, check_tokens
+from jaxlm.errors import MAX_ORDER, MAX_TOKENS, MIN_MEMORY, check_integer, check_tokens
 from jaxlm.io.outputs import PathLike
 from jaxlm.model import Ids, check_host_call
 from jaxlm.ngram.columns import histogram
 from jaxlm.ngram.counting import count_file, kernel
 from jaxlm.ngram.counting.chunked import ChunkCounter, Progress
 from jaxlm.ngram.counting.counts import (
+    LEARNT,
     MODEL_BYTES,
     Counts,
     LinkedOrder,
     assemble,
+    check_compatible,
+    ids_in,
     link,
     link_runs,
 )
@@ -35,14 +38,11 @@ from jaxlm.ngram.index import capacity, work_size
 from jaxlm.runtime import cluster, devices, forks, meshes, threads, tuning
 from jaxlm.runtime.transfers import checked_corpus, to_device, to_host
 from jaxlm.streams import PAD, Alphabet, check_alphabet
-from jaxlm.text.serialization import is_same, summarize_tokenizer
-from jaxlm.text.tokenizer import Tokenizer, id_tokenizer
-from jaxlm.text.vocabulary import look_up, most_frequent, union
+from jaxlm.text.tokenizer import Tokenizer
+from jaxlm.text.vocabulary import most_frequent, union
 
 # The peak memory of counting at once: per token, per row that awaits linking, and per linked row.
 _GROUPING_BYTES, _WAITING_BYTES, _ROW_BYTES = 80, 16, 28
-# The units whose vocabularies are learnt from the text, and so may differ between its parts.
-_LEARNT = "word", "char"
 
 
 def count(
@@ -282,15 +282,7 @@ class CorpusCounts(CountAccumulator):
 
     def use_tokenizer(self, tokenizer: Tokenizer) -> None:
         """Renumber the counts for a given tokenizer. Tokens that it lacks become unknown."""
-        old = self.tokenizer
-        _check_compatible("The counts", old, "the tokenizer that was asked for", tokenizer)
-        if old.unit in _LEARNT:
-            ids = look_up(old.token_strings, tokenizer.token_strings)
-        elif old.alphabet.size <= tokenizer.alphabet.size:
-            ids = np.arange(old.alphabet.size, dtype=np.int32)
-        else:
-            raise InputError(f"The counts have {old.alphabet.size} ids; give that `vocab_size`.")
-        self.relabel(ids, tokenizer.alphabet.size)
+        self.relabel(ids_in(tokenizer, self.tokenizer, "The counts"), tokenizer.alphabet.size)
         self.tokenizer = tokenizer
 
     def drain_to_file(self, path: PathLike) -> None:
@@ -304,9 +296,9 @@ class CorpusCounts(CountAccumulator):
     def _add(self, name: str, own: Tokenizer, unigrams: np.ndarray, runs: Iterable[Run]) -> None:
         if self._first_name is None:
             self._first_name, self.tokenizer = name, own
-        _check_compatible(self._first_name, self.tokenizer, name, own)
+        check_compatible(self._first_name, self.tokenizer, name, own)
         part = CountAccumulator(unigrams, runs)
-        if own.unit in _LEARNT and own is not self.tokenizer:
+        if own.unit in LEARNT and own is not self.tokenizer:
             types, (_, ids) = union([self.tokenizer.token_strings, own.token_strings])
             self.tokenizer = Tokenizer.from_strings(own.unit, types, own.normalizer)
             part.relabel(ids, len(types))
@@ -314,17 +306,3 @@ class CorpusCounts(CountAccumulator):
             self.tokenizer = own
         self.add_unigrams(part.unigrams)
         self.add_runs(part.pop_runs())
-
-
-def _check_compatible(name: str, one: Tokenizer, other_name: str, other: Tokenizer) -> None:
-    """Refuse tokenizers that differ in more than their words, characters or number of ids."""
-    settings = summarize_tokenizer(one), summarize_tokenizer(other)
-    if one.unit == other.unit == "id":
-        size = max(one.alphabet.size, other.alphabet.size)
-        one, other = (id_tokenizer(replace(each.alphabet, size=size)) for each in (one, other))
-    if settings[0] != settings[1] or not (one.unit in _LEARNT or is_same(one, other)):
-        shown = [", ".join(f"{key} {value}" for key, value in each.items()) for each in settings]
-        raise InputError(
-            f"{name} ({shown[0]}) and {other_name} ({shown[1]}) have different tokenizers. Count "
-            "each text with the same `unit`, `tokenizer`, `lowercase`, `normalize` and special ids."
-        )

@@ -13,7 +13,8 @@ import numpy as np
 from jaxlm.errors import InputError
 from jaxlm.io import container, formats
 from jaxlm.io.container import COUNTS, ArrayReader, Header, check_known, under
-from jaxlm.io.outputs import PathLike
+from jaxlm.io.outputs import PathLike, is_arpa_name
+from jaxlm.io.sources import unreadable
 from jaxlm.ngram.counting.runs import HostRun, Run, keys_of
 from jaxlm.streams import Alphabet
 from jaxlm.text import serialization
@@ -23,7 +24,14 @@ _COLUMNS = "contexts", "tokens", "counts"
 _MAX_COUNT = 2**62
 
 
+def check_name(path: PathLike) -> None:
+    """Refuse to give a count file the name of a model."""
+    if is_arpa_name(path) or os.fspath(path).endswith(".jaxlm"):
+        raise InputError(f"{path} is the name of a model; use one such as corpus.counts.")
+
+
 def write(path: PathLike, tokenizer: Tokenizer, unigrams: np.ndarray, runs: Iterable[Run]) -> None:
+    check_name(path)
     settings, arrays = serialization.encode_tokenizer(tokenizer)
     arrays, order = under("tokenizer", arrays) | {"1/counts": unigrams}, 1
     for columns in map(methodcaller("columns"), runs):  # No name holds on to a run's keys.
@@ -39,7 +47,10 @@ def peek(path: PathLike, order: int | None = None) -> tuple[int, Alphabet, Heade
     A file that does not reach `order` is refused.
     """
     if formats.kind_of(os.fspath(path), [formats.COUNTS]) is None:
-        os.stat(path)  # Report a missing file as missing.
+        try:  # Report a missing file as missing.
+            os.stat(path)
+        except OSError as error:
+            raise unreadable(error) from None
         raise InputError(f"{path} is not a count file; give one from `jaxlm count` or Counts.save.")
     header = container.peek(path, COUNTS)
     with container.decoding(path):

@@ -37,12 +37,16 @@ from jaxlm.ngram.tables import index_of, suffix_rows
 from jaxlm.runtime import devices, forks, memory, tuning
 from jaxlm.runtime.transfers import to_device, to_host, tree_to_device
 from jaxlm.streams import Alphabet
+from jaxlm.text.serialization import is_same, summarize_tokenizer
 from jaxlm.text.tokenizer import Tokenizer, id_tokenizer
+from jaxlm.text.vocabulary import look_up
 
 # The peak memory for each n-gram, from linking the counts to saving their model.
 MODEL_BYTES = 48
 # One carry is worth 2**CARRY_BITS occurrences.
 CARRY_BITS = 30
+# The units whose vocabularies are learnt from the text, and so may differ between its parts.
+LEARNT = "word", "char"
 # The memory of each row of a run.
 _RUN_BYTES = 12
 
@@ -111,14 +115,15 @@ class Counts:
         This method runs on the host.
 
         Args:
-            path: The file to write. An earlier count file is replaced, but no other file is.
+            path: The file to write. An earlier count file is replaced, but no other file is, and
+                the name of a model, such as `a.jaxlm`, is refused.
             tokenizer: The tokenizer that made the counted stream. Without one, the file holds
                 plain ids.
 
         Examples:
             >>> tokenizer, stream = jaxlm.tokenize("to be or not to be")
             >>> ngram.count(stream, tokenizer.alphabet, order=3).save("play.counts", tokenizer)
-            >>> ngram.Counts.load("play.counts", order=2).sizes.tolist()
+            >>> ngram.Counts.load("play.counts", tokenizer, order=2).sizes.tolist()
             [6, 6]
             >>> jaxlm.load_tokenizer("play.counts").decode(stream)
             ['to be or not to be']
@@ -134,22 +139,36 @@ class Counts:
         count_file.write(path, tokenizer, self.unigram_counts(), runs)
 
     @classmethod
-    def load(cls, path: PathLike, order: int | None = None) -> "Counts":
+    def load(
+        cls, path: PathLike, tokenizer: Tokenizer | None = None, *, order: int | None = None
+    ) -> "Counts":
         """Read a count file from `save` or from `jaxlm count`. This method runs on the host.
 
         Args:
             path: The file to read.
+            tokenizer: The tokenizer whose ids the counts will have. Tokens that it lacks become
+                unknown. `jaxlm.load_tokenizer(path)` reads the file's own. Only a file of plain ids
+                needs none, because other files may each number their tokens differently.
             order: The highest order to keep, by default the highest in the file.
 
         Returns:
-            The counts, over the ids of the file's tokenizer, which `jaxlm.load_tokenizer` reads.
+            The counts that `count` gives for the file's text, when `tokenizer` encodes it.
         """
         check_host_call("load", "load the counts first and pass them in")
         if order is not None:
             check_integer("`order`", order, 1, MAX_ORDER)
-        tokenizer, unigrams, runs = count_file.read(path, order)
+        own, unigrams, runs = count_file.read(path, order)
+        tokenizer = own if tokenizer is None and own.unit == "id" else tokenizer
+        if not isinstance(tokenizer, Tokenizer):
+            raise InputError(
+                f"{path} numbers its tokens in its own way; give the `tokenizer` of the streams "
+                "and counts that you will use with it. `jaxlm.load_tokenizer` reads a file's own."
+            )
+        ids = ids_in(tokenizer, own, str(path))
         with jax.set_mesh(None):
-            return link_runs(unigrams, runs, tokenizer.alphabet)
+            total = CountAccumulator(unigrams, runs)
+            total.relabel(ids, tokenizer.alphabet.size)
+            return link_runs(total.unigrams, total.pop_runs(), tokenizer.alphabet)
 
 
 def merge(counts: Any, *others: Any) -> Counts:
@@ -157,7 +176,8 @@ def merge(counts: Any, *others: Any) -> Counts:
 
     Args:
         counts: The `Counts` of one corpus.
-        *others: The `Counts` of the other corpora, with the same alphabet and order.
+        *others: The `Counts` of the other corpora, of the same order. All must have been counted
+            or loaded with one tokenizer.
 
     Returns:
         The counts of all the corpora together.
@@ -184,6 +204,30 @@ def check_counts(counts: object) -> None:
         raise InputError(
             f"`counts` is a {type(counts).__name__}; give the result of ngram.count or "
             "ngram.Counts.load."
+        )
+
+
+def ids_in(tokenizer: Tokenizer, old: Tokenizer, name: str) -> np.ndarray:
+    """Return the id in `tokenizer` of each id of `old`, which `name` was counted with."""
+    check_compatible(name, old, "the tokenizer that was asked for", tokenizer)
+    if old.unit in LEARNT:
+        return look_up(old.token_strings, tokenizer.token_strings)
+    if old.alphabet.size > tokenizer.alphabet.size:
+        raise InputError(f"The counts have {old.alphabet.size} ids; give that `vocab_size`.")
+    return np.arange(old.alphabet.size, dtype=np.int32)
+
+
+def check_compatible(name: str, one: Tokenizer, other_name: str, other: Tokenizer) -> None:
+    """Refuse tokenizers that differ in more than their words, characters or number of ids."""
+    settings = summarize_tokenizer(one), summarize_tokenizer(other)
+    if one.unit == other.unit == "id":
+        size = max(one.alphabet.size, other.alphabet.size)
+        one, other = (id_tokenizer(replace(each.alphabet, size=size)) for each in (one, other))
+    if settings[0] != settings[1] or not (one.unit in LEARNT or is_same(one, other)):
+        shown = [", ".join(f"{key} {value}" for key, value in each.items()) for each in settings]
+        raise InputError(
+            f"{name} ({shown[0]}) and {other_name} ({shown[1]}) have different tokenizers. Count "
+            "each text with the same `unit`, `tokenizer`, `lowercase`, `normalize` and special ids."
         )
 
 
