@@ -2,11 +2,13 @@
 
 A check's `name` is the subject of its message. The library passes a Python argument in backticks,
 such as "`min_count`", and the command line rewrites that as the flag which sets the argument.
+A remedy that some commands lack gets a sentence of its own, as `cli.output.as_flags` describes.
 """
 
 import math
 import numbers
 from collections.abc import Collection
+from typing import SupportsFloat
 
 # Every order adds a lookup to each compiled query.
 MAX_ORDER = 32
@@ -52,12 +54,21 @@ def check_integer(name: str, value: object, low: int, high: int = 2**31 - 1) -> 
 
 def check_interval(name: str, value: float, low: float, high: float, ends: str) -> None:
     """Refuse NaN, and any number outside an interval whose brackets are `ends`, as in "(]"."""
+    if not isinstance(value, SupportsFloat):
+        raise InputError(f"{name} is {value!r:.40}; give a number.")
     if low < value < high or (value == low and "[" in ends) or (value == high and "]" in ends):
         return
     wanted = f"{'at least' if '[' in ends else 'above'} {low:g}"
     if high < math.inf:
         wanted += f" and {'at most' if ']' in ends else 'below'} {high:g}"
     raise InputError(f"{name} is {value:g}; give a finite number that is {wanted}.")
+
+
+def check_perplexity_bounds(low: float, high: float) -> None:
+    check_interval("`min_perplexity`", low, 0, math.inf, "[]")
+    check_interval("`max_perplexity`", high, 0, math.inf, "[]")
+    if low > high:
+        raise InputError("The bounds let nothing pass; give `min_perplexity` <= `max_perplexity`.")
 
 
 def check_choice(name: str, value: str, choices: Collection[str]) -> None:

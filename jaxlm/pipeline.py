@@ -25,9 +25,9 @@ from jaxlm.errors import (
 )
 from jaxlm.io import formats
 from jaxlm.io.outputs import PathLike, guard, is_arpa_name
-from jaxlm.io.reader import Paths, ReadOptions, Text, as_paths, read_text
+from jaxlm.io.reader import Paths, ReadOptions, Text, read_text
 from jaxlm.runtime import cluster, internals
-from jaxlm.text.corpus import TokenizerOptions, read_training_data
+from jaxlm.text.corpus import TokenizerOptions, checked_sources, read_training_data
 
 if TYPE_CHECKING:
     import jax
@@ -46,7 +46,7 @@ def train_ngram(
     *,
     smoothing: "str | jaxlm.ngram.Smoother" = "modified-kneser-ney",
     parameter: Parameter = None,
-    valid: PathLike | Text | None = None,
+    valid: Corpus | None = None,
     prune: Sequence[int] | None = None,
     memory: int | str | None = None,
     mesh: "jax.sharding.Mesh | None" = None,
@@ -97,6 +97,7 @@ def train_ngram(
     memory, temp_dir, report = _memory_in_bytes(memory), _temp_folder(temp_dir), report or _ignore
     _check_counting(order, mesh)
     _check_smoothing(smoothing, parameter, prune, order)
+    corpus, valid = checked_sources(corpus, valid)
     corpus = _expand_folders(corpus)
 
     # Read and tokenize the text while JAX starts. Text among count files is read as it is counted.
@@ -216,11 +217,12 @@ def count_ngrams(
         raise InputError(f"A count file keeps every token; leave out `{chosen[0]}`.")
     memory, report = _memory_in_bytes(memory), report or _ignore
     _check_counting(order, mesh)
+    corpus, _ = checked_sources(corpus)
     if cluster.is_first():
         if is_arpa_name(out) or os.fspath(out).endswith(".jaxlm"):
             raise InputError(f"{out} is the name of a model; use one such as corpus.counts.")
         # An existing count file may be all that is left of its corpus.
-        inputs = [] if isinstance(corpus, Text) else as_paths(corpus)
+        inputs = [] if isinstance(corpus, Text) else corpus
         out = guard(out, formats.COUNTS, inputs, replace_existing=False)
 
     corpus = _expand_folders(corpus)
@@ -241,7 +243,7 @@ def train_skipgram(
     *,
     smoothing: "str | jaxlm.ngram.Smoother" = "modified-kneser-ney",
     parameter: Parameter = None,
-    valid: PathLike | Text | None = None,
+    valid: Corpus | None = None,
     report: Report | None = None,
     **options: Any,
 ) -> "jaxlm.text_model.TextModel":
@@ -280,7 +282,7 @@ def train_classes(
     *,
     smoothing: "str | jaxlm.ngram.Smoother" = "modified-kneser-ney",
     parameter: Parameter = None,
-    valid: PathLike | Text | None = None,
+    valid: Corpus | None = None,
     seed: int = 0,
     report: Report | None = None,
     **options: Any,
@@ -394,15 +396,13 @@ def _memory_in_bytes(memory: int | str | None) -> int | None:
     return min(size, 2**62)
 
 
-def _expand_folders(corpus: Corpus) -> list[str] | Text:
+def _expand_folders(corpus: list[str] | Text) -> list[str] | Text:
     """Return the paths of a corpus, with each folder of count files replaced by its files."""
     if isinstance(corpus, Text):
         return corpus
     paths = []
-    for path in as_paths(corpus):
+    for path in corpus:
         paths += formats.files_of(path) if formats.is_folder_of_counts(path) else [path]
-    if not paths:
-        raise InputError("`corpus` is an empty list; give at least one path.")
     return paths
 
 

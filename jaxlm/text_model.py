@@ -1,5 +1,6 @@
 """A model paired with its tokenizer, so that it works on text instead of ids."""
 
+import os
 import threading
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -296,6 +297,8 @@ class TextModel:
 
 def check_text_model(name: str, model: object) -> None:
     """Check that the host function `name` was given a `TextModel`, outside any transformation."""
+    if isinstance(model, str | os.PathLike):
+        raise InputError(f"`{name}` needs a TextModel, not a path; open it with `TextModel.load`.")
     if not isinstance(model, TextModel):
         raise InputError(
             f"`{name}` needs a TextModel, not a {type(model).__name__}; pair the model with its "

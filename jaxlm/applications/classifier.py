@@ -1,7 +1,6 @@
 """Classify a text by finding the label whose language model makes it most likely."""
 
 import numbers
-import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -20,7 +19,17 @@ from jaxlm.io.documents import Document, Rejects, report_skipped
 from jaxlm.io.formats import files_of
 from jaxlm.io.labelled import Example, Examples
 from jaxlm.io.outputs import PathLike, is_arpa_name
-from jaxlm.io.reader import ReadOptions, Text, TextLike, as_records, records_of
+from jaxlm.io.reader import (
+    Paths,
+    ReadOptions,
+    Text,
+    TextLike,
+    as_path,
+    as_paths,
+    as_records,
+    read_options,
+    records_of,
+)
 from jaxlm.mixtures.mixture import Mixture
 from jaxlm.streams import PAD, is_unknown, sentence_spans
 from jaxlm.text.corpus import count_unknown, read_training_data, tokenize, warn_if_unknown
@@ -209,8 +218,9 @@ class Classifier:
             The predictions, with their counts and accuracy.
         """
         check_label_field(label_field)
-        names, reading = [str(label) for label in self.labels], ReadOptions(**options)
-        text, given = _read_for_classifying(os.fspath(path), label_field, reading, log, names)
+        names, reading = [str(label) for label in self.labels], read_options(options)
+        path = as_path(path, "use `predict` for texts in memory")
+        text, given = _read_for_classifying(path, label_field, reading, log, names)
         predictions, kept = self._predict(text)
         if not kept.any():
             raise InputError(f"There is nothing to classify in {text}: all its records are bad.")
@@ -237,13 +247,13 @@ class Classifier:
 
 
 def train_classifier(
-    paths: PathLike | Sequence[PathLike],
+    paths: Paths,
     *,
     order: int | None = None,
     smoothing: str | ngram.Smoother = "add-k",
     parameter: float | Sequence[float] | str | None = None,
-    keep_case: bool = False,
-    keep_punctuation: bool = False,
+    lowercase: bool | None = None,
+    split_punctuation: bool | None = None,
     label_field: str | None = None,
     log: _Log = None,
     **options: Any,
@@ -257,30 +267,32 @@ def train_classifier(
         order: By default 1, or 4 for characters and bytes.
         smoothing: A smoother or its name, as in `train_ngram`.
         parameter: The named smoother's parameter. For `"add-k"`, the default is 1.5.
-        keep_case: Whether words and characters keep their case instead of being lower-cased.
-        keep_punctuation: Whether punctuation stays attached to words instead of being split off.
+        lowercase: Whether to convert the texts to lower case. By default they are converted,
+            unless the tokens are bytes, ids or those of a `tokenizer`.
+        split_punctuation: Whether each punctuation mark is a word of its own. By default it is,
+            if the tokens are words and there is no `tokenizer`.
         label_field: The name of the label's column, or its number from 1.
         log: A function that is told when a line is taken as a file's header.
-        **options: The options of `train_ngram` for reading and tokenizing. The two `keep_`
-            arguments decide `lowercase` and `split_punctuation` for words and characters.
+        **options: The other options of `train_ngram` for reading and tokenizing.
 
     Returns:
         The classifier.
     """
     tokens, reading = pipeline.split_options(options)
     check_label_field(label_field)
-    if keep_case and tokens.lowercase:
-        raise InputError("`lowercase` does not go with `keep_case`; leave it out.")
-    if not (tokens.tokenizer or tokens.vocab_size) and tokens.unit in (None, "word", "char"):
-        split = tokens.unit != "char" and not (tokens.bpe or keep_punctuation)
-        tokens = replace(tokens, lowercase=not keep_case, split_punctuation=split)
+    is_text = not (tokens.tokenizer or tokens.vocab_size) and tokens.unit in (None, "word", "char")
+    if lowercase is None:
+        lowercase = is_text
+    if split_punctuation is None:
+        split_punctuation = is_text and tokens.unit != "char" and not tokens.bpe
+    tokens = replace(tokens, lowercase=lowercase, split_punctuation=split_punctuation)
     order = _choose_order(order, tokens.tokenizer.unit if tokens.tokenizer else tokens.unit)
     if smoothing == "add-k" and parameter is None:
         parameter = _DEFAULT_K
     smoother = stages.choose_smoother(smoothing, parameter, order)
 
-    named = [paths] if isinstance(paths, str | os.PathLike) else paths
-    files = [file for path in named for file in files_of(os.fspath(path))]
+    named = as_paths(paths, "use `Classifier.train` for texts in memory")
+    files = [file for path in named for file in files_of(path)]
     text, labels = _read_for_training(files, label_field, reading, log)
     tokenizer = read_training_data(text, tokens).tokenizer
     trained = Classifier.train(text, labels, tokenizer=tokenizer, order=order, smoother=smoother)

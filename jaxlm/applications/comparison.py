@@ -20,7 +20,7 @@ from jaxlm.text.corpus import check_encoded
 from jaxlm.text.encode import LineRules, assemble
 from jaxlm.text.tokenizer import Tokenizer
 from jaxlm.text.words import LINE_END, Normalizer, is_word
-from jaxlm.text_model import TextModel
+from jaxlm.text_model import TextModel, check_text_model
 
 # This many lines are decoded to find out whether a subword tokenizer normalises its input.
 _SAMPLE_LINES = 1000
@@ -132,6 +132,8 @@ def compare(
     if spells and all(model.tokenizer.unit != "word" for model in text_models):
         raise InputError("No model is one of words; leave out `spelling` and `unknown_share`.")
     speller = None if spelling == "auto" else spelling
+    if speller is not None:
+        check_text_model("compare", speller)
     text, data = _common_text(as_text(text), text_models)
     counts = (words.fields(passage)[1] for passage in words.passages(data))
     num_words = sum(int(per_line.sum()) + len(per_line) for per_line in counts)

@@ -9,13 +9,12 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxlm.applications.open_vocabulary import OpenVocabulary, text_model_of
-from jaxlm.errors import InputError
+from jaxlm.errors import InputError, check_perplexity_bounds
 from jaxlm.inference.blocks import mesh_for, on_mesh
 from jaxlm.inference.scoring import SentenceScores
 from jaxlm.inference.text_scoring import Scored, lined_up
 from jaxlm.io.documents import Document, decode
-from jaxlm.io.outputs import PathLike
-from jaxlm.io.reader import Reader, ReadOptions
+from jaxlm.io.reader import Paths, Reader, as_paths, read_options
 from jaxlm.io.rows import json_line
 from jaxlm.streams import PAD
 from jaxlm.text.corpus import warn_if_unknown
@@ -130,7 +129,7 @@ class ScoredBatch:
 
 def score_files(
     model: TextModel | OpenVocabulary,
-    *paths: PathLike,
+    *paths: Paths,
     bos: bool = True,
     eos: bool = True,
     min_perplexity: float = 0,
@@ -146,7 +145,7 @@ def score_files(
 
     Args:
         model: The model to score with.
-        *paths: Files or folders, compressed or not. "-" is standard input.
+        *paths: Files or folders, compressed or not, or lists of them. "-" is standard input.
         bos: Whether a line starts a sentence. If not, its first token has no context.
         eos: Whether to score the end of each line.
         min_perplexity: Drop the lines or records whose perplexity is lower.
@@ -165,9 +164,9 @@ def score_files(
         (True, False)
     """
     words = text_model_of("score_files", model)
-    if not 0 <= min_perplexity <= max_perplexity:
-        raise InputError("The bounds let nothing pass; give 0 <= `min_perplexity` <= the maximum.")
-    reader, tokenizer = Reader(paths, ReadOptions(**reading)), words.tokenizer
+    check_perplexity_bounds(min_perplexity, max_perplexity)
+    named = as_paths(paths, "use `model.score` for text in memory")
+    reader, tokenizer = Reader(named, read_options(reading)), words.tokenizer
     scorer = words.scoring_model(bos)
     scorer = on_mesh(scorer, mesh_for(scorer, mesh))  # Otherwise every batch would copy it.
 

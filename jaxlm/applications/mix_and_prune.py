@@ -11,7 +11,7 @@ from jaxlm.inference.scoring import evaluate
 from jaxlm.io.reader import TextLike, as_text
 from jaxlm.mixtures.classes import widened
 from jaxlm.mixtures.mixture import check_request
-from jaxlm.model import Model
+from jaxlm.model import Model, check_host_call
 from jaxlm.text.corpus import encode_corpus
 from jaxlm.text.serialization import is_same
 from jaxlm.text.tokenizer import Tokenizer
@@ -47,6 +47,7 @@ def mix(
     """
     models, valid = list(models), None if valid is None else as_text(valid)
     weights = list(weights) if isinstance(weights, Iterator) else weights
+    check_host_call("mix", "build a `mixtures.Mixture` of the models of ids", weights)
     check_request(len(models), valid is not None, weights, cache)
     for model in models:
         check_text_model("mix", model)
@@ -115,6 +116,7 @@ def prune(
         100
     """
     check_text_model("prune", model)
+    check_host_call("prune", "prune the model beforehand", threshold, size)
     if not isinstance(whole := model.model, ngram.BackoffModel):
         raise InputError(f"A {type(whole).__name__} cannot be pruned; give an n-gram model.")
     notes = {name: value for name, value in model.notes.items() if name != "valid_perplexity"}

@@ -195,6 +195,10 @@ def plot_history(run: "Run") -> "Figure":
     Returns:
         A Matplotlib figure.
     """
+    from jaxlm.neural import Run  # which imports Flax
+
+    if not isinstance(run, Run):
+        raise InputError(f"`run` is a {type(run).__name__}; give the result of `neural.train`.")
     check_host_call("plot_history", "return the run and plot it afterwards", run)
     if np.ndim(run.train_loss) != 2:
         raise InputError("`run` holds many runs; pick one with jax.tree.map(lambda x: x[0], run).")
@@ -228,7 +232,8 @@ def plot_reliability(results: Calibration | Mapping[str, Calibration]) -> "Figur
     """
     if isinstance(results, Calibration):
         results = {"Reliability": results}
-    if not isinstance(results, Mapping) or not results:
+    given = results.values() if isinstance(results, Mapping) else ()
+    if not given or not all(isinstance(result, Calibration) for result in given):
         raise InputError("Give the result of `calibration`, or a dict of such results by title.")
     figure = _figure(5 * len(results), 6.5)
     grid = figure.subplots(

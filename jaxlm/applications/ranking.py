@@ -1,6 +1,5 @@
 """Score and rank the answers that continue a prompt."""
 
-import os
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from jaxlm.inference.sampling import sample
 from jaxlm.inference.text_scoring import Learnt, score_with_unknown_words
 from jaxlm.io.labelled import read_question_rows
 from jaxlm.io.outputs import PathLike
-from jaxlm.io.reader import documents
+from jaxlm.io.reader import as_path, documents
 from jaxlm.model import Model
 from jaxlm.streams import PAD, Alphabet
 from jaxlm.text.corpus import count_unknown, warn_if_unknown
@@ -199,8 +198,8 @@ def read_questions(
     """
     if paraphrases == "":
         raise InputError("`paraphrases` is empty; give the mark between them, such as '|'.")
-    questions = []
-    for where, row in read_question_rows(os.fspath(path), encoding):
+    questions, path = [], as_path(path, "give questions in memory to `rank`")
+    for where, row in read_question_rows(path, encoding):
         try:
             questions.append(as_question(row.prompt, row.answers, row.correct, paraphrases))
         except InputError as error:

@@ -69,21 +69,25 @@ def train_classifier(
     as_json: options.Json = False,
 ) -> None:
     """Train a classifier with one n-gram model per label."""
+    if keep_case and tokens.lowercase:
+        raise InputError("--lowercase does not go with --keep-case; leave it out.")
     out = models.check_output(out, input_paths(files, vocabulary.vocab), tokens, arpa=False)
     device = start_jax(device)
     from jaxlm.applications.classifier import check_label_field
 
     check_label_field(label_field)
+    tokenizing = vars(options.tokenizer_options(tokens, vocabulary, reading.encoding)) | {
+        "lowercase": False if keep_case else None,
+        "split_punctuation": False if keep_punctuation else None,
+    }
     classifier = jaxlm.train_classifier(
         files,
         order=order,
         smoothing=smoothing,
         parameter=parameter,
-        keep_case=keep_case,
-        keep_punctuation=keep_punctuation,
         label_field=label_field,
         log=note,
-        **vars(options.tokenizer_options(tokens, vocabulary, reading.encoding)),
+        **tokenizing,
         **vars(reading),
     )
     classifier.save(out)

@@ -21,6 +21,11 @@ if TYPE_CHECKING:
 LOG_SECONDS = 30.0
 # The library's arguments whose flags have another name.
 _FLAG_NAMES = {"max_size": "--max-vocab", "mesh": "--devices", "vocabulary": "--vocab"}
+# The library's calls that a command of another name makes.
+_COMMANDS = {"`TextModel.load(path, encoding=NAME)`": "`jaxlm convert IN OUT --encoding NAME`"}
+_ARGUMENT = re.compile(r"`(\w+)(?:=([^`]+))?`")
+# A sentence after the first that offers a further remedy. A full stop inside backticks is no end.
+_ADVICE = re.compile(r"(?<=\.) (To|If|In Python,) (?:[^.`]|`[^`]*`)*\.")
 
 
 def as_flags(message: str, flags: Collection[str]) -> str:
@@ -28,6 +33,9 @@ def as_flags(message: str, flags: Collection[str]) -> str:
 
     The library writes `min_count`, `skip_bad=True` or `unit="char"`, in backticks. These become
     --min-count, --skip-bad and --unit char, if the running command has them among its `flags`.
+
+    Advice that the command's user cannot follow is left out: a later sentence that starts with
+    "In Python,", or that starts with "To" or "If" and names an argument for which there is no flag.
     """
 
     def rewrite(match: re.Match[str]) -> str:
@@ -45,7 +53,13 @@ def as_flags(message: str, flags: Collection[str]) -> str:
             return f"{flag} {value[1:-1]}"
         return f"{flag} {value.strip('[]()').replace(' ', '')}"
 
-    return re.sub(r"`(\w+)(?:=([^`]+))?`", rewrite, message)
+    def if_usable(advice: re.Match[str]) -> str:
+        needs_python = advice[1] == "In Python," or _ARGUMENT.search(advice[0])
+        return "" if needs_python else advice[0]
+
+    for call, command in _COMMANDS.items():
+        message = message.replace(call, command)
+    return _ADVICE.sub(if_usable, _ARGUMENT.sub(rewrite, message))
 
 
 def note(message: str) -> None:

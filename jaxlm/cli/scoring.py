@@ -11,7 +11,7 @@ import jaxlm
 from jaxlm.cli import models, options
 from jaxlm.cli.output import as_flags, format_value, note, print_lines, print_record, progress_bar
 from jaxlm.cli.startup import start_cluster, start_jax
-from jaxlm.errors import InputError, check_integer, check_interval
+from jaxlm.errors import check_integer, check_interval, check_perplexity_bounds
 from jaxlm.io import formats
 from jaxlm.io.outputs import guard, to_json, visible
 
@@ -97,8 +97,7 @@ def score(
 
     The columns are log_prob (a natural log), tokens, oov and perplexity.
     """
-    if not 0 <= min_perplexity <= max_perplexity:
-        raise InputError("The bounds let nothing pass; give 0 <= --min-perplexity <= the maximum.")
+    check_perplexity_bounds(min_perplexity, max_perplexity)
     device, mesh = start_cluster(device, cluster)
     from jaxlm.io.reader import check_shared
 

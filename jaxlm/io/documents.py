@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -17,14 +17,12 @@ from jaxlm import errors
 from jaxlm.errors import InputError
 from jaxlm.io.sources import BOMS, Source, preview, split_bom
 
-if TYPE_CHECKING:
-    from jaxlm.io.rows import Row
-
 _CONTROL = re.compile(rb"[\x01-\x08\x0e-\x1a\x1c-\x1f]")
 # Files that were joined with `cat` keep their byte order marks.
 _LINE_BOMS = re.compile(b"\n(?:%b)+" % codecs.BOM_UTF8)
 _UNDECODED_LINE = re.compile("^[^\n\udc80-\udcff]*+[\udc80-\udcff].*", re.MULTILINE)
 _UNDECODABLE = "not valid in its encoding (`encoding` names another one)"
+_RAW_BYTES = 'To model raw bytes, train with `unit="byte"`.'
 _READ_BYTES = 1 << 24
 
 
@@ -63,6 +61,18 @@ class Rejects:
         self.count, self.first, self.marked, self.first_marked = 0, "", 0, ""
 
 
+class Row(NamedTuple):
+    """A record of a table."""
+
+    # The line on which the record starts, or its row number in Parquet.
+    place: int
+    fields: dict[str, Any]
+    # Roughly how many bytes the fields take.
+    size: int
+    # The record as it was written, if the table is JSON Lines.
+    line: str | None = None
+
+
 class Records(NamedTuple):
     """The records of a table in a document's data. Each record's text ends with LF."""
 
@@ -84,7 +94,7 @@ class Document(NamedTuple):
     first_line: int = 1
     # The layout of a table's records in `data`, and all their fields if the reader kept them.
     records: Records | None = None
-    rows: "list[Row] | None" = None
+    rows: list[Row] | None = None
     # The array, if the file holds ids instead of text.
     ids: np.ndarray | None = None
     # Where bad lines and records are counted. If this is None, they are errors.
@@ -256,8 +266,8 @@ def check_looks_like_text(name: str, data: bytes) -> None:
         )
     if len(_CONTROL.findall(head)) + head.count(b"\0\0") > 3 + 0.03 * len(head):
         raise InputError(
-            f"{name} looks like a binary file, not text. Unpack it if it is an archive, name its "
-            'encoding with `encoding`, or train on raw bytes with `unit="byte"`.'
+            f"{name} looks like a binary file, not text. Unpack it if it is an archive. If it is "
+            f"text, name its encoding with `encoding`. {_RAW_BYTES}"
         )
 
 
@@ -319,7 +329,7 @@ def _count_line_feeds(data: bytes) -> int:
 
 def _undecodable(name: str, line: int, encoding: str | None) -> InputError:
     return InputError(
-        f"{name}, line {line}: not valid {(encoding or 'utf-8').upper()}. Name the file's encoding "
-        "with `encoding` (cp1252, for example), skip such lines with `skip_bad=True`, or train on "
-        'raw bytes with `unit="byte"`.'
+        f"{name}, line {line}: not valid {(encoding or 'utf-8').upper()}. If it has another "
+        "encoding, name that with `encoding` (cp1252, for example). To skip such lines, pass "
+        f"`skip_bad=True`. {_RAW_BYTES}"
     )

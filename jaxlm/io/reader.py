@@ -10,7 +10,7 @@ import os
 import sys
 import warnings
 from bisect import bisect_right
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, chain, islice
@@ -25,6 +25,7 @@ from jaxlm.io.documents import (
     Document,
     Records,
     Rejects,
+    Row,
     blocks,
     check_encoding,
     check_looks_like_text,
@@ -35,8 +36,16 @@ from jaxlm.io.documents import (
     report_skipped,
     skip_undecodable,
 )
-from jaxlm.io.rows import DELIMITED, FORMATS, IDS, File, Row
-from jaxlm.io.sources import inner_suffix, is_regular, name_of, open_source, size_of, split_bom
+from jaxlm.io.rows import DELIMITED, FORMATS, IDS, File
+from jaxlm.io.sources import (
+    inner_suffix,
+    is_regular,
+    name_of,
+    open_source,
+    size_of,
+    split_bom,
+    unreadable,
+)
 from jaxlm.runtime import cluster
 
 # The size of each document when a file is read in parts.
@@ -44,7 +53,7 @@ _PART_BYTES = 1 << 22
 # The memory that the Python objects of a document, a record and a row take, besides their text.
 _DOCUMENT_BYTES, _RECORD_BYTES, _ROW_BYTES = 1024, 64, 128
 _SCAN_BYTES = 1 << 20
-_LONGEST_PATH = 4096
+_LONGEST_PATH, _LONGEST_NAME = 4096, 255
 
 
 @dataclass(frozen=True)
@@ -76,11 +85,11 @@ class Text:
 # A `str` is the text itself, and is refused if it names a file. An iterable has one line per item.
 TextLike = Text | os.PathLike[str] | str | bytes | Iterable[str] | np.ndarray
 # One or more files or folders. Here a `str` is a path.
-Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 def read_text(
-    *paths: str | os.PathLike[str],
+    *paths: Paths,
     encoding: str | None = None,
     field: str | None = None,
     format: str | None = None,
@@ -92,7 +101,7 @@ def read_text(
     bzip2, xz or zstd. An uncompressed array is memory-mapped.
 
     Args:
-        *paths: The files and folders to read, in order. `"-"` is standard input.
+        *paths: The files and folders to read, or lists of them. `"-"` is standard input.
         encoding: The encoding of files that have no byte order mark. The default is UTF-8.
         field: The field of a table that holds each record's text.
         format: `"text"`, `"jsonl"`, `"csv"`, `"tsv"` or `"parquet"`. By default, the format is
@@ -107,7 +116,8 @@ def read_text(
         >>> len(jaxlm.read_text("names.txt").lines())
         5163
     """
-    return Reader(paths, ReadOptions(encoding, field, format, skip_bad)).read()
+    named = as_paths(paths, "text in memory needs no reading, so pass it to `tokenize` as it is")
+    return Reader(named, ReadOptions(encoding, field, format, skip_bad)).read()
 
 
 @dataclass(frozen=True)
@@ -134,6 +144,13 @@ class ReadOptions:
             raise InputError("`field` is empty; give the name of a field, or a column's number.")
 
 
+def read_options(given: Mapping[str, Any]) -> ReadOptions:
+    """Make the options from a function's keyword arguments, and refuse an unknown name."""
+    for name in given:
+        check_choice("The name of an option", name, vars(ReadOptions()))
+    return ReadOptions(**given)
+
+
 class ByteRange(NamedTuple):
     """The whole lines from `start` to `stop` in a file, which is given by its index."""
 
@@ -157,15 +174,14 @@ class _ShardStart(NamedTuple):
 
 
 class Reader:
-    """Reads the files under `paths` once: all together, one part at a time, or in batches.
+    """Reads the files under `named` once: all together, one part at a time, or in batches.
 
     With `sharded`, each process of a job reads only its own byte ranges, and a single process reads
     everything. All processes must then make the same calls, and each gets the warnings of the whole
     corpus. `batches`, `holds_ids`, `padded_shards` and `sole_array` need a sharded reader.
     """
 
-    def __init__(self, paths: Paths, options: ReadOptions, sharded: bool = False) -> None:
-        named = as_paths(paths)
+    def __init__(self, named: list[str], options: ReadOptions, sharded: bool = False) -> None:
         self._options, self._sharded = options, sharded
         self._contents = {name: formats.files_of(name) for name in named}
         self._paths = [path for name in named for path in self._contents[name]]
@@ -369,9 +385,34 @@ class Reader:
         return cluster.gather_json(value) if self._sharded else [value]
 
 
-def as_paths(paths: Paths) -> list[str]:
-    several = [paths] if isinstance(paths, str | os.PathLike) else paths
-    return [os.fspath(path) for path in several]
+def as_paths(paths: object, instead: str) -> list[str]:
+    """Return one path or many as a list. `instead` says what to do with data in memory."""
+    if not (found := [*_each_path(paths, instead)]):
+        raise InputError("The list of paths is empty; give at least one path.")
+    return found
+
+
+def as_path(path: object, instead: str) -> str:
+    first, *others = as_paths(path, instead)
+    if others:
+        raise InputError(f"There are {1 + len(others):,} paths; give one at a time.")
+    return first
+
+
+def _each_path(given: object, instead: str) -> Iterator[str]:
+    if isinstance(given, str) and (len(given) > _LONGEST_NAME or given.split() != [given]):
+        try:
+            os.stat(given)
+        except OSError as error:  # The string may be the text itself.
+            raise InputError(f"{unreadable(error)} In Python, {instead}.") from None
+    is_scalar = getattr(given, "ndim", 1) == 0  # An item of a JAX array claims to be iterable.
+    if isinstance(given, str | os.PathLike):
+        yield os.fspath(given)
+    elif isinstance(given, Iterable) and not isinstance(given, bytes) and not is_scalar:
+        for item in given:
+            yield from _each_path(item, instead)
+    else:
+        raise InputError(f"A path is needed, not {type(given).__name__} data; {instead}.")
 
 
 def check_shared(*paths: str) -> None:

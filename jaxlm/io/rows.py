@@ -11,7 +11,7 @@ from jaxlm import errors
 from jaxlm.errors import InputError
 from jaxlm.io import delimited
 from jaxlm.io.delimited import CERTAIN, Cells, HeaderTest, Layout
-from jaxlm.io.documents import Rejects, blocks, check_looks_like_text
+from jaxlm.io.documents import Rejects, Row, blocks, check_looks_like_text
 from jaxlm.io.formats import ARPA, COUNTS, KENLM_SIGNATURE, MODEL
 from jaxlm.io.outputs import to_json
 from jaxlm.io.sources import Source, inner_suffix, preview
@@ -31,18 +31,6 @@ _BLOCK_BYTES = 1 << 20
 _NOT_UTF8 = "not valid UTF-8 (`encoding` names another encoding)"
 # This matches the text before a value in a JSON object, and captures the key.
 _MEMBER = re.compile(r'\s*[{,]\s*("(?:[^"\\]|\\.)*")\s*:\s*')
-
-
-class Row(NamedTuple):
-    """A record of a table."""
-
-    # The line on which the record starts, or its row number in Parquet.
-    place: int
-    fields: dict[str, Any]
-    # Roughly how many bytes the fields take.
-    size: int
-    # The record as it was written, if the table is JSON Lines.
-    line: str | None = None
 
 
 class File(NamedTuple):
@@ -234,7 +222,7 @@ def detect_format(source: Source, encoding: str | None, field: str | None) -> st
     if is_model or _ARPA_HEADER.search(head):
         raise InputError(
             f"{source.name} is {(MODEL if is_model else ARPA).name}, not a corpus. Give it where "
-            'a model is expected, or pass `format="text"` to read it as text anyway.'
+            'a model is expected. To read it as text anyway, pass `format="text"`.'
         )
     if COUNTS.matches(source.head, source.name):
         raise InputError(

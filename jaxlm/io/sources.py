@@ -6,6 +6,7 @@ The command line imports this module to start up, so it does not load NumPy or P
 import bz2
 import codecs
 import contextlib
+import errno
 import gzip
 import io
 import lzma
@@ -125,9 +126,10 @@ def size_of(path: str) -> int:
 
 
 def unreadable(error: OSError) -> InputError:
-    return InputError(
-        f"Cannot read {error.filename}: {error.strerror}. Give the path of a readable file."
-    )
+    name = str(error.filename)
+    if "\n" in name or error.errno == errno.ENAMETOOLONG:  # It is probably a text, and not a name.
+        name = f"{name[:60]!r}{'...' if name[60:] else ''}"
+    return InputError(f"Cannot read {name}: {error.strerror}. Give the path of a readable file.")
 
 
 def split_bom(data: bytes, encoding: str | None) -> tuple[bytes, str | None]:

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 from jaxtyping import PRNGKeyArray
 
-from jaxlm.errors import MAX_SEED, check_choice, check_integer
-from jaxlm.neural.feedforward import feed_forward
+from jaxlm.errors import MAX_SEED, InputError, check_choice, check_integer
+from jaxlm.neural.feedforward import SETTINGS, feed_forward
 from jaxlm.neural.loglinear import log_linear
 from jaxlm.neural.recipe import Recipe, default_network, default_recipe
 from jaxlm.neural.softmax import SoftmaxModel
@@ -119,6 +119,10 @@ def plan_training(
     check_alphabet(alphabet)
     check_choice("`kind`", kind, ("mlp", "loglinear"))
     check_integer("`seed`", seed, 0, MAX_SEED)
+    for name in settings:
+        if name in vars(Recipe()):
+            raise InputError(f"`{name}` is a training setting; pass `recipe=Recipe({name}=...)`.")
+        check_choice("The name of a setting", name, SETTINGS if kind == "mlp" else ["context"])
     chosen = default_network(alphabet, tokens, checkpoint=checkpoint) if kind == "mlp" else {}
     chosen |= {name: value for name, value in settings.items() if value is not None}
     shapes = jax.eval_shape(lambda: _init_model(kind, alphabet, chosen, seed))

@@ -125,12 +125,18 @@ def default_recipe(
     """
     check_trainable(model)
     check_integer("`tokens`", tokens, 1, 2**63 - 1)
+    if not isinstance(recipe, Recipe | None):
+        raise InputError(f"`recipe` is a {type(recipe).__name__}; give a `neural.Recipe(...)`.")
     recipe = recipe or Recipe()
     _check_recipe(recipe)
     if recipe.negatives and not isinstance(model, FeedForward):
         raise InputError("Only a feed-forward model can sample its softmax; leave out `negatives`.")
     if has_valid and recipe.holdout:
-        raise InputError("There is validation text, so none is held out; leave out `holdout`.")
+        raise InputError(
+            "There is validation text, so none is held out, but a `holdout` is set; leave out one "
+            "of them. In Python, `plan_training` and `default_recipe` set it unless they are given "
+            "`has_valid=True`."
+        )
     rule = _log_linear_settings if isinstance(model, LogLinear) else _network_settings
     chosen = rule(model, tokens, recipe)
     chosen |= {"warmup": 0.05, "holdout": _holdout(tokens)}

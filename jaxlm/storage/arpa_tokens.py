@@ -289,7 +289,7 @@ def _as_text(name: str, words: pa.Array, lines: np.ndarray, unit: str | None) ->
         if unit != "byte":
             warnings.warn(
                 f"{name}, line {odd[0]}: not UTF-8. {len(odd):,} such words will match no text. If "
-                "the file has another encoding, give `encoding` when you load or convert it.",
+                "the file has another encoding, use `TextModel.load(path, encoding=NAME)`.",
                 stacklevel=2,
             )
         return pa.array(names, pa.large_string())

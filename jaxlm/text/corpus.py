@@ -211,6 +211,20 @@ class TrainingData(NamedTuple):
     sorted_by_count: bool
 
 
+def checked_sources(
+    corpus: Text | Paths, valid: Text | Paths | None = None
+) -> tuple[Text | list[str], Text | list[str] | None]:
+    """Return a corpus and its validation text, each as a `Text` or else a list of paths."""
+    one_text = "`read_text` makes one Text of many files"
+    if not isinstance(corpus, Text):
+        instead = "use `tokenize` for text in memory, and `ngram.count` for ids"
+        corpus = as_paths(corpus, f"{instead}; {one_text}")
+    if not isinstance(valid, Text | None):
+        instead = "`valid` takes paths or a Text, and `ngram.fit` and `evaluate` take ids"
+        valid = as_paths(valid, f"{instead}; {one_text}")
+    return corpus, valid
+
+
 def read_training_data(
     corpus: Text | Paths,
     options: TokenizerOptions = TokenizerOptions(),
@@ -241,8 +255,9 @@ def read_training_data(
         sharded: Whether each process gets only its own shard of the stream.
         report_length: Called with estimates of the stream's final length while plain text is read.
     """
-    paths = [] if isinstance(corpus, Text) else as_paths(corpus)
-    check_shared(*paths, *([] if isinstance(valid, Text | None) else as_paths(valid)))
+    corpus, valid = checked_sources(corpus, valid)
+    paths = corpus if isinstance(corpus, list) else []
+    check_shared(*paths, *(valid if isinstance(valid, list) else []))
     # This checks a given vocabulary before any input is opened.
     fixed = None if options.can_infer_size() else options.fixed_tokenizer()
     if not isinstance(valid, Text | None):

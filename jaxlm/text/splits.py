@@ -14,7 +14,7 @@ from jaxlm.errors import MAX_SEED, InputError, check_integer, check_interval
 from jaxlm.io.documents import Document, Rejects, decode, report_skipped, skip_undecodable
 from jaxlm.io.formats import SPLIT_NAMES
 from jaxlm.io.outputs import TEXT, guard, replacing
-from jaxlm.io.reader import Paths, Reader, ReadOptions, Text, TextLike, as_corpus, as_paths
+from jaxlm.io.reader import Paths, Reader, Text, TextLike, as_corpus, as_paths, read_options
 from jaxlm.text.words import BLANKS, NOTHING, split_lines
 
 
@@ -92,7 +92,8 @@ def split_files(
         The number of lines in each of the three files, by path.
     """
     _check_options(valid, test, seed)
-    inputs, options = as_paths(corpus), ReadOptions(**reading)
+    inputs = as_paths(corpus, "use `split_text` for text in memory")
+    options = read_options(reading)
     names = [os.path.join(out, name) for name in SPLIT_NAMES]
     # All three are written before any is replaced, so a failure cannot mix two splits.
     with _creating_folder(Path(out)), contextlib.ExitStack() as files:

@@ -44,8 +44,69 @@ def unchecked_types():
 def test_a_function_of_text_needs_a_text_model_on_the_host(name, call, unchecked_types):
     with pytest.raises(InputError, match=f"`{name}` needs a TextModel"):
         call(UNIFORM)
+    with pytest.raises(InputError, match=r"TextModel\.load"):
+        call("model.jaxlm")
     with pytest.raises(InputError, match=f"`{name}` runs on the host"):
         jax.jit(lambda model: call(TextModel(model, TOKENIZER)))(UNIFORM)
+
+
+MODEL, TEXT = TextModel(UNIFORM, TOKENIZER), jaxlm.split_text(["a"] * 3)[0]
+
+
+@pytest.mark.parametrize("transform", [jax.jit, jax.vmap])
+def test_traced_settings_are_refused(transform, unchecked_types):
+    with pytest.raises(InputError, match="`prune` runs on the host"):
+        transform(lambda threshold: jaxlm.prune(MODEL, threshold))(np.ones(1))
+    with pytest.raises(InputError, match="`mix` runs on the host"):
+        transform(lambda weights: jaxlm.mix([MODEL] * 2, weights=weights))(np.full((2, 2), 0.5))
+
+
+@pytest.mark.parametrize(
+    ("call", "remedy"),
+    [
+        (lambda: jaxlm.train_ngram(np.arange(3)), "`ngram.count`"),
+        (lambda: jaxlm.train_ngram("absent", valid=jnp.arange(3)), "`ngram.fit`"),
+        (lambda: jaxlm.train_ngram([TEXT, TEXT]), "`read_text`"),
+        (lambda: jaxlm.train_ngram(["the cat sat"]), "`tokenize`"),
+        (lambda: jaxlm.train_ngram("the cat sat\n" * 3000), "`tokenize`"),
+        (lambda: jaxlm.train_skipgram("a" * 30000), "`tokenize`"),
+        (lambda: jaxlm.split_files(TEXT), "`split_text`"),
+        (lambda: jaxlm.split_files("absent", fields="x"), "choose one of encoding, field"),
+        (lambda: jaxlm.train_classifier(TEXT), "`Classifier.train`"),
+        (lambda: jaxlm.read_questions(["a", "b"]), "one at a time"),
+        (lambda: jaxlm.score_files(MODEL, TEXT), "`model.score`"),
+        (lambda: jaxlm.score_files(MODEL), "at least one path"),
+        (lambda: jaxlm.score_files(MODEL, "absent", fields="x"), "choose one of encoding, field"),
+        (lambda: jaxlm.score_files(MODEL, "a", max_perplexity=None), "`max_perplexity` is None"),
+        (lambda: jaxlm.score_files(MODEL, "a", max_perplexity=-1), "`max_perplexity` is -1"),
+        (lambda: jaxlm.compare({"a": MODEL}, "the", spelling="m.jaxlm"), "`TextModel.load`"),
+        (lambda: jaxlm.plot_history(MODEL), "`neural.train`"),
+        (lambda: jaxlm.plot_reliability({"a": MODEL}), "`calibration`"),
+        (lambda: jaxlm.neural.plan_training("mlp", ALPHABET, 9, epochs=2), "Recipe(epochs="),
+        (lambda: jaxlm.neural.plan_training("loglinear", ALPHABET, 9, hidden=2), "one of context"),
+        (lambda: jaxlm.neural.plan_training("loglinear", ALPHABET, 9, {}), "`neural.Recipe("),
+    ],
+)
+def test_a_wrong_argument_gets_a_short_remedy(call, remedy, unchecked_types):
+    with pytest.raises(InputError) as caught:
+        call()
+    assert remedy in str(caught.value)
+    assert len(str(caught.value)) < 300
+
+
+@pytest.mark.slow
+def test_paths_may_come_from_any_iterable(tmp_path):
+    paths = [tmp_path / "one text.txt", tmp_path / "two.txt"]
+    for path in paths:
+        path.write_text("the cat\n")
+    assert jaxlm.read_text(map(str, paths)).lines() == ["the cat"] * 2
+    assert sum(len(batch.texts) for batch in jaxlm.score_files(MODEL, paths)) == 2
+    counts = tmp_path / "all.counts"
+    assert jaxlm.count_ngrams(iter(paths), counts, order=1)["order"] == 1
+    for corpus in counts, iter(paths):
+        model = jaxlm.train_ngram(corpus, 1, smoothing="witten-bell", valid=iter(paths))
+        assert model.notes["training_tokens"] == 6
+        assert "valid_perplexity" in model.notes
 
 
 def test_profile_needs_a_model_on_the_host(unchecked_types):

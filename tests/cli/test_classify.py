@@ -99,6 +99,21 @@ def test_python_gets_what_the_commands_do(trained):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "tokens"),
+    [
+        ({}, ["so", "fine", "!"]),
+        ({"lowercase": False}, ["So", "fine", "!"]),
+        ({"lowercase": False, "split_punctuation": False}, ["So", "fine!"]),
+    ],
+)
+def test_python_chooses_case_and_punctuation(options, tokens):
+    Path("a.tsv").write_text("pos\tSo fine!\nneg\tdull\n")
+    tokenizer = jaxlm.train_classifier("a.tsv", **options).text_model.tokenizer
+    assert tokenizer.tokens(tokenizer.encode_prompt("So fine!")) == tokens
+
+
+@pytest.mark.slow
 def test_a_tokenizer_of_characters_gets_their_default_order():
     Path("a.tsv").write_text(TSV)
     run("train", "ngram", "a.tsv", "--format", "text", "--unit", "char", "--order", 1, "--out", "m")

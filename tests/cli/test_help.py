@@ -48,6 +48,8 @@ def test_the_help_lists_every_smoother():
         ("`max_size` and `mesh`", "--max-vocab and --devices"),
         ("`top_k` is not a flag here", "`top_k` is not a flag here"),
         ("read `.model`", "read `.model`"),
+        ("Bad. To go on, pass `force=True`. If so, set `unit`.", "Bad. If so, set --unit."),
+        ("Bad. In Python, use `ngram.count`. To go on, wait.", "Bad. To go on, wait."),
     ],
 )
 def test_arguments_become_flags(written, shown):

@@ -175,5 +175,6 @@ def test_names_that_promise_another_format():
 def test_pruning_a_file_in_another_encoding():
     record("convert model m.arpa")
     Path("m.arpa").write_text(Path("m.arpa").read_text().replace("the", "thé"), "latin-1")
+    assert "`jaxlm convert IN OUT --encoding NAME`" in run("info", "m.arpa").err
     record("prune m.arpa --encoding latin-1 --size 20 --out small.arpa")
     assert "thé" in Path("small.arpa").read_text("utf-8")

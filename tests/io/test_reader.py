@@ -20,8 +20,8 @@ from hypothesis import strategies as st
 import jaxlm
 from jaxlm import errors
 from jaxlm.io import reader, rows, sources
-from jaxlm.io.documents import Document, blocks, decode
-from jaxlm.io.rows import Row, json_line
+from jaxlm.io.documents import Document, Row, blocks, decode
+from jaxlm.io.rows import json_line
 from jaxlm.text.corpus import encode_corpus
 
 PACKERS = {
