@@ -24,7 +24,7 @@ from jaxlm.errors import (
     check_integer,
 )
 from jaxlm.io import formats
-from jaxlm.io.outputs import PathLike, guard, is_arpa_name
+from jaxlm.io.outputs import PathLike, guard
 from jaxlm.io.reader import Paths, ReadOptions, Text, read_text
 from jaxlm.runtime import cluster, internals
 from jaxlm.text.corpus import TokenizerOptions, checked_sources, read_training_data
@@ -47,7 +47,7 @@ def train_ngram(
     smoothing: "str | jaxlm.ngram.Smoother" = "modified-kneser-ney",
     parameter: Parameter = None,
     valid: Corpus | None = None,
-    prune: Sequence[int] | None = None,
+    prune: Sequence[int] | str | None = None,
     memory: int | str | None = None,
     mesh: "jax.sharding.Mesh | None" = None,
     temp_dir: PathLike | None = None,
@@ -211,6 +211,7 @@ def count_ngrams(
         'char'
     """
     from jaxlm import stages
+    from jaxlm.ngram.counting import count_file
 
     tokenizing, reading = split_options(options)
     if chosen := tokenizing.given(stages.VOCABULARY_OPTIONS):
@@ -219,8 +220,7 @@ def count_ngrams(
     _check_counting(order, mesh)
     corpus, _ = checked_sources(corpus)
     if cluster.is_first():
-        if is_arpa_name(out) or os.fspath(out).endswith(".jaxlm"):
-            raise InputError(f"{out} is the name of a model; use one such as corpus.counts.")
+        count_file.check_name(out)
         # An existing count file may be all that is left of its corpus.
         inputs = [] if isinstance(corpus, Text) else corpus
         out = guard(out, formats.COUNTS, inputs, replace_existing=False)

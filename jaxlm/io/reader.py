@@ -116,8 +116,7 @@ def read_text(
         >>> len(jaxlm.read_text("names.txt").lines())
         5163
     """
-    named = as_paths(paths, "text in memory needs no reading, so pass it to `tokenize` as it is")
-    return Reader(named, ReadOptions(encoding, field, format, skip_bad)).read()
+    return Reader(paths, ReadOptions(encoding, field, format, skip_bad)).read()
 
 
 @dataclass(frozen=True)
@@ -174,14 +173,17 @@ class _ShardStart(NamedTuple):
 
 
 class Reader:
-    """Reads the files under `named` once: all together, one part at a time, or in batches.
+    """Reads the files under `paths` once: all together, one part at a time, or in batches.
 
     With `sharded`, each process of a job reads only its own byte ranges, and a single process reads
     everything. All processes must then make the same calls, and each gets the warnings of the whole
     corpus. `batches`, `holds_ids`, `padded_shards` and `sole_array` need a sharded reader.
     """
 
-    def __init__(self, named: list[str], options: ReadOptions, sharded: bool = False) -> None:
+    def __init__(
+        self, paths: Paths | Iterable[Paths], options: ReadOptions, sharded: bool = False
+    ) -> None:
+        named = as_paths(paths, "text in memory needs no reading, so use it as it is")
         self._options, self._sharded = options, sharded
         self._contents = {name: formats.files_of(name) for name in named}
         self._paths = [path for name in named for path in self._contents[name]]

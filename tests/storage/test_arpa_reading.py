@@ -113,7 +113,7 @@ def test_a_kenlm_binary_file(load):
 def test_words_that_are_not_utf8(load):
     data = TEA.replace("tea", "thé").encode("latin-1")
     assert_scores(load(data, encoding="latin-1"), TEA.replace("tea", "thé"), ["thé is hot"])
-    with pytest.warns(UserWarning, match="not UTF-8.*`encoding`"):
+    with pytest.warns(UserWarning, match="not UTF-8.*encoding=NAME"):
         assert_scores(load(data), TEA, ["milk is hot"])
 
 
