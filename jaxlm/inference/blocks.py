@@ -46,13 +46,12 @@ def map_blocks(
     key = signature(operands), function, static
     if (mesh := mesh_for(operands, mesh)) is not None:
         return map(fetch, starts, _map_on_mesh(key, operands, block, starts, mesh))
-    with jax.core.eval_context():  # The operands are concrete even if the caller is being traced.
-        if not all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(operands)):
-            operands = jax.device_put(operands)
-        if len(starts) == 1:
-            return iter([fetch(starts[0], _apply(*key, operands, block(starts[0])))])
-        # Compile in this thread, because JAX's settings, such as matmul precision, are per thread.
-        program = partial(_apply.lower(*key, operands, block(starts[0])).compile(), operands)
+    if not all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(operands)):
+        operands = jax.device_put(operands)
+    if len(starts) == 1:
+        return iter([fetch(starts[0], _apply(*key, operands, block(starts[0])))])
+    # Compile in this thread, because JAX's settings, such as matmul precision, are per thread.
+    program = partial(_apply.lower(*key, operands, block(starts[0])).compile(), operands)
     return map_in_threads(program, lambda call, start: fetch(start, call(block(start))), starts)
 
 
