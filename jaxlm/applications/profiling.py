@@ -14,7 +14,7 @@ from jaxlm.errors import MAX_SEED, InputError, check_integer
 from jaxlm.inference.sampling import sample
 from jaxlm.inference.scoring import score_tokens
 from jaxlm.model import Model, check_host_call, check_model, scoring_width
-from jaxlm.runtime import devices, tuning
+from jaxlm.runtime import devices, forks, tuning
 from jaxlm.storage import codecs
 from jaxlm.streams import PAD
 
@@ -67,6 +67,7 @@ def profile(model: Model, *, count: int = 256, max_length: int = 200, seed: int 
         The measurements.
     """
     check_model(model)
+    forks.check()
     check_host_call("profile", "call it outside the transformation", model)
     check_integer("`count`", count, 1)
     check_integer("`max_length`", max_length, 1)

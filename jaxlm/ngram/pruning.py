@@ -24,7 +24,7 @@ from jaxlm.ngram.tables import (
     restricted,
     tables_of,
 )
-from jaxlm.runtime import memory
+from jaxlm.runtime import forks, memory
 from jaxlm.runtime.transfers import to_host
 
 # The peak host memory for each n-gram while pruning by entropy.
@@ -32,6 +32,7 @@ _PEAK_BYTES = 90
 _INSTEAD = "prune outside jit and pass the pruned model in"
 
 
+@forks.checked
 def prune_by_count(
     counts: Counts,
     thresholds: Sequence[int] | str,

@@ -82,7 +82,8 @@ from jaxlm import mixtures, neural, ngram
 from tests.models import ALPHABET, CLASSES, HELD_OUT, NAMES, STREAM, TEXT, TOKENIZER, build
 
 lm, network = jaxlm.TextModel(build("kneser-ney"), TOKENIZER), build("mlp")
-lm.save("model"), lm.save("model.arpa")
+lm.save("model"), lm.save("model.arpa"), open("text", "w").write("a cat")
+jaxlm.count_ngrams("text", "counts", 2)
 model, counts, key = lm.model, ngram.count(STREAM, ALPHABET, 2), jax.random.key(0)
 batch, mesh = neural.examples(network, STREAM), jax.make_mesh((1,), ("devices",))
 classifier = jaxlm.Classifier.train(["good", "bad"], ["yes", "no"])
@@ -135,6 +136,18 @@ neural.loss(network, batch)
 neural.step(network, (), batch, key, optax.sgd(1))
 neural.neighbours(network, 2)
 counts.sizes
+counts.save("more")
+ngram.Counts.load("counts", TOKENIZER)
+jaxlm.train_ngram("text", 2)
+jaxlm.train_ngram("counts", 2)
+jaxlm.train_skipgram("text")
+jaxlm.train_classes("text", classes=2)
+list(jaxlm.score_files(lm, "text"))
+jaxlm.compare({"lm": lm}, "a cat")
+jaxlm.profile(model)
+jaxlm.prune(lm, size=20)
+jaxlm.bigram_table(lm)
+neural.plan_training("mlp", ALPHABET, 100)
 model.sizes
 jaxlm.confidence(lm, "the", "cat")
 mixtures.cache(ALPHABET, 6)

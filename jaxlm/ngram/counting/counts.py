@@ -366,6 +366,7 @@ def _home_of_large_counts() -> jax.Device:
 
 
 def _check_on_host(name: str, counts: Counts) -> None:
+    forks.check()
     check_host_call(name, "call it outside jit, on the result of `count`", counts)
     if np.ndim(counts.levels[0].counts) != 1:
         raise InputError(f"`{name}` cannot take a batch of counts; give those of one corpus.")
