@@ -6,8 +6,7 @@ sharded model stays as it is, and all its devices work on each block together.
 """
 
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -20,6 +19,7 @@ from jaxtyping import Array, Int
 
 from jaxlm.model import Ids, Model, distribution_width, signature
 from jaxlm.runtime import cluster, meshes, tuning
+from jaxlm.runtime.threads import prefetch
 from jaxlm.streams import PAD
 
 Pure = Callable[..., Array]
@@ -71,7 +71,7 @@ def map_in_threads(
 
     with ThreadPoolExecutor(workers) as pool:
         try:
-            for future in _prefetch((pool.submit(work, call, n) for n in starts), 2 * workers):
+            for future in prefetch((pool.submit(work, call, n) for n in starts), 2 * workers):
                 yield future.result()
         finally:
             stopped.set()
@@ -187,18 +187,8 @@ def _map_on_mesh(
 
         return first, program(operands, jax.make_array_from_callback(shape, sharding, shard))
 
-    for first, results in _prefetch(map(dispatch, range(0, len(starts), count)), 2):
+    for first, results in prefetch(map(dispatch, range(0, len(starts), count)), 2):
         yield from np.asarray(results)[: len(starts) - first]
-
-
-def _prefetch(items: Iterable[Any], ahead: int) -> Iterator[Any]:
-    """Yield each item only after `ahead` later ones have been produced, so that work overlaps."""
-    pending: deque[Any] = deque()
-    for item in items:
-        pending.append(item)
-        if len(pending) > ahead:
-            yield pending.popleft()
-    yield from pending
 
 
 @jax.jit(static_argnums=(0, 1, 2))

@@ -3,7 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 
@@ -26,13 +26,18 @@ def streamed(
     """Like `each`, but lazy: only a few items are taken ahead of the results."""
     workers = workers or cores()
     with ThreadPoolExecutor(workers) as pool:
-        running: deque[Future[Any]] = deque()
-        for item in items:
-            running.append(pool.submit(function, item))
-            if len(running) > 2 * workers:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
+        for future in prefetch((pool.submit(function, item) for item in items), 2 * workers):
+            yield future.result()
+
+
+def prefetch(items: Iterable[Any], ahead: int) -> Iterator[Any]:
+    """Yield each item only after `ahead` later ones have been produced, so that work overlaps."""
+    pending: deque[Any] = deque()
+    for item in items:
+        pending.append(item)
+        if len(pending) > ahead:
+            yield pending.popleft()
+    yield from pending
 
 
 def slices(size: int) -> list[slice]:
