@@ -12,6 +12,8 @@ from typing import SupportsFloat
 
 # Every order adds a lookup to each compiled query.
 MAX_ORDER = 32
+# The sizes of a packed model's weights.
+MIN_BITS, MAX_BITS = 2, 16
 # Positions, rows and ids are int32, with a margin for padding. That limits the tokens that are held
 # at once, the n-grams of one order, and the vocabulary.
 MAX_TOKENS = 2_000_000_000
