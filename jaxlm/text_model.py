@@ -58,6 +58,9 @@ class TextModel:
     A model that was loaded or unpickled moves to the device when it is first used. Until then JAX
     is not started, so the process can fork workers that share the model.
 
+    If the tokenizer encodes whole `documents`, then a file, a record or a string takes the place of
+    a line or a sentence in every method, and a prompt may have several lines.
+
     Args:
         model: Any model.
         tokenizer: A tokenizer with the model's alphabet.
@@ -198,7 +201,7 @@ class TextModel:
         scorer = self.scorer(bos, mesh)
         if isinstance(text, str) and text and (scores := self._score_sentence(scorer, text, eos)):
             return scores
-        text = as_text(text)
+        text = as_text(text, self.tokenizer.documents)
         scored, unknown, _ = self.score_part(scorer, text.documents, eos)
         report_skipped(text.documents)
         warn_if_unknown(*unknown, text)
@@ -301,8 +304,9 @@ class TextModel:
             coded, unknown = tokenizer.encode_marking_unknown(found, keep_blank=True)
         else:
             coded, unknown = tokenizer.encode_documents(found, keep_blank=True), None
-        # Training and evaluation do not skip blank lines in bytes or in arrays of ids either.
-        verbatim = tokenizer.unit == "byte" or (bool(found) and found[0].ids is not None)
+        # Training and evaluation do not skip blank lines in bytes, documents or arrays either.
+        holds_ids = bool(found) and found[0].ids is not None
+        verbatim = tokenizer.unit == "byte" or tokenizer.documents or holds_ids
         layout = text_scoring.lay_out(model, coded.stream, context, verbatim)
         if unknown is None:
             scores = scorer(layout.ids)

@@ -30,10 +30,12 @@ def sample(
     tokens: options.Tokens,
     device: options.Device = "auto",
     cluster: options.Cluster,
+    as_json: options.Json = False,
 ) -> None:
     """Sample sentences from a model, one per line.
 
-    A sentence that reached --max-length before it ended is followed by a tab and "truncated".
+    A sentence that reached --max-length before it ended is followed by a tab and "truncated". A
+    line break inside a sample is printed as \\n; --json prints the exact text.
     """
     device, mesh = start_cluster(device, cluster)
     sentences = models.load(model, tokens, mesh=mesh).sample(
@@ -46,7 +48,10 @@ def sample(
         top_p=top_p,
         mesh=mesh,
     )
-    print_lines(_printable(s) + ("\ttruncated" if s.truncated else "") for s in sentences)
+    if as_json:
+        print_lines(to_json({"text": s, "truncated": s.truncated}) for s in sentences)
+    else:
+        print_lines(_printable(s) + ("\ttruncated" if s.truncated else "") for s in sentences)
     note(f"Sampled on {device}.")
 
 
@@ -71,5 +76,5 @@ def next_tokens(
 
 def _printable(sentence: str) -> str:
     """Escape the line breaks that a subword can hold, and any bytes that are not UTF-8."""
-    line = sentence.replace("\n", "\\n")
+    line = sentence.replace("\n", "\\n").replace("\r", "\\r")
     return line.encode(errors="surrogateescape").decode(errors="backslashreplace")

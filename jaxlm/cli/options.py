@@ -21,8 +21,8 @@ _PARAMETER_HELP = (
     "smoother takes none."
 )
 _UNIT_HELP = (
-    "What a token is, by default a word. This flag and the next six describe a training corpus or "
-    "an ARPA file. A model file needs none of them, because it holds its own tokenizer."
+    "What a token is, by default a word. This flag and the next seven describe a training corpus "
+    "or an ARPA file. A model file needs none of them, because it holds its own tokenizer."
 )
 
 Corpus = Annotated[
@@ -75,6 +75,13 @@ class Tokens:
         str | None,
         Option(metavar="NAME", help="A Hugging Face name, or a tokenizer's or a model's file."),
     ] = None
+    documents: Annotated[
+        bool,
+        Option(
+            "--documents",
+            help="With --tokenizer, encode each file or record whole, with its line breaks.",
+        ),
+    ] = False
     lowercase: Annotated[bool, Option("--lowercase", help="Put text in lower case.")] = False
     normalize: Annotated[
         str | None, Option(metavar="NFC|NFD|NFKC|NFKD", help="Put text in this Unicode form.")
@@ -166,7 +173,8 @@ def tokenizer_options(
     from jaxlm.io.paths import check_shared
 
     if tokens.tokenizer is not None:
-        settings = {name: vars(tokens)[name] for name in ("boundary", "lowercase", "normalize")}
+        names = "boundary", "lowercase", "normalize", "documents"
+        settings = {name: vars(tokens)[name] for name in names}
         return jaxlm.TokenizerOptions(tokenizer=jaxlm.load_tokenizer(tokens.tokenizer, **settings))
     listed = None
     if vocabulary.vocab is not None:

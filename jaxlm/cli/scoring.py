@@ -99,15 +99,17 @@ def score(
 ) -> None:
     """Score each line or record, and filter by perplexity.
 
-    The columns are log_prob (a natural log), tokens, oov and perplexity.
+    The columns are log_prob (a natural log), tokens, oov and perplexity. A model that was trained
+    with --documents scores each file of plain text as a whole, and adds its name.
     """
     check_perplexity_bounds(min_perplexity, max_perplexity)
     device, mesh = start_cluster(device, cluster)
     from jaxlm.io.paths import check_shared
 
     check_shared(file)
+    text_model = models.load(model, tokens, mesh=mesh)
     batches = jaxlm.score_files(
-        unknown_words.apply(models.load(model, tokens, mesh=mesh)),
+        unknown_words.apply(text_model),
         file,
         bos=bos,
         eos=eos,
@@ -119,12 +121,16 @@ def score(
     )
     filtered, tabulated = (min_perplexity, max_perplexity) != (0, math.inf), False
     kept = dropped = 0
+    # If the rows do not line up with the lines of the input, a last column says what each one is.
+    last = "file" if text_model.tokenizer.documents else "text" if filtered else None
     for batch in batches:
         if batch.records is not None:
             print_lines(batch.to_json_lines(per_token, prefix))
         else:
             rows = batch.to_dicts(per_token)
-            if filtered:  # The rows no longer line up with the input.
+            if last == "file":
+                rows = (row | {"file": batch.name} for row in rows)
+            elif last == "text":
                 rows = (row | {"text": text} for row, text in zip(rows, batch.texts, strict=True))
             print_lines(map(to_json if as_json else _tabulate, rows))
             tabulated = not as_json
@@ -133,7 +139,7 @@ def score(
     if filtered:
         summary += f" Kept {kept:,} of {kept + dropped:,}."
     if tabulated:
-        summary += f" Columns: log_prob, tokens, oov, perplexity{', text' if filtered else ''}."
+        summary += f" Columns: log_prob, tokens, oov, perplexity{f', {last}' if last else ''}."
     note(summary)
 
 
@@ -268,7 +274,7 @@ def _tabulate(row: dict[str, Any]) -> str:
         line += f"\t{visible(entry['token'])}={entry['log_prob']:.6f}"
         if "match_length" in entry:
             line += f" {entry['match_length']}"
-    return f"{line}\t{row['text']}" if "text" in row else line
+    return "\t".join([line, *(row[name] for name in ("text", "file") if name in row)])
 
 
 def _print_comparison(rows: list[dict[str, Any]]) -> None:

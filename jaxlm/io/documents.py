@@ -81,6 +81,8 @@ class Records(NamedTuple):
     # The number of each record in its file, and what that number counts, such as "line" or "row".
     places: list[int]
     noun: str
+    # The size of each record without an LF that was added to it. None means that none was added.
+    sizes: Int[np.ndarray, " records"] | None = None
 
 
 class Document(NamedTuple):
@@ -116,6 +118,11 @@ class Document(NamedTuple):
         """Whether this continues the previous document, so that no padding separates them."""
         return self.first_line > 1
 
+    @property
+    def starts_file(self) -> bool:
+        """Whether this is plain text from the start of a file, where a byte order mark may be."""
+        return self.first_line == 1 and not self.records
+
     def first_lines(self, raw: bool = False) -> Int[np.ndarray, " records"]:
         """Return the index of each record's first line. With `raw`, only LF ends a line."""
         assert self.records
@@ -129,9 +136,54 @@ class Document(NamedTuple):
 def join_records(
     name: str, texts: list[bytes], places: list[int], noun: str, rejects: Rejects
 ) -> Document:
-    """Make a document of records, the text of each of which ends with LF."""
-    records = Records(np.fromiter(accumulate(map(len, texts)), np.int64), places, noun)
-    return Document(name, b"".join(texts), "utf-8", records=records, rejects=rejects)
+    """Make a document of records, and end the text of each with LF if it has none."""
+    ended = [text if text.endswith(b"\n") else text + b"\n" for text in texts]
+    ends = np.fromiter(accumulate(map(len, ended)), np.int64)
+    records = Records(ends, places, noun, np.fromiter(map(len, texts), np.int64))
+    return Document(name, b"".join(ended), "utf-8", records=records, rejects=rejects)
+
+
+def as_record(document: Document) -> Document:
+    """Make one record of a whole file of plain text, for a tokenizer that encodes files whole.
+
+    The text is what Python's `open` reads, without a byte order mark at its start and without the
+    lines that are skipped as bad. Tables and arrays are returned as they are.
+    """
+    if document.records or document.ids is not None:
+        return document
+    check_whole_size(len(document.data), document.name)
+    data = _as_utf8(document)
+    if skip_undecodable(document):
+        text = data.decode(errors="surrogateescape")
+        data = re.sub(f"(?m){_UNDECODED_LINE.pattern}\n?", "", text).encode()
+    record = join_records(document.name, [data], [1], "line", document.rejects or Rejects())
+    return record._replace(folder=document.folder)
+
+
+def record_texts(document: Document) -> list[str]:
+    """Return the exact text of each record. A whole file of plain text is one record."""
+    document = as_record(document)
+    data, records = raw_bytes(document), document.records
+    assert records
+    starts = np.append(0, records.ends)[:-1]
+    stops = records.ends if records.sizes is None else starts + records.sizes
+    try:
+        data.decode()
+    except UnicodeDecodeError as error:  # Only a caller's string can get here, with surrogates.
+        place = records.places[records.ends.searchsorted(error.start, "right")]
+        raise InputError(
+            f"{document.name}, {records.noun} {place}: a lone surrogate; remove it."
+        ) from None
+    return [data[a:b].decode() for a, b in zip(starts.tolist(), stops.tolist(), strict=True)]
+
+
+def check_whole_size(size: int, name: str) -> None:
+    """Refuse a file that is too long to be one record."""
+    if size > errors.MAX_LINE_BYTES:
+        raise InputError(
+            f"{name} is longer than the limit of {errors.MAX_LINE_BYTES >> 20} MiB for a document "
+            "that is encoded whole. Divide it into several files, or into the records of a table."
+        )
 
 
 def report_skipped(documents: Iterable[Document]) -> None:
@@ -272,6 +324,18 @@ def read_whole(source: Source) -> bytes:
     return data.getvalue()
 
 
+def read_record(source: Source) -> bytes:
+    """Return all the bytes of a text that is one record, but stop reading if it is too long."""
+    if source.path:
+        check_whole_size(source.size, source.name)
+        return source.whole()
+    data = io.BytesIO()
+    for part in source.parts(_READ_BYTES):
+        data.write(part)
+        check_whole_size(data.tell(), source.name)
+    return data.getvalue()
+
+
 def raw_bytes(document: Document) -> bytes:
     """Return a document's bytes as they were read, and refuse a document of ids."""
     if document.ids is not None:
@@ -322,9 +386,14 @@ def check_looks_like_text(name: str, data: bytes) -> None:
 
 def _document_as_utf8(document: Document) -> bytes:
     """Do what `decode` does, but leave a skipped line as invalid UTF-8 and not blank."""
+    data = end_last_line(_as_utf8(document))
+    return _without_boms(data) if document.starts_file else data
+
+
+def _as_utf8(document: Document) -> bytes:
+    """Convert a document's encoding to UTF-8, and its line breaks to LF."""
     name, data, encoding = document.name, raw_bytes(document), document.encoding
-    is_whole_file = document.first_line == 1 and not document.records
-    if is_whole_file:
+    if document.starts_file:
         data, encoding = split_bom(data, encoding)
     if encoding is None:
         check_looks_like_text(name, data)
@@ -338,8 +407,7 @@ def _document_as_utf8(document: Document) -> bytes:
         before = data[: error.start] if isinstance(error, UnicodeDecodeError) else b""
         line = document.first_line + preview(before, encoding).count("\n")
         raise _undecodable(name, line, encoding) from None
-    data = end_last_line(_line_feeds(data))
-    return _without_boms(data) if is_whole_file else data
+    return _line_feeds(data)
 
 
 def _transcode(parts: Iterable[bytes], encoding: str, lenient: bool) -> Iterator[bytes]:

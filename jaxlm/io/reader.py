@@ -19,6 +19,7 @@ from jaxlm.io.documents import (
     Document,
     Rejects,
     Row,
+    as_record,
     blocks,
     check_encoding,
     check_looks_like_text,
@@ -26,6 +27,7 @@ from jaxlm.io.documents import (
     end_last_line,
     join_records,
     not_text,
+    read_record,
     read_whole,
     report_skipped,
 )
@@ -156,6 +158,8 @@ class Reader:
 
     With `live`, a pipe or terminal is read as far as its input has arrived, so that the caller can
     answer that input before the writer sends more.
+
+    With `whole`, a file of plain text is never divided, and comes as a document of one record.
     """
 
     def __init__(
@@ -164,9 +168,10 @@ class Reader:
         options: ReadOptions,
         sharded: bool = False,
         live: bool = False,
+        whole: bool = False,
     ) -> None:
         named = as_paths(paths, "text in memory needs no reading, so use it as it is")
-        self._options, self._sharded = options, sharded
+        self._options, self._sharded, self.whole = options, sharded, whole
         self._contents = {name: formats.sizes_of(name) for name in named}
         self._paths = [path for name in named for path in self._contents[name]]
         self._sizes = [size for name in named for size in self._contents[name].values()]
@@ -177,7 +182,7 @@ class Reader:
         self.rejects = Rejects(options.skip_bad)
         self.names = [name_of(name) for name in self._contents]
         if sharded:
-            self.ranges = own_ranges(self._paths, self._can_split)
+            self.ranges = own_ranges(self._paths, lambda n: not whole and self._can_split(n))
         else:
             self.ranges = [*map(ByteRange, range(len(self._paths)))]
         # The files that are plain text although a field was named: those read, and those left out.
@@ -206,7 +211,7 @@ class Reader:
         """
         for document in self._documents(0, _PART_BYTES, raw, keep_rows=True):
             if document.data or document.records or document.ids is not None:
-                yield document
+                yield document._replace(data=end_last_line(document.data))
 
     def groups(self, raw: bool = False) -> Iterator[list[Document]]:
         """Like `stream`, but gather small documents, unless some input is a `live` pipe."""
@@ -286,7 +291,7 @@ class Reader:
         with contextlib.closing(self._files):
             for byte_range, file in chain(self._peeked, self._files):
                 if isinstance(file, Document):
-                    yield file
+                    yield as_record(file) if self.whole else file
                     continue
                 source, folder = file.source, self._folders[byte_range.file]
                 size = source.size if source.path else sys.maxsize
@@ -295,6 +300,11 @@ class Reader:
                     yield Document(source.name, b"", None, folder, ids=ids)
                 elif file.format != "text":
                     yield from _table_parts(file, folder, keep_rows)
+                elif self.whole:
+                    data = read_record(source)
+                    yield as_record(
+                        Document(source.name, data, file.encoding, folder, rejects=file.rejects)
+                    )
                 elif size <= whole_bytes and byte_range.is_whole_file:
                     yield Document(
                         source.name, read_whole(source), file.encoding, folder, rejects=file.rejects
@@ -311,7 +321,6 @@ class Reader:
             if n and is_default and size and size <= _SMALL_BYTES and byte_range.is_whole_file:
                 data, folder = stored_head(path), self._folders[byte_range.file]
                 if len(data) == size and rows.is_plain(path, data):
-                    data = end_last_line(data)
                     yield byte_range, Document(path, data, "utf-8", folder, rejects=self.rejects)
                     continue
             with open_source(path, self._live) as source:
@@ -398,8 +407,7 @@ def _table_parts(file: File, folder: str | None, keep_rows: bool) -> Iterator[Do
     """Yield the records of a table a few megabytes at a time, or else one empty document."""
 
     def document(records: list[tuple[Row, bytes]]) -> Document:
-        texts = [text if text.endswith(b"\n") else text + b"\n" for _, text in records]
-        places = [row.place for row, _ in records]
+        texts, places = [text for _, text in records], [row.place for row, _ in records]
         joined = join_records(file.source.name, texts, places, file.noun, file.rejects)
         return joined._replace(
             folder=folder, rows=[row for row, _ in records] if keep_rows else None

@@ -15,20 +15,23 @@ TextLike = Text | os.PathLike[str] | str | bytes | Iterable[str] | np.ndarray
 _LONGEST_PATH = 4096
 
 
-def as_text(text: TextLike) -> Text:
-    """Convert any of the accepted forms of text to a `Text`."""
+def as_text(text: TextLike, whole: bool = False) -> Text:
+    """Convert any of the accepted forms of text to a `Text`.
+
+    `whole` is for a tokenizer of whole documents: a string, or each item, then becomes a record.
+    """
     if isinstance(text, Text):
         return text
     if isinstance(text, str):
         check_not_path(text)
-        return _of_string(text)
+        return records_of("the text", [text], [1], "item", Rejects()) if whole else _of_string(text)
     if isinstance(text, os.PathLike):
         return read_text(text)
     if isinstance(text, bytes):
         return Text((Document("the text", text, None, rejects=Rejects()),))
     if isinstance(text, np.ndarray) and text.dtype.kind in "iu":
         return Text((Document("the array", b"", None, ids=text),))
-    return _of_string(_join_lines(text))
+    return as_records(text) if whole else _of_string(_join_lines(text))
 
 
 def check_not_path(text: str) -> None:
@@ -45,16 +48,16 @@ def _of_string(string: str) -> Text:
     return Text((Document("the text", data, "utf-8", rejects=Rejects()),))
 
 
-def documents(text: TextLike) -> tuple[Document, ...]:
-    return as_text(text).documents
+def documents(text: TextLike, whole: bool = False) -> tuple[Document, ...]:
+    return as_text(text, whole).documents
 
 
-def as_corpus(text: TextLike) -> Text:
+def as_corpus(text: TextLike, whole: bool = False) -> Text:
     """Like `as_text`, but also refuse a folder's bare name and a list of file names."""
     names = [text] if isinstance(text, str) else text if isinstance(text, list | tuple) else []
     if names and all(isinstance(name, str) and _is_path(name, folders=True) for name in names):
         raise _path_is_not_text(names[0])
-    return as_text(text)
+    return as_text(text, whole)
 
 
 def as_records(texts: TextLike) -> Text:
@@ -85,11 +88,10 @@ def records_of(
             kind = type(text).__name__
             raise InputError(f"{name}, {noun} {place}: {kind} is not str; give text.")
         try:
-            encoded.append(text.removesuffix("\n").encode(errors="surrogateescape") + b"\n")
+            encoded.append(text.encode(errors="surrogateescape"))
         except UnicodeEncodeError:
             raise InputError(f"{name}, {noun} {place}: a lone surrogate; remove it.") from None
-    document = join_records(name, encoded, places, noun, rejects)
-    return Text((document if encoded else document._replace(records=None),))
+    return Text((join_records(name, encoded, places, noun, rejects),))
 
 
 def _join_lines(items: Iterable[str]) -> str:

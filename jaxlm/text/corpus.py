@@ -23,7 +23,7 @@ from jaxlm.io.texts import TextLike, as_corpus
 from jaxlm.runtime import cluster
 from jaxlm.streams import PAD, Alphabet, count_tokens, drop_pages, has_tokens, is_unknown, slabs
 from jaxlm.text.assembly import EncodedText
-from jaxlm.text.subwords import train_bpe
+from jaxlm.text.subwords import SubwordTokenizer, train_bpe
 from jaxlm.text.tokenizer import Stream, Tokenizer, id_tokenizer
 from jaxlm.text.vocabulary import BOUNDARY, RESERVED, UNKNOWN, VocabularyBuilder
 from jaxlm.text.words import UNITS, Normalizer
@@ -95,10 +95,11 @@ class TokenizerOptions:
         normalize: The Unicode form to convert all text to: `"NFC"`, `"NFD"`, `"NFKC"` or `"NFKD"`.
         split_punctuation: Whether each punctuation mark or symbol is a word of its own.
         bpe: The number of subwords to learn from the corpus and use as its tokens.
-        tokenizer: An existing tokenizer to use. It excludes all the other options.
+        tokenizer: An existing tokenizer to use. It excludes all the other options but `documents`.
         vocab_size: For ids, how many there are. By default, it is inferred from `.npy` files.
         boundary: For ids, the one that ends a sentence. The default is 0.
         unknown: For ids, the one that stands for unknown tokens.
+        documents: Whether `tokenizer` encodes each file or record whole, with its line breaks.
     """
 
     unit: str | None = None
@@ -113,9 +114,18 @@ class TokenizerOptions:
     vocab_size: int | None = None
     boundary: int | None = None
     unknown: int | None = None
+    documents: bool = False
 
     def __post_init__(self) -> None:
         self._check_values()
+        if self.documents and self.tokenizer is None:
+            raise InputError(
+                "`documents` needs a language model's `tokenizer`, such as openai-community/gpt2; "
+                "words, characters, bytes, ids and `bpe` are read by lines. A model file or a "
+                "count file records the setting, so leave it out for those."
+            )
+        if self.documents and self.tokenizer and not self.tokenizer.documents:
+            object.__setattr__(self, "tokenizer", self.tokenizer.for_documents())
         if self.bpe is not None:
             others = "unit", "tokenizer", "split_punctuation", *_VOCABULARY_OPTIONS, *_ID_OPTIONS
             self._refuse(others, "`bpe`")
@@ -253,8 +263,9 @@ def read_training_data(
     check_shared(*paths, *(valid if isinstance(valid, list) else []))
     # This checks a given vocabulary before any input is opened.
     fixed = None if options.can_infer_size() else options.fixed_tokenizer()
+    whole = bool(fixed and fixed.documents)
     if not isinstance(valid, Text | None):
-        valid = Reader(valid, reading).read()
+        valid = Reader(valid, reading, whole=whole).read()
 
     # A single process reads the corpus into memory if nothing bounds it, or if BPE needs it there.
     at_once = options.bpe is not None or (temp_dir is None and memory is None)
@@ -262,9 +273,9 @@ def read_training_data(
     if isinstance(corpus, Text):
         source = corpus
     elif at_once and cluster.process_count() == 1:
-        source = Reader(paths, reading).read()
+        source = Reader(paths, reading, whole=whole).read()
     else:
-        source = Reader(paths, reading, sharded=True)
+        source = Reader(paths, reading, sharded=True, whole=whole)
 
     # Choose the tokenizer. `fixed` stays None if a vocabulary is built while encoding.
     holds_ids = source.holds_ids() if isinstance(source, Reader) else bool(_arrays(source))
@@ -273,15 +284,17 @@ def read_training_data(
     if infer_size:  # Any id is accepted for now, and the alphabet is narrowed afterwards.
         fixed = replace(options, vocab_size=MAX_VOCABULARY).fixed_tokenizer()
     elif options.bpe is not None:  # Every process learns from all the text, and encodes its shard.
-        whole = source if isinstance(source, Text) else Reader(paths, reading).read(report=False)
-        fixed = train_bpe(whole, options.bpe, **options.normalizer.settings)
-        del whole
+        text = source if isinstance(source, Text) else Reader(paths, reading).read(report=False)
+        fixed = train_bpe(text, options.bpe, **options.normalizer.settings)
+        del text
     else:
         fixed = fixed or options.fixed_tokenizer()
     is_ids = options.unit == "id" or (has_arrays and fixed and fixed.unit == "id")
     if is_ids and options.boundary is None and options.tokenizer is None:
         message = "Taking the id 0 as the end of a sentence; `boundary` names another."
         warnings.warn(message, stacklevel=2)
+    if not holds_ids:
+        _suggest_documents(options.tokenizer)
 
     size = _BATCH_BYTES if memory is None else min(max(memory // _PEAK_BYTES, 1024), _BATCH_BYTES)
     if isinstance(source, Text):
@@ -305,6 +318,17 @@ def read_training_data(
         tokenizer = _narrowed(tokenizer.alphabet, [stream, *_arrays(valid)])
     valid_stream = None if valid is None else encode_corpus(tokenizer, valid)[0]
     return TrainingData(tokenizer, stream, valid_stream, tokens, sort_by_count and not fixed)
+
+
+def _suggest_documents(tokenizer: Tokenizer | None) -> None:
+    if not isinstance(tokenizer, SubwordTokenizer) or tokenizer.documents:
+        return
+    if tokenizer.keeps_line_breaks():
+        warnings.warn(
+            "Each line is encoded alone, so the model never sees this tokenizer's line breaks. For "
+            "fusion or drafting, pass `documents=True`, which encodes each file or record whole.",
+            stacklevel=3,
+        )
 
 
 def _arrays(text: Text | None) -> list[np.ndarray]:
@@ -422,7 +446,9 @@ class _FileEncoder:
             batch = [document._replace(rejects=rejects, for_training=True) for document in batch]
             stream, sizes, _ = encode(batch)
             filled |= _filled(batch, sizes)
-            if n and not batch[0].continues:
+            # A whole document that is empty leaves nothing behind, not even padding.
+            follows = len(spool) and len(stream) if self.reader.whole else n
+            if follows and not batch[0].continues:
                 spool.append(np.array([PAD]))
             spool.append(stream)
             del stream  # The spool may have moved it to disk.
@@ -461,7 +487,7 @@ def _is_stream(ids: np.ndarray) -> bool:
 
 def encode_corpus(tokenizer: Tokenizer, text: TextLike) -> tuple[Stream, int | None]:
     """Encode a text for training or evaluation. Also return its size in bytes, or None for ids."""
-    text = as_corpus(text)
+    text = as_corpus(text, tokenizer.documents)
     stream, sizes, _ = tokenizer.encode_documents(text.documents, keep_blank=False)
     check_encoded(text.documents, sizes)
     warn_if_unknown(*count_unknown(stream, tokenizer.alphabet), str(text))

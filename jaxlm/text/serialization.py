@@ -60,6 +60,7 @@ def load_tokenizer(
     boundary: int | None = None,
     lowercase: bool = False,
     normalize: str | None = None,
+    documents: bool = False,
 ) -> Tokenizer:
     """Load a saved or pretrained tokenizer, or the tokenizer of a model file or a count file.
 
@@ -69,11 +70,14 @@ def load_tokenizer(
     Args:
         source: A `tokenizer.json`, a SentencePiece model, a CTC speech model's `vocab.json`, a
             folder with one of these, a Hugging Face name to download, a model file, a count file
-            or a file from `save_tokenizer`. Only a subword file takes the other arguments.
+            or a file from `save_tokenizer`. Only a subword file takes the next three arguments.
         boundary: The id that ends a sentence. The default is the id that `save_tokenizer`
             recorded, or else the tokenizer's end-of-text id, or else a new last id.
         lowercase: Whether to put text in lower case before it is split.
         normalize: A Unicode normal form for the text: "NFC", "NFD", "NFKC" or "NFKD".
+        documents: Whether to encode each file, record or string whole, with its line breaks, as a
+            large language model reads it. This needs subwords. A file that records the setting
+            keeps it.
 
     Returns:
         The tokenizer.
@@ -92,7 +96,8 @@ def load_tokenizer(
                 f"`{next(iter(asked), 'boundary')}` does not go with another model's tokenizer; "
                 "leave it out."
             )
-        return _stored_tokenizer(name, envelope)
+        stored = _stored_tokenizer(name, envelope)
+        return stored.for_documents() if documents else stored
     path, find = _locate(name)
     with open_source(str(path)) as opened:
         file = opened.whole().removeprefix(codecs.BOM_UTF8)
@@ -114,6 +119,7 @@ def load_tokenizer(
                     "option out."
                 )
         end = end if boundary is None else boundary
+        saved["documents"] = documents or saved.get("documents", False)
         return SubwordTokenizer.from_file(engine_name, file, Normalizer(**saved), end)
     except InputError:
         raise
@@ -202,7 +208,7 @@ def _to_file(tokenizer: SubwordTokenizer) -> bytes:
     """Return the engine's own file, with jaxlm's settings added where the engine ignores them."""
     engine_name, settings = tokenizer.engine_name, tokenizer.normalizer.settings
     file = without_paths(engine_name, tokenizer.engine_file)
-    if settings:
+    if settings.keys() - {"documents"}:  # Other programs encode whole documents anyway.
         warnings.warn(
             f"The saved tokenizer records {json.dumps(settings)}, which jaxlm applies. Other "
             "programs ignore that, so prepare their text in the same way.",

@@ -15,11 +15,11 @@ import numpy as np
 import pyarrow as pa
 
 from jaxlm.errors import InputError, check_integer
-from jaxlm.io.documents import Document, decode
+from jaxlm.io.documents import Document, decode, record_texts
 from jaxlm.io.texts import TextLike, as_corpus, documents
 from jaxlm.runtime import memory, threads
 from jaxlm.streams import Alphabet, sentence_spans
-from jaxlm.text import encode, words
+from jaxlm.text import encode, whole, words
 from jaxlm.text.assembly import EncodedText, LineRules, assemble
 from jaxlm.text.tokenizer import Stream, Tokenizer
 from jaxlm.text.vocabulary import BOUNDARY, UNKNOWN
@@ -44,8 +44,15 @@ _PEAK_BYTES = 12
 class Engine(Protocol):
     """The interface to a subword library. Both libraries are optional dependencies."""
 
+    # The memory that the library takes for each byte of one long text.
+    peak_bytes: int
+
     def encode(self, lines: list[str]) -> list[list[int]]:
-        """Encode lines without adding tokens, and with special tokens' names as ordinary text."""
+        """Encode texts without adding tokens.
+
+        The name of a special token is ordinary text, unless the engine was started for whole
+        documents. It then does whatever its library does by default.
+        """
 
     def unknown_pieces(self, lines: list[str]) -> list[list[str]]:
         """Return the text behind each line's unknown tokens. Only SentencePiece models have any."""
@@ -84,7 +91,8 @@ class SubwordTokenizer(Tokenizer):
         cls, engine_name: str, file: bytes, normalizer: Normalizer, end: int | str | None
     ) -> Tokenizer:
         """Load an engine's own file. `end` is the boundary's id, or its likely name."""
-        engine, file = ENGINES[engine_name](file), without_paths(engine_name, file)
+        engine = ENGINES[engine_name](file, normalizer.documents)
+        file = without_paths(engine_name, file)
         names, boundary, unknown = engine.vocabulary()
         if isinstance(end, str):
             boundary = names.index(end) if end in names else boundary
@@ -105,7 +113,11 @@ class SubwordTokenizer(Tokenizer):
 
     @cached_property
     def engine(self) -> Engine:
-        return ENGINES[self.engine_name](self.engine_file)
+        return ENGINES[self.engine_name](self.engine_file, self.documents)
+
+    def keeps_line_breaks(self) -> bool:
+        """Return whether the tokenizer can spell a line break, as those of language models can."""
+        return "\n" in self.engine.decode(self.engine.encode(["a\nb"])[0])
 
     @cached_property
     def _unknown_pieces(self) -> dict[str, int]:
@@ -127,6 +139,9 @@ class SubwordTokenizer(Tokenizer):
 
     def _encode_text(self, found: Sequence[Document], keep_blank: bool) -> EncodedText:
         self._ids([])  # Start the engine here, or every thread would start its own.
+        if self.documents:
+            boundary, peak = self.alphabet.boundary, self.engine.peak_bytes
+            return whole.encode(found, self.normalizer, self._ids, boundary, peak, keep_blank)
         (name,) = self.tokens([self.alphabet.boundary])
         rules = LineRules(keep_blank, stray=f"the token {name!r} is the boundary between sentences")
         return assemble(
@@ -155,8 +170,12 @@ class SubwordTokenizer(Tokenizer):
         return rows
 
     def _encode_prompt(self, text: str) -> Stream:
-        line = self.normalizer.apply(decode(*documents([text]))).decode()
-        return np.array(self._ids([line[:-1].lstrip(BLANKS)])[0], np.int32)
+        (document,) = documents([text], self.documents)
+        if self.documents:
+            prompt = self.normalizer.apply_to_str(*record_texts(document))
+        else:
+            prompt = self.normalizer.apply(decode(document)).decode()[:-1].lstrip(BLANKS)
+        return np.array(self._ids([prompt])[0], np.int32)
 
     def _decode_spans(self, stream: Stream, spans: list[slice]) -> list[str]:
         return [self._decode(stream[span].tolist()) for span in spans]
@@ -180,15 +199,17 @@ class SubwordTokenizer(Tokenizer):
         The prompt is decoded too, because only the engine knows whether a space separates two
         subwords. Whatever that loses, such as case or an unknown character, is put back.
         """
-        ids = self.encode_prompt(prompt)
+        ids, boundary = self.encode_prompt(prompt), self.alphabet.boundary
+        if self.documents:  # The prompt may name the boundary, at which `decode` would cut it.
+            ids = np.split(ids, 1 + np.flatnonzero(ids == boundary))[-1]
         decoded = self._decode(ids.tolist())
-        starts, _ = sentence_spans(stream, self.alphabet.boundary)
-        whole = self.decode(np.insert(stream, starts.repeat(len(ids)), np.tile(ids, len(starts))))
-        if prompt.strip(BLANKS) == decoded.strip(BLANKS):
-            return whole
-        start = prompt.strip(BLANKS)
+        starts, _ = sentence_spans(stream, boundary)
+        texts = self.decode(np.insert(stream, starts.repeat(len(ids)), np.tile(ids, len(starts))))
+        start = prompt if self.documents else prompt.strip(BLANKS)
+        if not self.documents and start == decoded.strip(BLANKS):
+            return texts
         return [
-            start + text[len(decoded) :] if text.startswith(decoded) else text for text in whole
+            start + text[len(decoded) :] if text.startswith(decoded) else text for text in texts
         ]
 
 
@@ -270,9 +291,11 @@ def library(name: str, packages: str = "") -> ModuleType:
 class HuggingFace:
     """The engine for the content of a `tokenizer.json`."""
 
-    def __init__(self, file: bytes) -> None:
-        self._file, settings = file, _settings(file)
+    def __init__(self, file: bytes, documents: bool) -> None:
+        self._file, self._hides_special = file, not documents
         self._is_version_0 = library("tokenizers").__version__.startswith("0.")
+        self.peak_bytes = 180 if self._is_version_0 else 25
+        settings = _settings(file, self._hides_special)
         self._tokenizer, model = self._load(settings), settings["model"]
         self._unknown_name, self._unknown_id = model.get("unk_token"), model.get("unk_id")
         # Only a Unigram model, which is what SentencePiece's are converted to, has an `unk_id`.
@@ -309,7 +332,7 @@ class HuggingFace:
 
         The library has no other way to report which text was unknown.
         """
-        settings = _settings(self._file)
+        settings = _settings(self._file, self._hides_special)
         model, pieces = settings["model"], settings["model"]["vocab"]
         first, lowest = len(pieces), min(score for _, score in pieces)
         pieces += [[f"<0x{byte:02X}>", lowest] for byte in range(256)]
@@ -322,11 +345,12 @@ class HuggingFace:
         tokenizer = library("tokenizers").Tokenizer.from_str(json.dumps(settings))
         if not self._is_version_0:
             return tokenizer.compile()
-        tokenizer.encode_special_tokens = True  # From version 1.0 on, this is an argument.
+        # From version 1.0 on, this is an argument.
+        tokenizer.encode_special_tokens = self._hides_special
         return tokenizer
 
     def _encode(self, tokenizer: Any, lines: list[str]) -> list[list[int]]:
-        options = {} if self._is_version_0 else {"encode_special_tokens": True}
+        options = {} if self._is_version_0 else {"encode_special_tokens": self._hides_special}
         try:
             encodings = tokenizer.encode_batch(lines, add_special_tokens=False, **options)
         except Exception as error:  # The library raises a bare Exception.
@@ -334,13 +358,13 @@ class HuggingFace:
         return [encoding.ids for encoding in encodings]
 
 
-def _settings(file: bytes) -> dict[str, Any]:
+def _settings(file: bytes, hide_special: bool) -> dict[str, Any]:
     """Parse a `tokenizer.json`, and turn off padding, truncation, added tokens and dropout."""
     settings = json.loads(file) | {"padding": None, "truncation": None, "post_processor": None}
     model = settings["model"]
     if model.get("dropout"):
         model["dropout"] = None
-    if "merges" in model:
+    if "merges" in model or not hide_special:
         return settings
     # Every model but BPE would find a special token in the text, as an entry of its vocabulary.
     special = [token for token in settings.get("added_tokens", []) if token.get("special")]
@@ -357,7 +381,10 @@ def _settings(file: bytes) -> dict[str, Any]:
 class SentencePiece:
     """The engine for the content of a SentencePiece `.model` file."""
 
-    def __init__(self, file: bytes) -> None:
+    peak_bytes = 150
+
+    def __init__(self, file: bytes, documents: bool) -> None:
+        del documents  # The library never finds a control token, such as </s>, in a text.
         self._processor = library("sentencepiece").SentencePieceProcessor(model_proto=file)
 
     def encode(self, lines: list[str]) -> list[list[int]]:
@@ -378,7 +405,7 @@ class SentencePiece:
         return names, processor.eos_id() if processor.eos_id() >= 0 else None, processor.unk_id()
 
 
-ENGINES: dict[str, Callable[[bytes], Engine]] = {
+ENGINES: dict[str, Callable[[bytes, bool], Engine]] = {
     "huggingface": HuggingFace,
     "sentencepiece": SentencePiece,
 }

@@ -1,7 +1,8 @@
 """Convert text to ids, and ids back to text."""
 
+import copy
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import cached_property
 from typing import Any
 
@@ -60,9 +61,9 @@ class Tokenizer:
         ['the cat']
     """
 
-    # `token_strings`, `normalizer`, `from_strings`, `encode_documents`, `encode_marking_unknown`,
-    # `encode_sentence` and `complete` are internal to the package. A subclass may override
-    # `complete`, `_encode_text`, `_encode_prompt` and `_decode_spans`.
+    # `token_strings`, `normalizer`, `from_strings`, `for_documents`, `encode_documents`,
+    # `encode_marking_unknown`, `encode_sentence` and `complete` are internal to the package. A
+    # subclass may override `complete`, `_encode_text`, `_encode_prompt` and `_decode_spans`.
 
     def __init__(
         self,
@@ -90,8 +91,16 @@ class Tokenizer:
         tokenizer.unit, tokenizer.token_strings, tokenizer.normalizer = unit, tokens, normalizer
         return tokenizer
 
+    def for_documents(self) -> "Tokenizer":
+        """Return a copy that encodes whole documents, or refuse if the unit cannot."""
+        tokenizer = copy.copy(self)
+        tokenizer.normalizer = replace(self.normalizer, documents=True)
+        tokenizer.normalizer.check_unit(self.unit)
+        return tokenizer
+
     def __repr__(self) -> str:
-        return f"<Tokenizer of {self.alphabet.size:,} {self.unit}s>"
+        whole = ", for whole documents" if self.documents else ""
+        return f"<Tokenizer of {self.alphabet.size:,} {self.unit}s{whole}>"
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the encoder out of copies. Its hash table is valid only in this process."""
@@ -104,18 +113,25 @@ class Tokenizer:
             return Alphabet(256, boundary=ord("\n"))
         return Alphabet(len(self.token_strings), BOUNDARY, UNKNOWN)
 
+    @property
+    def documents(self) -> bool:
+        """Whether each file, record or string is encoded whole, instead of line by line."""
+        return self.normalizer.documents
+
     def encode(self, text: TextLike, *, keep_blank: bool = False) -> Stream:
         """Encode a text. This method runs on the host.
 
         Args:
-            text: The text, with one sentence on each line.
+            text: The text, with one sentence on each line. For a tokenizer of whole `documents`,
+                each file, record or string is one sentence.
             keep_blank: Whether a blank line becomes an empty sentence instead of being skipped.
                 A byte tokenizer always keeps blank lines.
 
         Returns:
             An int32 stream of shape `[tokens]`, in which the boundary id ends each sentence.
         """
-        stream = self.encode_documents(found := documents(text), keep_blank).stream
+        found = documents(text, self.documents)
+        stream = self.encode_documents(found, keep_blank).stream
         report_skipped(found)
         return stream
 
@@ -123,12 +139,13 @@ class Tokenizer:
         """Encode the beginning of a sentence. This method runs on the host.
 
         Args:
-            text: Part of one line. A trailing space is kept if spaces are tokens.
+            text: Part of one line. A trailing space is kept if spaces are tokens. For a tokenizer
+                of whole `documents`, any text.
 
         Returns:
             The ids, of shape `[tokens]`, without a final boundary.
         """
-        if "\n" in text or ("\r" in text and self.unit != "byte"):
+        if not self.documents and ("\n" in text or ("\r" in text and self.unit != "byte")):
             raise InputError("The prompt holds a line break; give the start of one sentence.")
         return self._encode_prompt(text)
 

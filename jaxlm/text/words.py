@@ -50,11 +50,14 @@ class Normalizer:
     """Applies a Unicode form, converts to lower case, and splits punctuation from words.
 
     The first two give the same results as Python's `unicodedata.normalize` and `str.lower`.
+    With `documents`, files and records are not first cut into lines and trimmed. These fields are
+    the settings that model files, count files, ARPA files and saved tokenizers record.
     """
 
     lowercase: bool = False
     normalize: str | None = None
     split_punctuation: bool = False
+    documents: bool = False
 
     def __post_init__(self) -> None:
         if self.normalize is not None:
@@ -69,6 +72,11 @@ class Normalizer:
     def check_unit(self, unit: str) -> None:
         if self.split_punctuation and unit != "word":
             raise InputError(f"`split_punctuation` applies only to words, and the unit is {unit}.")
+        if self.documents and unit != "subword":
+            raise InputError(
+                f"`documents` applies only to subwords, and the unit is {unit}; give a language "
+                "model's `tokenizer`, such as openai-community/gpt2."
+            )
         if self.settings and unit == "byte":
             raise InputError("Bytes are never decoded; leave out `lowercase` and `normalize`.")
 
