@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from jaxlm.applications.open_vocabulary import OpenVocabulary, text_model_of
 from jaxlm.errors import InputError
-from jaxlm.io.documents import Document, Records, end_last_line, raw_bytes
+from jaxlm.io.documents import Document, Records, as_record, end_last_line, raw_bytes, record_texts
 from jaxlm.io.reader import Text
 from jaxlm.io.texts import TextLike, as_text
 from jaxlm.streams import PAD
@@ -135,17 +135,21 @@ def compare(
     speller = None if spelling == "auto" else spelling
     if speller is not None:
         check_text_model("compare", speller)
-    text, data = _common_text(as_text(text), text_models)
+    whole = all(model.tokenizer.documents for model in text_models)
+    text, data = _common_text(as_text(text, whole), text_models, whole)
+    size = len(data)
+    if whole and data:  # A document has no line break at its end unless its text has one.
+        size = sum(len(each.encode()) for part in text.documents for each in record_texts(part))
     counts = (words.fields(passage)[1] for passage in words.passages(data))
     num_words = sum(int(per_line.sum()) + len(per_line) for per_line in counts)
     entries = []
     for name, model in models.items():
         if spells and isinstance(model, TextModel) and model.tokenizer.unit == "word":
             model = OpenVocabulary(model, speller, unknown_share=unknown_share)
-        entries.append(_evaluate(name, model, text, data, num_words))
+        entries.append(_evaluate(name, model, text, data, size, num_words))
     caveats = [*_token_caveats(entries), *_normalization_caveats(entries, data)]
     return Comparison(
-        bytes=len(data) or None,
+        bytes=size or None,
         words=num_words or None,
         models=[entry.row for entry in entries],
         comparable=not caveats,
@@ -154,11 +158,11 @@ def compare(
     )
 
 
-def _common_text(text: Text, models: list[TextModel]) -> tuple[Text, bytes]:
+def _common_text(text: Text, models: list[TextModel], whole: bool) -> tuple[Text, bytes]:
     """Remove from the text whatever some of the models cannot see. Also return its bytes, if any.
 
     Only byte models see blank lines, whitespace at the ends of a line and the bytes of an encoding.
-    Word models read any run of whitespace as one space.
+    Word models read any run of whitespace as one space. Models of `whole` documents see all text.
     """
     if any(document.ids is not None for document in text.documents):
         for model in models:
@@ -167,7 +171,9 @@ def _common_text(text: Text, models: list[TextModel]) -> tuple[Text, bytes]:
         if any(other != first for other in others):
             raise InputError(f"{text} holds ids, which these models number differently; give text.")
         return text, b""
-    if (units := {model.tokenizer.unit for model in models}) != {"byte"}:
+    if whole:
+        text = Text(tuple(map(as_record, text.documents)))
+    elif (units := {model.tokenizer.unit for model in models}) != {"byte"}:
         text = _round_trip(text, "word" if {"word", "id"} & units else "char")
     return text, b"".join(end_last_line(raw_bytes(document)) for document in text.documents)
 
@@ -193,7 +199,7 @@ def _round_trip(text: Text, unit: str) -> Text:
 
 
 def _evaluate(
-    name: str, model: TextModel | OpenVocabulary, text: Text, data: bytes, num_words: int
+    name: str, model: TextModel | OpenVocabulary, text: Text, data: bytes, size: int, num_words: int
 ) -> _Entry:
     tokenizer, result = text_model_of("compare", model).tokenizer, model.evaluate(text)
     loss = -result.log_likelihood
@@ -209,7 +215,7 @@ def _evaluate(
         log_likelihood=result.log_likelihood,
         perplexity=result.perplexity,
         perplexity_per_word=per_word,
-        bits_per_byte=loss / math.log(2) / len(data) if data else None,
+        bits_per_byte=loss / math.log(2) / size if size else None,
     )
     hidden = 0 if row.open_vocabulary else result.oov
     if hidden and tokenizer.unit == "word" and data:  # a literal <unk> hides nothing
@@ -219,7 +225,11 @@ def _evaluate(
 
 
 def _token_caveats(entries: list[_Entry]) -> Iterator[Caveat]:
-    if len(units := dict.fromkeys(f"{entry.row.unit}s" for entry in entries)) > 1:
+    units = dict.fromkeys(
+        f"{entry.row.unit}s{' of whole documents' if entry.tokenizer.documents else ''}"
+        for entry in entries
+    )
+    if len(units) > 1:
         yield Caveat(
             "units",
             f"The models predict different units ({', '.join(units)}), so their perplexities are "
@@ -284,6 +294,7 @@ def _digest(tokenizer: Tokenizer | None, data: bytes) -> tuple[int, int]:
     lines = normalized.split(b"\n", _SAMPLE_LINES)[:_SAMPLE_LINES]
     if tokenizer and tokenizer.unit == "subword" and data:
         stream = tokenizer.encode([line.decode() for line in lines], keep_blank=True)
-        if tokenizer.alphabet.unknown not in stream:
-            lines = [line.encode() for line in tokenizer.decode(stream)]
+        decoded = tokenizer.decode(stream)  # A whole document that names the boundary is cut there.
+        if tokenizer.alphabet.unknown not in stream and len(decoded) == len(lines):
+            lines = [line.encode() for line in decoded]
     return hash(normalized), hash(b"".join(b"".join(lines).split()))

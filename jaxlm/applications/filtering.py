@@ -14,7 +14,7 @@ from jaxlm.errors import InputError, check_perplexity_bounds
 from jaxlm.inference.blocks import BlockFunction, with_context
 from jaxlm.inference.scoring import Scorer, SentenceScores
 from jaxlm.inference.text_scoring import Scored, ScoredText, lined_up
-from jaxlm.io.documents import Document, decode
+from jaxlm.io.documents import Document, decode, record_texts
 from jaxlm.io.paths import Paths, as_paths
 from jaxlm.io.reader import Reader, read_options
 from jaxlm.io.rows import json_line
@@ -33,10 +33,12 @@ class ScoredBatch:
     """Consecutive lines or records of one file, with their scores. `score_files` yields these.
 
     Attributes:
+        name: The name of the file.
         scores: The scores of the lines or records that are within the bounds.
         dropped: The number of lines or records that are outside the bounds.
     """
 
+    name: str
     scores: SentenceScores
     dropped: int
 
@@ -49,7 +51,7 @@ class ScoredBatch:
         bounds: tuple[float, float],
     ) -> None:
         self._document, self._scored, self._tokenizer, self._eos = document, scored, tokenizer, eos
-        self._bounds = bounds
+        self.name, self._bounds = document.name, bounds
         if bounds == (0, math.inf):
             self.scores, self.dropped = lined_up(scored, [document]), 0
         else:
@@ -65,7 +67,9 @@ class ScoredBatch:
     def texts(self) -> list[str]:
         """The text behind each score. A line that was skipped as bad is blank."""
         document, scored = self._document, self._scored
-        if document.records is not None:
+        if document.records is not None and self._tokenizer.documents:
+            texts = record_texts(document)
+        elif document.records is not None:
             spans = compress(pairwise([0, *document.records.ends.tolist()]), scored.kept)
             texts = [document.data[a : b - 1].decode(errors="surrogateescape") for a, b in spans]
         elif document.ids is not None or self._tokenizer.unit == "byte":
@@ -158,6 +162,7 @@ def score_files(
     This function runs on the host. It reads a few megabytes at a time, or what has arrived if a
     pipe or terminal has no more for now, and gives the same scores as `model.score`. Without
     bounds, the scores of plain text line up with its lines: a line that was skipped as bad has NaN.
+    If the tokenizer encodes whole `documents`, each file of plain text gets one score.
 
     Args:
         model: The model to score with.
@@ -184,7 +189,8 @@ def score_files(
     words = text_model_of("score_files", model)
     check_perplexity_bounds(min_perplexity, max_perplexity)
     named = as_paths(paths, "use `model.score` for text in memory")
-    reader, tokenizer = Reader(named, read_options(reading), live=True), words.tokenizer
+    tokenizer = words.tokenizer
+    reader = Reader(named, read_options(reading), live=True, whole=tokenizer.documents)
     scorer, bounds = words.scorer(bos, mesh), (min_perplexity, max_perplexity)
 
     def parts(

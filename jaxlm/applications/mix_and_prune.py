@@ -53,7 +53,7 @@ def mix(
         >>> jaxlm.mix(models, weights=[0.25, 0.75]).model.weights.tolist()
         [0.25, 0.75]
     """
-    models, valid = list(models), None if valid is None else as_text(valid)
+    models = list(models)
     weights = list(weights) if isinstance(weights, Iterator) else weights
     check_host_call("mix", "build a `mixtures.Mixture` of the models of ids", weights)
     cache = cache_sizes(cache)
@@ -64,6 +64,7 @@ def mix(
     parts = [_widened_to(tokenizer, model) for model in models]
     if valid is None:
         return TextModel(mixtures.mix(parts, weights=weights, cache=cache), tokenizer)
+    valid = as_text(valid, tokenizer.documents)
     models[0].check_numbering(valid.documents)
     renumbered = any(part is not model.model for part, model in zip(parts, models, strict=True))
     if renumbered and any(document.ids is not None for document in valid.documents):
@@ -92,6 +93,11 @@ def _joint_tokenizer(tokenizers: list[Tokenizer]) -> Tokenizer:
             raise InputError(
                 f"Model 1 has the unit {first.unit} and model {n} the unit {other.unit}, so they "
                 "predict different things; mix models of one unit."
+            )
+        if other.documents != first.documents:
+            raise InputError(
+                f"Only one of models 1 and {n} reads whole documents; train both with `documents`, "
+                "or neither."
             )
         if other.normalizer != first.normalizer:
             raise InputError(

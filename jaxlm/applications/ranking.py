@@ -282,13 +282,18 @@ def encode_questions(
 
 
 def _joined(prompt: str, separator: str, answer: str) -> str:
-    if not prompt or prompt.endswith(separator) or answer.startswith(separator):
+    starts_line = not prompt or (prompt.endswith("\n") and separator == " ")
+    if starts_line or prompt.endswith(separator) or answer.startswith(separator):
         return prompt + answer
     return prompt + separator + answer
 
 
 def _encode_prompts(tokenizer: Tokenizer, texts: list[str], learnt: Learnt) -> Iterator[list[int]]:
     """Do what `encode_prompt` does, for many texts at once."""
+    if tokenizer.documents:  # A text may hold line breaks, and even the boundary.
+        marked = tokenizer.alphabet.unknown if learnt else None
+        prompts = (tokenizer.encode_prompt(text).tolist() for text in texts)
+        return ([_UNKNOWN_WORD if n == marked else n for n in ids] for ids in prompts)
     unit = tokenizer.unit
     if unit in ("word", "id"):
         texts = [f"{text} ".removeprefix("<s> ") for text in texts]

@@ -315,7 +315,8 @@ def check_compatible(name: str, one: Tokenizer, other_name: str, other: Tokenize
         shown = [", ".join(f"{key} {value}" for key, value in each.items()) for each in settings]
         raise InputError(
             f"{name} ({shown[0]}) and {other_name} ({shown[1]}) have different tokenizers. Count "
-            "each text with the same `unit`, `tokenizer`, `lowercase`, `normalize` and special ids."
+            "each text with the same `unit`, `tokenizer`, `documents`, `lowercase`, `normalize` "
+            "and special ids."
         )
 
 
