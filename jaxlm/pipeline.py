@@ -15,8 +15,10 @@ from queue import LifoQueue
 from typing import TYPE_CHECKING, Any
 
 from jaxlm.errors import (
+    MAX_BITS,
     MAX_ORDER,
     MAX_SEED,
+    MIN_BITS,
     MIN_MEMORY,
     SMOOTHERS,
     InputError,
@@ -50,6 +52,7 @@ def train_ngram(
     valid: Corpus | None = None,
     fit_discounts: bool = False,
     prune: Sequence[int] | str | None = None,
+    bits: int | None = None,
     memory: int | str | None = None,
     mesh: "jax.sharding.Mesh | None" = None,
     temp_dir: PathLike | None = None,
@@ -76,6 +79,7 @@ def train_ngram(
             By default they are estimated from the counts, as KenLM and SRILM do.
         prune: A threshold for each order from 1, of which the last repeats. An n-gram seen at most
             that often is dropped, and a dropped word becomes unknown.
+        bits: If given, the model is packed with weights of this many bits, as `pack` does.
         memory: What each device may use to count a chunk, in bytes or as a string such as `"2G"`.
             By default, a corpus is counted at once if it fits, and otherwise in chunks that use
             half of the free memory. The model does not depend on this setting.
@@ -101,6 +105,8 @@ def train_ngram(
     memory, temp_dir, report = _memory_in_bytes(memory), _temp_folder(temp_dir), report or _ignore
     _check_counting(order, mesh)
     _check_smoothing(smoothing, parameter, prune, order)
+    if bits is not None:
+        check_integer("`bits`", bits, MIN_BITS, MAX_BITS)
     if fit_discounts:
         _check_fitting(smoothing, valid, order)
     corpus, valid = checked_sources(corpus, valid)
@@ -132,10 +138,12 @@ def train_ngram(
     if counted is None:
         return None
 
-    # Smooth and prune, and copy the model to the host, where it can be saved without a transfer.
+    # Smooth, prune and pack, and copy the model to the host, where saving needs no transfer.
     with stages.start_smoothing(counted.counts, report):
         smoother = stages.choose_smoother(smoothing, parameter, order)
-        model, tokenizer, notes = stages.smooth_and_prune(counted, smoother, prune, fit_discounts)
+        model, tokenizer, notes = stages.smooth_and_prune(
+            counted, smoother, prune, fit_discounts, bits
+        )
         del counted
         report("copying to the host", 0, 1)
         return stages.on_host(model, tokenizer, notes)

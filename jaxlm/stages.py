@@ -262,8 +262,9 @@ def smooth_and_prune(
     smoother: ngram.Smoother,
     prune: Sequence[int] | str | None,
     fit_discounts: bool = False,
+    bits: int | None = None,
 ) -> tuple[ngram.BackoffModel, Tokenizer, dict[str, Any]]:
-    """Fit the smoother, apply it, and prune. Return the model, its tokenizer and its notes.
+    """Fit the smoother, apply it, prune and pack. Return the model, its tokenizer and its notes.
 
     The counts are donated, so that the weights can take their memory.
     """
@@ -282,6 +283,8 @@ def smooth_and_prune(
                 valid = np.where(valid < tokenizer.alphabet.size, valid, UNKNOWN)
         size = tokenizer.alphabet.size
         model = ngram.prune_by_count(counts, thresholds, smoother, vocabulary_size=size)
+    if bits is not None:
+        model = ngram.pack(model, bits)
 
     parameters = smoother_notes(smoother)
     notes = {"training_tokens": counted.tokens, "smoothing": parameters.pop("smoothing")}

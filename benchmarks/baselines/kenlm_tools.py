@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -26,10 +26,12 @@ class KenLM:
     text: Path
     tokens: int
     order: int
+    # The arguments of `build_binary`. Without any, it makes a probing table.
+    structure: str = ""
 
     @property
     def binary(self) -> Path:
-        return self.text.with_suffix(".kenlm")
+        return self.text.with_suffix(f".kenlm{self.structure.replace(' ', '')}")
 
     @property
     def arpa(self) -> Path:
@@ -105,6 +107,27 @@ class KenLM:
             details={"threads": threads},
         )
 
+    def querying_text(self, text: Path, tokens: int, threads: int) -> Variant | Absent:
+        """Time queries of any text as `querying` does, and record the size of the model's file."""
+        return absence() or Variant(
+            lambda: self._query(self._ids(text), threads),
+            tokens,
+            cold=True,
+            details={"threads": threads, "file_bytes": self.built().stat().st_size},
+        )
+
+    def with_structures(self, *structures: str) -> list["KenLM"]:
+        """Return the same model in other data structures, which are built from one ARPA file."""
+        models = [replace(self, structure=structure) for structure in structures]
+        if not absence():
+            try:
+                processes.run(*self._lmplz("--arpa", self.arpa))
+                for model in models:
+                    model._build_binary()
+            finally:
+                self.arpa.unlink(missing_ok=True)
+        return models
+
     def scoring_lines(self, lines: list[str]) -> Variant | Absent:
         if absent := absence():
             return absent
@@ -134,7 +157,7 @@ class KenLM:
 
     def _build_binary(self) -> processes.Finished:
         partial = self.text.with_suffix(".partial")
-        done = processes.run("build_binary", self.arpa, partial)
+        done = processes.run("build_binary", *self.structure.split(), self.arpa, partial)
         partial.replace(self.binary)
         return done
 
@@ -145,7 +168,7 @@ class KenLM:
         return self.binary
 
     def _ids(self, text: Path) -> Path:
-        if not (ids := text.with_suffix(".ids")).exists():
+        if not (ids := text.with_suffix(f"{self.binary.suffix}.ids")).exists():
             done = processes.run("kenlm_benchmark", "-v", "-m", self.built(), stdin=text)
             ids.write_bytes(done.output)
         return ids

@@ -9,7 +9,7 @@ import jaxlm
 from jaxlm.cli import models, options
 from jaxlm.cli.output import note, print_record, progress_bar
 from jaxlm.cli.startup import start_cluster, start_jax
-from jaxlm.errors import MAX_ORDER, InputError
+from jaxlm.errors import MAX_BITS, MAX_ORDER, MIN_BITS, InputError, check_integer
 from jaxlm.io import formats
 from jaxlm.io.outputs import NO_ZEROS_IN_ARPA, guard, is_arpa_name, replacing
 
@@ -37,6 +37,14 @@ Memory = Annotated[
         "that does not fit is counted in chunks that use half of the free memory.",
     ),
 ]
+Bits = Annotated[
+    int | None,
+    Option(
+        metavar="N",
+        help=f"Pack the model, with weights of N bits, from {MIN_BITS} to {MAX_BITS}. With 8, it "
+        "takes about a third of the space.",
+    ),
+]
 Valid = Annotated[str | None, Option(metavar="FILE", help="Held-out text to score.")]
 
 
@@ -49,6 +57,7 @@ def train_ngram(
     valid: Annotated[str | None, Option(metavar="FILE", help=_VALID_HELP)] = None,
     fit_discounts: Annotated[bool, Option("--fit-discounts", help=_FIT_HELP)] = False,
     prune: Annotated[str | None, Option(metavar="N[,N...]", help=_PRUNE_HELP)] = None,
+    bits: Bits = None,
     memory: Memory = None,
     *,
     tokens: options.Tokens,
@@ -69,6 +78,7 @@ def train_ngram(
     if options.flags(cluster) or device not in ("auto", "cpu", "gpu") or "-" in inputs:
         _, mesh = start()
     out = models.check_output(out, inputs, tokens)
+    check_bits(bits, out)
     if is_arpa_name(out) and smoothing == "mle":
         raise InputError(NO_ZEROS_IN_ARPA)
     if is_arpa_name(out) and vocabulary.bpe is not None:
@@ -104,6 +114,7 @@ def train_ngram(
             valid=valid,
             fit_discounts=fit_discounts,
             prune=thresholds,
+            bits=bits,
             memory=memory,
             mesh=mesh,
             temp_dir=pipeline.folder_of(out),
@@ -279,6 +290,15 @@ def split(
     )
     for path, lines in written.items():
         print(path, lines, sep="\t")
+
+
+def check_bits(bits: int | None, out: str) -> None:
+    """Check --bits before any work is done."""
+    if bits is None:
+        return
+    check_integer("--bits", bits, MIN_BITS, MAX_BITS)
+    if is_arpa_name(out):
+        raise InputError("An ARPA file cannot be packed; leave out --bits, or use a .jaxlm file.")
 
 
 def _library_options(

@@ -7,6 +7,7 @@ from jaxlm.ngram.counting.queries import PositionStatistics
 from jaxlm.ngram.estimation import estimate, modified_discounts
 from jaxlm.ngram.fitting import fit
 from jaxlm.ngram.model import BackoffModel
+from jaxlm.ngram.packed import PackedModel, pack
 from jaxlm.ngram.pruning import prune_by_count, prune_by_entropy
 from jaxlm.ngram.sharding import shard
 from jaxlm.ngram.smoothers import (
@@ -36,6 +37,7 @@ __all__ = [
     "Katz",
     "KneserNey",
     "ModifiedKneserNey",
+    "PackedModel",
     "PositionStatistics",
     "Progress",
     "Smoother",
@@ -46,6 +48,7 @@ __all__ = [
     "fit",
     "merge",
     "modified_discounts",
+    "pack",
     "parameter",
     "prune_by_count",
     "prune_by_entropy",

@@ -1,7 +1,7 @@
-"""Read and sum the columns of n-gram tables, whether they are on one device or sharded.
+"""Read and sum the columns of n-gram tables, whether they are plain, sharded or packed.
 
-A model holds each column as a plain array or as a `ShardedColumn`. `as_column` makes either one a
-`Column`, so that the index, the queries and the sampler are each written once.
+A model holds each column as a plain array, a `ShardedColumn` or a `PackedColumn`. `as_column` makes
+any of them a `Column`, so that the index, the queries and the sampler are each written once.
 """
 
 from collections.abc import Callable
@@ -32,7 +32,7 @@ _serial, _separate = attrgetter("serial_sums"), attrgetter("separate_gathers")
 class Column:
     """One value for each row of a table. Rows outside the column are clipped to it.
 
-    This class is a temporary view of a plain array. `ShardedColumn` overrides how it is read.
+    This class is a temporary view of a plain array. Its subclasses override how it is read.
     """
 
     # On a mesh every read is a collective operation, so reads should be batched.
@@ -63,6 +63,9 @@ class Column:
             return low, jnp.where((row >= 0) & (row < len(self.values) - 1), high - low, 0)
 
         return tuning.select(_separate, in_one_loop, apart, row)
+
+    def windows(self, size: int, row: Array) -> Array:
+        return windows(self.values, size, row)
 
     def last(self) -> Any:
         return self.values[-1]
@@ -201,7 +204,7 @@ class ShardedColumn(Column, meshes.Sharded):
 
 
 def as_column(values: Any) -> Column:
-    return values if meshes.is_sharded(values) else Column(values)
+    return values if isinstance(values, Column) else Column(values)
 
 
 def take(column: Any, row: Int[Array, "*n"]) -> Array:
@@ -229,7 +232,7 @@ def windows(values: Array, size: int, row: Integer[Array, "*n"]) -> Array:
 
 
 @jax.jit(inline=True)
-def unfused(x: Array) -> Array:
+def unfused(x: Any) -> Any:
     """Place a barrier to fusion, if the device gains from one."""
     return tuning.select(_separate, lax.optimization_barrier, lambda x: x, x)
 

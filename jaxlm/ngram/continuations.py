@@ -14,7 +14,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float, Int
 
-from jaxlm.ngram.columns import as_column, take, windows
+from jaxlm.ngram.columns import as_column, take
 from jaxlm.runtime import meshes, tuning
 
 # The rows in one piece, and the least and the most pieces in one step of the loop.
@@ -59,7 +59,7 @@ def _unpadded_jvp(width: int, primals: Any, tangents: Any) -> tuple[Array, Array
 
 
 @custom_vmap
-def _in_pieces(tokens: Array, log_probs: Array, below: Array, rows: Continuations) -> Array:
+def _in_pieces(tokens: Any, log_probs: Any, below: Array, rows: Continuations) -> Array:
     """`below` and `rows` may have any batch axes."""
     if not below.size:
         return below
@@ -79,9 +79,9 @@ def _in_pieces(tokens: Array, log_probs: Array, below: Array, rows: Continuation
         each = left, first - left, stop[context] - left, penalty[context], context * vocabulary
         left, *columns = lax.optimization_barrier(each)
         low, high, raised, offset = (column[:, None] for column in columns)
-        ids, k = windows(tokens, width, left), jnp.arange(width, dtype=jnp.int32)
+        ids, k = as_column(tokens).windows(width, left), jnp.arange(width, dtype=jnp.int32)
         places = jnp.where((low <= k) & (k < high) & (ids < vocabulary), offset + ids, below.size)
-        values = windows(log_probs, width, left) + raised
+        values = as_column(log_probs).windows(width, left) + raised
         return result.at[places.astype(jnp.uint32)].set(values, mode="drop")
 
     steps = (pieces.sum() + step - 1) // step
@@ -96,11 +96,11 @@ def _in_pieces_vmap(count: int, batched: Any, *operands: Any) -> tuple[Array, bo
         return array if has_axis else jnp.broadcast_to(array, (count, *array.shape))
 
     tables, contexts = operands[:2], jax.tree.map(with_axis, operands[2:], tuple(batched[2:]))
-    if not any(batched[:2]) and contexts[0].size < 2**31:
+    if not any(jax.tree.leaves(batched[:2])) and contexts[0].size < 2**31:
         return _in_pieces(*tables, *contexts), True
 
     def one_by_one(n: Array) -> Array:
-        own = (table[n] if axis else table for table, axis in zip(tables, batched, strict=False))
+        own = jax.tree.map(lambda x, axis: x[n] if axis else x, tables, tuple(batched[:2]))
         return _in_pieces(*own, *jax.tree.map(lambda array: array[n], contexts))
 
     return lax.map(one_by_one, jnp.arange(count)), True

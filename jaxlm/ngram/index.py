@@ -9,6 +9,7 @@ range into `n` equal buckets makes them a hash table with no empty slots.
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -74,7 +75,7 @@ class Index:
         window = min(self.window or _WINDOW, len(self.tokens))
         # Most contexts fit in the window. They skip their bucket, which saves a cache miss.
         large = size > window
-        bucket = jnp.where(large, _bucket(start, size, token), MISSING)
+        bucket = jnp.where(large, bucket_of(start, size, token), MISSING)
         first = jnp.where(large, take_alone(self.buckets, bucket), start)
 
         # The barriers keep XLA from repeating this arithmetic in every loop that waits on memory.
@@ -90,8 +91,15 @@ class Index:
         return lax.fori_loop(0, longest // window + 1, probe, missing)
 
 
+@runtime_checkable
+class Searchable(Protocol):
+    """An `Index` or a `PackedIndex`."""
+
+    def find(self, context: Int[Array, " n"], token: Int[Array, " n"]) -> Int[Array, " n"]: ...
+
+
 def matches(
-    indexes: tuple[Index, ...], stream: Int[Array, " tokens"], boundary: int
+    indexes: tuple[Searchable, ...], stream: Int[Array, " tokens"], boundary: int
 ) -> Iterator[tuple[Int[Array, " tokens"], Int[Array, " tokens"]]]:
     """For each order from 2, yield the rows of each position's context and of its n-gram.
 
@@ -105,7 +113,9 @@ def matches(
         yield context, row
 
 
-def context_rows(indexes: tuple[Index, ...], context: Ids, boundary: int) -> Int[Array, " orders"]:
+def context_rows(
+    indexes: tuple[Searchable, ...], context: Ids, boundary: int
+) -> Int[Array, " orders"]:
     """For each order from 2, return the row of the context at the end of a stream."""
     tokens = last_tokens(context, len(indexes))
     rows = jnp.where(tokens == PAD, boundary, tokens)
@@ -123,7 +133,7 @@ def build_index(
     real = tokens != PAD
     starts = _offsets(jnp.where(real, contexts, num_contexts), num_contexts)
     start = take(starts, contexts)
-    bucket = _bucket(start, take(starts, contexts + 1) - start, tokens)
+    bucket = bucket_of(start, take(starts, contexts + 1) - start, tokens)
     buckets = _offsets(jnp.where(real, bucket, len(tokens)), len(tokens))
     return Index(tokens, starts, buckets, window=None, width=vocabulary)
 
@@ -184,7 +194,8 @@ def _search(
     return tuning.select(lambda t: t.separate_gathers, in_two_steps, partial(in_window, window), at)
 
 
-def _bucket(start: Array, size: Array, token: Array) -> Array:
+def bucket_of(start: Array, size: Array, token: Array) -> Array:
+    """Return the bucket of each token among the `size` rows from `start`."""
     return start + mulhi(scramble(token), size.astype(jnp.uint32)).astype(jnp.int32)
 
 

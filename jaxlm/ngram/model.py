@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +38,7 @@ class BackoffModel(SentenceModel, Storable):
     stored_log_probs: tuple[Float[Array, " _rows"], ...] = field(repr=False)  # orders 1 to n
     log_backoffs: tuple[Float[Array, " _rows"], ...] = field(repr=False)  # orders 1 to n - 1
     alphabet: Alphabet = field(metadata={"static": True})
+    is_packed: ClassVar[bool] = False
 
     @property
     def order(self) -> int:
@@ -80,7 +81,8 @@ class BackoffModel(SentenceModel, Storable):
             done |= row != MISSING
             result += _weight(self.stored_log_probs[n + 1], longest)
             result += _weight(self.log_backoffs[n], jnp.where(done, MISSING, context))
-        return result + _weight(self.stored_log_probs[0], jnp.where(done, MISSING, stream))
+        result += _weight(self.stored_log_probs[0], jnp.where(done, MISSING, stream))
+        return self.divide_by_totals(result, [context for context, _ in found], stream)
 
     @forks.checked
     @jax.jit
@@ -102,7 +104,13 @@ class BackoffModel(SentenceModel, Storable):
         for n, (index, row) in enumerate(zip(self.indexes, contexts, strict=True), 1):
             rows = Continuations(*index.span(row), penalties[n])
             result = overwrite(index.width, index.tokens, self.stored_log_probs[n], result, rows)
-        return result
+        return self.divide_by_totals(result, contexts)
+
+    def divide_by_totals(
+        self, scores: Array, contexts: list[Array], stream: Array | None = None
+    ) -> Array:
+        """Let a `PackedModel` renormalize scores, given their contexts at each order."""
+        return scores
 
     @forks.checked
     @jax.jit
@@ -138,6 +146,14 @@ class BackoffModel(SentenceModel, Storable):
             indexes=(replace(bigrams, tokens=tokens), *indexes),
             log_backoffs=(_filled(backoffs, boundary, 1, 0), *others),
         )
+
+    def unpack(self) -> "BackoffModel":
+        """Give the model plain tables, unless it has them already. This method runs on the host.
+
+        Returns:
+            The model itself, or the expansion of a `PackedModel`.
+        """
+        return self
 
     def fast_sampler(self) -> Sampler | None:
         return sampler_of(self)

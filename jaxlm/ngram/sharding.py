@@ -35,7 +35,13 @@ def shard(model: M, mesh: Mesh) -> M:
     check_host_call("shard", "shard the model outside jit and pass the result in", model)
     if (flat := meshes.flat(mesh)) is None:
         raise InputError("There is no mesh to shard the model over; give one from jax.make_mesh.")
-    arrays = jax.tree.leaves([*filter(_is_backoff, jax.tree.leaves(model, _is_backoff))])
+    ngrams = [*filter(_is_backoff, jax.tree.leaves(model, _is_backoff))]
+    if any(map(_is_packed, ngrams)):
+        raise InputError(
+            "A PackedModel cannot be sharded, so it must fit on each device. Free some memory, "
+            "pack it with fewer `bits`, or shard the model that it was packed from."
+        )
+    arrays = jax.tree.leaves(ngrams)
     if not arrays or any(array.ndim != 1 for array in arrays):
         what = "batch of models" if arrays else type(model).__name__
         raise InputError(f"This {what} cannot be sharded; give a model that has n-gram tables.")
@@ -76,10 +82,14 @@ def outgrows(size: int, mesh: Mesh, work: str) -> bool:
 
 
 def keeps_shards(rebuild: F) -> F:
-    """Let a host function that rebuilds an n-gram model accept and return a sharded model."""
+    """Let a host function that rebuilds an n-gram model accept and return a sharded model.
+
+    A packed model is unpacked first, and the result is not packed.
+    """
 
     @functools.wraps(rebuild)
     def through_host(model: Any, *args: Any, **kwargs: Any) -> Model:
+        model = model.unpack() if _is_packed(model) and not is_traced(model) else model
         mesh = as_column(model.stored_log_probs[0]).mesh if _is_backoff(model) else None
         if mesh is None or is_traced(model):  # `rebuild` reports a traced model.
             return rebuild(model, *args, **kwargs)
@@ -113,6 +123,10 @@ def _least_free(mesh: Mesh | None) -> int:
         with jax.default_device(device):
             free.append(devices.free_memory())
     return int(np.concatenate(cluster.gather(np.array(free, np.int64))).min())
+
+
+def _is_packed(node: Any) -> bool:
+    return _is_backoff(node) and node.is_packed
 
 
 def _is_backoff(node: object) -> bool:

@@ -22,6 +22,7 @@ _NOT_ONE_MODEL = "This is a batch of models; pick one with jax.tree.map(lambda x
 # A class is imported only when a file holds its kind, so that only networks import Flax.
 _CLASSES = {
     "ngram": "jaxlm.ngram.model:BackoffModel",
+    "packed": "jaxlm.ngram.packed:PackedModel",
     "mixture": "jaxlm.mixtures.mixture:Mixture",
     "gated": "jaxlm.mixtures.gated:GatedMixture",
     "cache": "jaxlm.mixtures.cache_model:Cache",

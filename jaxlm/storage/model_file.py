@@ -21,6 +21,7 @@ from jaxlm.io.outputs import KENLM_SUFFIXES, PathLike, is_arpa_name
 from jaxlm.io.sources import Source, open_source, preview
 from jaxlm.model import Model, check_host_call
 from jaxlm.ngram import sharding, stored_tables
+from jaxlm.ngram.packed import PackedModel
 from jaxlm.runtime import devices, meshes
 from jaxlm.storage import arpa_reader, arpa_writer, codecs
 from jaxlm.storage.arpa_tokens import COMMENT_LINE, TokenOptions
@@ -49,6 +50,8 @@ def save(path: PathLike, model: Model, tokenizer: Tokenizer, notes: Mapping[str,
     """Write an ARPA file if the name of `path` asks for one, and otherwise a model file."""
     check_host_call("save", "return the model and save it afterwards", model)
     if is_arpa_name(path):
+        if isinstance(model, PackedModel) and model.log_totals:  # Its tables lack the division.
+            model = model.unpack()
         arpa_writer.write(path, model, tokenizer)
         return
     settings, arrays = codecs.encode(model)
