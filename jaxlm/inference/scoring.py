@@ -219,7 +219,7 @@ def score_next(
         (8, 2)
     """
     check_model(model)
-    ids = _integers("hypotheses", hypotheses)
+    ids = as_integers("hypotheses", hypotheses)
     if ids.ndim == 0:
         raise InputError("`hypotheses` is a scalar; give an array with the ids on its last axis.")
     batch = ids.shape[:-1]
@@ -227,7 +227,7 @@ def score_next(
     windows = _windows(model.context_size, model.alphabet.size, ids, ends)
     if candidates is None:
         return _next_log_probs(signature(model), model, windows)
-    tokens = jnp.atleast_1d(_integers("candidates", candidates))
+    tokens = jnp.atleast_1d(as_integers("candidates", candidates))
     tokens = _broadcast("candidates", tokens, (*batch, tokens.shape[-1]))
     return _score_candidates(signature(model), model, windows, tokens)
 
@@ -422,7 +422,7 @@ def _score_candidates(key: int, model: Model, windows: Array, tokens: Array) -> 
     return jnp.where(known, scores, -jnp.inf)
 
 
-def _integers(name: str, values: Integers) -> Array:
+def as_integers(name: str, values: Integers) -> Array:
     try:
         array = jnp.asarray(values)
     except (ValueError, TypeError):
@@ -433,7 +433,7 @@ def _integers(name: str, values: Integers) -> Array:
 
 
 def _broadcast(name: str, values: Integers, shape: tuple[int, ...]) -> Array:
-    array = _integers(name, values)
+    array = as_integers(name, values)
     try:
         return jnp.broadcast_to(array, shape)
     except (ValueError, TypeError):
