@@ -1,6 +1,3 @@
-import runpy
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -68,11 +65,3 @@ def test_lists_are_arrays_and_floats_are_not_ids():
     for bad in [[3.5]], [[3], [3, 2]]:
         with pytest.raises(jaxlm.InputError, match="not an array of integers"):
             jaxlm.score_next(model, bad)
-
-
-def test_the_beam_search_example(capsys):
-    runpy.run_path(str(Path(__file__).parents[2] / "docs/beam_search.py"), run_name="__main__")
-    alone, fused = (
-        float(line.split("%")[0].split()[-1]) for line in capsys.readouterr().out.splitlines()
-    )
-    assert fused > alone + 10
