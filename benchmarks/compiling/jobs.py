@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxlm
-from benchmarks import workloads
+from benchmarks import speech, workloads
 from benchmarks.compiling import blanks, internals
 from benchmarks.compiling.rehearsal import Rehearsal
 from benchmarks.compiling.targets import DEVICES
@@ -26,6 +26,9 @@ CHUNK_MEMORY = 3 << 30
 SENTENCES = 10_000
 NETWORKS = {"small": (workloads.SMALL, 2000), "large": (workloads.LARGE, 100)}
 LANES = 4096
+# The decoder's model of the Penn Treebank's characters, and the frames of its longest utterance.
+CHARACTERS, FRAMES = 5_000_000, 1024
+CHARACTER_SIZES = 51, 841, 6825, 31_000, 107_000, 282_000, 566_000, 931_000
 
 _ALPHABET = jaxlm.Alphabet(SIZES[0])
 
@@ -36,7 +39,7 @@ class _FinishedError(Exception):
 
 def run_all(rehearsal: Rehearsal) -> None:
     with rehearsal.installed():
-        for job in count_model, counting_in_chunks, counting_without_repeats, networks:
+        for job in count_model, counting_in_chunks, counting_without_repeats, networks, decoding:
             job(rehearsal)
             gc.collect()
     coding(rehearsal)
@@ -96,6 +99,17 @@ def train(rehearsal: Rehearsal, job: str, shape: workloads.Shape, steps: int) ->
     key, plan = jax.random.key(0), internals.training(rehearsal, model, len(stream), recipe)
     with rehearsal.job(job), plan, suppress(_FinishedError):
         neural.train(model, stream, key, recipe, report=stop_at_the_end)
+
+
+def decoding(rehearsal: Rehearsal) -> None:
+    """The example's CTC beam search, with all utterances in one batch."""
+    alphabet = jaxlm.Alphabet(CHARACTER_SIZES[0])
+    with internals.corpus(rehearsal, CHARACTERS, CHARACTER_SIZES):
+        model = workloads.count_model(_stream(CHARACTERS), alphabet, len(CHARACTER_SIZES))
+    log_probs = blanks.on_host((speech.UTTERANCES, FRAMES, alphabet.size), np.float32)
+    search, fusion = rehearsal.stand_in(speech.example.beam_search), speech.example.Fusion(model)
+    with rehearsal.job("decode, CTC"):
+        search(fusion, log_probs, np.full(speech.UTTERANCES, FRAMES), width=speech.WIDTH)
 
 
 def coding(rehearsal: Rehearsal) -> None:
