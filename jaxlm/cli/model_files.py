@@ -13,10 +13,15 @@ from jaxlm.cli.output import note, print_record, progress_bar
 from jaxlm.cli.startup import start_jax
 from jaxlm.errors import InputError, check_integer, check_interval
 from jaxlm.io import formats
-from jaxlm.io.outputs import guard, to_json, visible
+from jaxlm.io.outputs import guard, is_arpa_name, to_json, visible
 
 # The labels of a larger bigram table would be unreadable.
 _MAX_PLOTTED_TOKENS = 256
+
+Merge = Annotated[
+    bool,
+    Option("--merge", help="Merge a mixture of n-gram models into one. ARPA output implies this."),
+]
 
 
 def info(
@@ -32,25 +37,38 @@ def info(
 
 def convert(
     model: options.ModelPath,
-    out: Annotated[str, Argument(metavar="OUT", help="A name such as x.jaxlm or x.arpa.gz.")],
+    out: Annotated[
+        str, Argument(metavar="OUT", help="A name such as x.jaxlm or x.arpa.gz; - prints ARPA.")
+    ],
     save_tokenizer: Annotated[
         str | None, Option(metavar="FILE", help="Also write the model's tokenizer.")
     ] = None,
+    merge: Merge = False,
+    valid: Annotated[
+        str | None, Option(metavar="FILE", help="Held-out text to score before and after merging.")
+    ] = None,
     *,
     tokens: options.Tokens,
-    encoding: options.Encoding = None,
+    reading: options.Reading,
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
     """Convert between ARPA files and model files."""
-    out = models.check_output(out, [model], tokens)
+    inputs = options.input_paths([model], valid)
+    out = models.check_output(out, inputs, tokens)
     if save_tokenizer is not None:
-        others = [model, out, *models.tokenizer_files(tokens)]
+        others = [*inputs, out, *models.tokenizer_files(tokens)]
         save_tokenizer = guard(save_tokenizer, formats.TOKENIZER, others)
     start_jax(device)
     with progress_bar() as show:
         show("reading", 0, 2)
-        text_model = models.load(model, tokens, encoding)
+        text_model = models.load(model, tokens, reading.encoding)
+        if (merge or is_arpa_name(out)) and _is_mixture(text_model):
+            show("merging", 1, 2)
+            text_model = jaxlm.merge(text_model, _held_out(valid, reading))
+            _note_approximation(valid)
+        elif valid is not None:
+            note("Nothing is merged, so --valid is not used.")
         if save_tokenizer is not None:
             jaxlm.save_tokenizer(text_model.tokenizer, save_tokenizer)
         show("writing", 1, 2)
@@ -68,25 +86,39 @@ def prune(
     size: Annotated[
         int | None, Option(metavar="N", help="Keep N n-grams, including the unigrams.")
     ] = None,
+    vocab: Annotated[
+        str | None,
+        Option(metavar="FILE", help="Keep only the words in this file, and their n-grams."),
+    ] = None,
+    valid: Annotated[
+        str | None, Option(metavar="FILE", help="Held-out text to score before and after pruning.")
+    ] = None,
     *,
     tokens: options.Tokens,
-    encoding: options.Encoding = None,
+    reading: options.Reading,
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
-    """Prune an n-gram model by relative entropy."""
-    if (threshold is None) == (size is None):
-        raise InputError("Give either --threshold, such as 1e-7, or --size in n-grams.")
+    """Prune an n-gram model by entropy, or to a word list."""
+    if threshold is not None and size is not None:
+        raise InputError("Give either --threshold or --size, and not both.")
+    if threshold is None and size is None and vocab is None:
+        raise InputError("Give either --threshold, such as 1e-7, or --size in n-grams, or --vocab.")
     check_interval("--threshold", threshold or 0, 0, math.inf, "[)")
     if size is not None:
         check_integer("--size", size, 1, 2**63 - 1)
-    out = models.check_output(out, [model], tokens)
+    out = models.check_output(out, options.input_paths([model], vocab, valid), tokens)
     start_jax(device)
+    listed, text = None, _held_out(valid, reading)
+    if vocab is not None:
+        listed = jaxlm.read_text(vocab, encoding=reading.encoding, format="text").lines()
     with progress_bar() as show:
         show("reading", 0, 3)
-        whole = models.load(model, tokens, encoding)
+        whole = models.load(model, tokens, reading.encoding)
         show("pruning", 1, 3)
-        pruned = jaxlm.prune(whole, threshold, size=size)
+        pruned = jaxlm.prune(whole, threshold, size=size, vocabulary=listed, valid=text)
+        if _is_mixture(whole):
+            _note_approximation(valid)
         show("writing", 2, 3)
         models.save(pruned, out, tokens, model)
     print_record(models.describe(pruned, out), as_json)
@@ -94,7 +126,7 @@ def prune(
 
 def mix(
     paths: Annotated[list[str], Argument(metavar="MODEL", help="Model files or ARPA files.")],
-    out: options.Out,
+    out: options.NgramOut,
     valid: Annotated[
         str | None, Option(metavar="FILE", help="Held-out text to fit the weights on.")
     ] = None,
@@ -109,6 +141,7 @@ def mix(
     gate: Annotated[
         bool, Option("--gate", help="Let a small network set the weights from the context.")
     ] = False,
+    merge: Merge = False,
     *,
     tokens: options.Tokens,
     reading: options.Reading,
@@ -117,23 +150,49 @@ def mix(
 ) -> None:
     """Interpolate models, with fixed weights or a gate."""
     paths, fixed = _parse_weights(paths, weights)
-    out = models.check_output(out, [*paths, *filter(None, [valid])], tokens, arpa=False)
+    out = models.check_output(out, [*paths, *filter(None, [valid])], tokens)
+    if (merge := merge or is_arpa_name(out)) and (cache or gate):
+        raise InputError(
+            f"A mixture with {'--cache' if cache else '--gate'} cannot be merged into an n-gram "
+            "model. Leave that flag out, or write a .jaxlm file without --merge."
+        )
     device = start_jax(device)
+    from jaxlm.mixtures.merging import components_of
     from jaxlm.mixtures.mixing import check_request
 
     check_request(len(paths), valid is not None, fixed, cache or [], gate)
-    text = None if valid is None else jaxlm.read_text(valid, **vars(reading))
+    text = _held_out(valid, reading)
     with progress_bar() as show:
         show("reading", 0, 3)
         parts = [models.load(path, tokens) for path in paths]
+        if merge:  # Refuse a model before the weights are fitted, and by the name of its file.
+            for path, part in zip(paths, parts, strict=True):
+                components_of(part.peek_model(), path)
         show("fitting", 1, 3)
         mixed = jaxlm.mix(parts, text, weights=fixed, cache=cache, gate=gate)
         # The model may be published, so it does not record the folders that its parts were in.
         notes = {"sources": [os.path.basename(path) for path in paths], **mixed.notes}
         mixed = jaxlm.TextModel(mixed.model, mixed.tokenizer, notes)
+        if merge:
+            show("merging", 2, 3)
+            mixed = jaxlm.merge(mixed, text)
+            _note_approximation(valid)
         show("saving", 2, 3)
-        mixed.save(out)
+        models.save(mixed, out, tokens, paths[0])
     print_record(models.describe(mixed, out) | {"device": device}, as_json)
+
+
+def _held_out(valid: str | None, reading: options.Reading) -> "jaxlm.Text | None":
+    return None if valid is None else jaxlm.read_text(valid, **vars(reading))
+
+
+def _is_mixture(text_model: "jaxlm.TextModel") -> bool:
+    return isinstance(text_model.peek_model(), jaxlm.mixtures.Mixture)
+
+
+def _note_approximation(valid: str | None) -> None:
+    if valid is None:
+        note("The merged model approximates the mixture; --valid FILE compares their perplexities.")
 
 
 def _parse_weights(

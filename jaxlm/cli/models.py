@@ -10,7 +10,7 @@ from jaxlm.cli.options import Tokens, flags, tokenizer_options
 from jaxlm.cli.output import is_first, note
 from jaxlm.errors import InputError
 from jaxlm.io import formats
-from jaxlm.io.outputs import guard, is_arpa_name
+from jaxlm.io.outputs import STDOUT, guard, is_arpa_name
 
 
 def load(
@@ -34,6 +34,8 @@ def check_output(out: str, inputs: list[str], tokens: Tokens, *, arpa: bool = Tr
     """Check before the work that a model can be saved as `out`, and return the path to save to."""
     if not is_first():
         return out
+    if out == STDOUT and not arpa:
+        raise InputError("Only ARPA can go to standard output; use a name such as model.jaxlm.")
     if is_arpa_name(out) and not arpa:
         raise InputError("ARPA holds only n-gram models; use a name such as model.jaxlm.")
     kind = formats.ARPA if is_arpa_name(out) else formats.MODEL
@@ -89,4 +91,6 @@ def describe_counts(path: str) -> dict[str, Any]:
 
 
 def describe_file(path: str) -> dict[str, Any]:
+    if path == STDOUT:
+        return {"file": path}
     return {"file": path, "file_bytes": os.path.getsize(path) if is_first() else None}

@@ -10,9 +10,10 @@ import os
 import secrets
 import shutil
 import stat
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from jaxlm.errors import InputError
 from jaxlm.io import formats
@@ -21,6 +22,8 @@ from jaxlm.io.sources import compression_for, inner_suffix
 
 PathLike = str | os.PathLike[str]
 
+# An ARPA file of this name goes to standard output.
+STDOUT = "-"
 NO_ZEROS_IN_ARPA = (
     "ARPA cannot hold an mle model, or any with back-off weights of zero; use another smoothing "
     "method, or a .jaxlm file."
@@ -66,6 +69,8 @@ def guard(
     output = Output(os.fspath(path))
     output.others = tuple(os.fspath(other) for other in others if other is not None)
     output.replace_existing = replace_existing
+    if _is_stdout(output, kind):
+        return output
     for other in output.others:
         _check_apart(output, kind, other)
     if kind is CHECKPOINTS:
@@ -106,12 +111,30 @@ def replacing(path: PathLike, kind: Kind, source: os.stat_result | None = None) 
         scratch.replace(target)
 
 
+@contextlib.contextmanager
+def writing(path: PathLike, kind: Kind) -> Iterator[BinaryIO]:
+    """Yield an open file that replaces `path` when it is complete, or else standard output."""
+    if not _is_stdout(path, kind):
+        with replacing(path, kind) as scratch, scratch.open("wb") as file:
+            yield file
+        return
+    if not hasattr(sys.stdout, "buffer"):
+        raise InputError("Standard output takes no bytes here, as in a notebook. Name a file.")
+    sys.stdout.flush()
+    yield sys.stdout.buffer
+    sys.stdout.flush()
+
+
 def abandon() -> None:
     """Remove every unfinished file, from any thread of a process that is about to end abruptly."""
     for folder in tuple(_staging_folders):
         # Rename the folder first, so that a writer cannot add anything to it.
         with contextlib.suppress(OSError):
             shutil.rmtree(folder.rename(f"{folder}-gone"))
+
+
+def _is_stdout(path: PathLike, kind: Kind) -> bool:
+    return kind is formats.ARPA and path == STDOUT
 
 
 def _check_apart(path: str, kind: Kind, other: str) -> None:
@@ -192,7 +215,7 @@ def _staging(path: PathLike) -> Iterator[tuple[Path, Path]]:
 
 def is_arpa_name(path: PathLike) -> bool:
     """Return whether a name asks for ARPA, and refuse one that asks for an unsupported format."""
-    if inner_suffix(path) in (".arpa", ".lm"):
+    if path == STDOUT or inner_suffix(path) in (".arpa", ".lm"):
         return True
     name = Path(Path(path).name.lower())
     if compression_for(name) or (name.suffix in _FOREIGN_SUFFIXES and ".arpa" in name.suffixes):

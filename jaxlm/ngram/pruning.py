@@ -1,16 +1,18 @@
-"""Prune a model, by the counts of its n-grams or by relative entropy."""
+"""Prune a model, by the counts of its n-grams, by relative entropy or to a vocabulary."""
 
 import contextlib
 import math
 import numbers
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from jaxlm.errors import InputError, check_integer, check_interval
 from jaxlm.model import check_host_call
+from jaxlm.ngram import marginals
+from jaxlm.ngram.columns import MISSING
 from jaxlm.ngram.counting.counts import Counts, check_counts
 from jaxlm.ngram.estimation import smooth
 from jaxlm.ngram.model import BackoffModel
@@ -19,13 +21,18 @@ from jaxlm.ngram.smoothers import Smoother
 from jaxlm.ngram.tables import (
     NgramTable,
     NormalizedTable,
+    logarithms,
     model_of,
     normalized_tables,
     restricted,
+    sort_keys,
+    table_above,
     tables_of,
+    unigram_table,
 )
 from jaxlm.runtime import forks, memory
 from jaxlm.runtime.transfers import to_host
+from jaxlm.streams import Alphabet
 
 # The peak host memory for each n-gram while pruning by entropy.
 _PEAK_BYTES = 90
@@ -97,7 +104,9 @@ def prune_by_entropy(
 ) -> BackoffModel:
     """Drop the n-grams that matter least (Stolcke 1998). This function runs on the host.
 
-    Unigrams stay, and so do the context and the suffix of every n-gram that stays.
+    Unigrams stay, and so do the context and the suffix of every n-gram that stays. A context counts
+    as often as the model would generate it. The remaining probabilities are then refitted, so that
+    the lower orders make up for the dropped n-grams.
 
     Args:
         model: A back-off model, which may be imported or sharded.
@@ -109,10 +118,7 @@ def prune_by_entropy(
         The pruned model. It sums to one, even if `model` does not.
     """
     check_host_call("prune_by_entropy", _INSTEAD, model, threshold, size)
-    if (threshold is None) == (size is None):
-        raise InputError("Give a threshold or a size to prune to, and not both.")
-    if threshold is not None:
-        check_interval("`threshold`", threshold, 0, math.inf, "[)")
+    check_target(threshold, size)
     tables, vocabulary = tables_of(model), model.alphabet.size
     if size is not None:
         check_integer("`size`, which includes the unigrams,", size, vocabulary, 2**63 - 1)
@@ -121,35 +127,59 @@ def prune_by_entropy(
 
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         orders = normalized_tables(model, tables)
-        costs = _costs(orders, model.alphabet.boundary)
+        del tables
+        states = marginals.generated_states(orders)
+        costs = _costs(orders, states)
         if threshold is not None:
             kept = [cost >= math.log1p(threshold) for cost in costs]
         else:
             kept = _costliest(costs, min(size or 0, rows))
-        return model_of(restricted(_reweighted(tables, orders, kept), kept), model.alphabet)
+        del costs
+        target = marginals.target_for(orders, states, kept)
+        orders = marginals.refitted(_without_dropped(orders, kept), target)
+    return model_of(logarithms(orders), model.alphabet)
 
 
-def _costs(orders: list[NormalizedTable], boundary: int) -> list[np.ndarray]:
+def check_target(threshold: float | None, size: int | None) -> None:
+    """Check the arguments of `prune_by_entropy` that can be checked without the model."""
+    if (threshold is None) == (size is None):
+        raise InputError("Give a threshold or a size to prune to, and not both.")
+    if threshold is not None:
+        check_interval("`threshold`", threshold, 0, math.inf, "[)")
+
+
+def _costs(orders: list[NormalizedTable], states: list[np.ndarray]) -> list[np.ndarray]:
     """Return the relative entropy of dropping each n-gram.
+
+    The cost depends on which longer n-grams go too, so it is the larger of two extremes. If all
+    of them stay, the stored probabilities apply. If all go, the marginals of the model's text do.
 
     An n-gram costs at least as much as any n-gram of which it is the context or the suffix.
     """
-    # A context's probability is the product of its tokens'. A sentence starts as often as it ends.
-    costs, history = [np.full(len(orders[0].probs), np.inf)], orders[0].probs
-    for lower, order in pairwise(orders):
-        p, q = order.probs, lower.probs[order.suffixes]
-        backoff, unseen = order.backoffs[order.contexts], order.unseen_mass[order.contexts]
-        reserved = backoff * unseen
-        after = (reserved + p) / (unseen + q)
-        cost = np.where(p > 0, p * np.log(p / (after * q)), 0)
-        cost += np.where(reserved > 0, reserved * np.log(backoff / after), 0)
-        history = history[order.contexts]
-        costs.append(np.maximum(np.nan_to_num(history * cost, nan=np.inf, posinf=np.inf), 0))
-        history = history * p
+    counts, escapes = marginals.expected_counts(orders, states)
+    marginals.add_to_suffixes(orders, counts)
+    costs, lower = [np.full(len(orders[0].probs), np.inf)], unigram_table(counts[0])
+    for n, order in enumerate(orders[1:], 1):
+        marginal = table_above(lower, order.contexts, order.suffixes, counts[n], escapes[n])
+        history = escapes[n] + np.bincount(order.contexts, counts[n], len(escapes[n]))
+        cost = np.maximum(_divergences(orders[n - 1], order), _divergences(lower, marginal))
+        cost = np.where(counts[n] > 0, history[order.contexts] * cost, 0)
+        costs.append(np.maximum(np.nan_to_num(cost, nan=np.inf, posinf=np.inf), 0))
+        lower = marginal
     for n in range(len(orders) - 1, 1, -1):
         np.maximum.at(costs[n - 1], orders[n].contexts, costs[n])
         np.maximum.at(costs[n - 1], orders[n].suffixes, costs[n])
     return costs
+
+
+def _divergences(lower: NormalizedTable, order: NormalizedTable) -> np.ndarray:
+    """Return how far dropping each n-gram alone moves the distribution of its context."""
+    p, q = order.probs, lower.probs[order.suffixes]
+    backoff, unseen = order.backoffs[order.contexts], order.unseen_mass[order.contexts]
+    reserved = backoff * unseen
+    after = (reserved + p) / (unseen + q)
+    divergence = np.where(p > 0, p * np.log(p / (after * q)), 0)
+    return divergence + np.where(reserved > 0, reserved * np.log(backoff / after), 0)
 
 
 def _costliest(costs: list[np.ndarray], size: int) -> list[np.ndarray]:
@@ -161,17 +191,57 @@ def _costliest(costs: list[np.ndarray], size: int) -> list[np.ndarray]:
     return np.split(kept, np.cumsum([len(cost) for cost in costs])[:-1])
 
 
-def _reweighted(
-    tables: list[NgramTable], orders: list[NormalizedTable], kept: list[np.ndarray]
-) -> list[NgramTable]:
-    """Recompute the back-off weights, so that each context sums to one over the kept n-grams."""
-    result = [t._replace(log_probs=np.log(o.probs)) for t, o in zip(tables, orders, strict=True)]
-    for n, (lower, order) in enumerate(pairwise(orders)):
-        gone, size = ~kept[n + 1], len(order.unseen_mass)
-        contexts = order.contexts[gone]
-        reserved = order.backoffs * order.unseen_mass
-        reserved += np.bincount(contexts, order.probs[gone], size)
-        unseen = order.unseen_mass + np.bincount(contexts, lower.probs[order.suffixes[gone]], size)
-        log_backoffs = np.where(unseen > 0, np.log(reserved / unseen), 0)
-        result[n] = result[n]._replace(log_backoffs=log_backoffs)
+def _without_dropped(
+    orders: list[NormalizedTable], kept: list[np.ndarray]
+) -> list[NormalizedTable]:
+    """Keep some n-grams as they are, and leave the probability of the others for backing off."""
+    result = orders[:1]
+    for order, below, keep in zip(orders[1:], kept, kept[1:], strict=False):
+        reserved = order.reserved + np.bincount(order.contexts, order.probs * ~keep, len(below))
+        places = np.cumsum(below, dtype=np.int32) - 1
+        keys = places[order.contexts[keep]], places[order.suffixes[keep]]
+        result.append(table_above(result[-1], *keys, order.probs[keep], reserved[below]))
     return result
+
+
+@keeps_shards
+def prune_by_vocabulary(model: BackoffModel, ids: Any) -> BackoffModel:
+    """Keep only the n-grams that consist of some tokens. This function runs on the host.
+
+    As in KenLM's `filter`, no weight changes. A text of these tokens therefore scores as it did
+    before, and the model sums to less than one.
+
+    Args:
+        model: A back-off model, which may be imported or sharded.
+        ids: The ids to keep, in any order. The boundary and the unknown id are always kept.
+
+    Returns:
+        A model of a smaller alphabet, in which the kept ids are renumbered from 0 in their order.
+
+    Examples:
+        >>> tokenizer, stream = jaxlm.tokenize(["a b", "a c"])
+        >>> model = ngram.estimate(ngram.count(stream, tokenizer.alphabet, 2), ngram.AddK(1))
+        >>> ngram.prune_by_vocabulary(model, tokenizer.encode("a c")).sizes.tolist()
+        [4, 3]
+    """
+    check_host_call("prune_by_vocabulary", _INSTEAD, model, ids)
+    tables, alphabet, ids = tables_of(model), model.alphabet, np.ravel(ids)
+    if ids.dtype.kind not in "iu" or not len(ids) or ids.min() < 0 or ids.max() >= alphabet.size:
+        raise InputError(f"`ids` must be one or more integers from 0 to {alphabet.size - 1:,}.")
+    listed = np.zeros(alphabet.size, bool)
+    listed[ids] = listed[[n for n in (alphabet.boundary, alphabet.unknown) if n is not None]] = True
+    new_ids = np.cumsum(listed, dtype=np.int32) - 1
+
+    # The index orders the rows of a context by a hash of their ids, so they are sorted again.
+    result: list[NgramTable] = []
+    places = np.zeros(1, np.int32)
+    for table in tables:
+        rows = np.flatnonzero((places[table.contexts] != MISSING) & listed[table.tokens])
+        contexts, tokens = places[table.contexts[rows]], new_ids[table.tokens[rows]]
+        ranks = np.argsort(sort_keys(contexts, tokens) if result else tokens)
+        weights = table.log_probs[rows[ranks]], table.log_backoffs[rows[ranks]]
+        result.append(NgramTable(contexts[ranks], tokens[ranks], *weights))
+        places = np.full(len(table.tokens), MISSING, np.int32)
+        places[rows[ranks]] = np.arange(len(rows))
+    unknown = None if alphabet.unknown is None else int(new_ids[alphabet.unknown])
+    return model_of(result, Alphabet(int(listed.sum()), int(new_ids[alphabet.boundary]), unknown))

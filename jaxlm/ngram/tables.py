@@ -98,6 +98,11 @@ def scrambled(tokens: RowIndices) -> np.ndarray:
     return tokens.astype(np.uint32) * np.uint32(MULTIPLIER)
 
 
+def sort_keys(contexts: RowIndices, tokens: RowIndices) -> np.ndarray:
+    """Return a distinct integer for each n-gram of one order, which increases in index order."""
+    return contexts.astype(np.uint64) << 32 | scrambled(tokens)
+
+
 def restricted(
     tables: Sequence[NgramTable], kept: Sequence[Bool[np.ndarray, " _rows"]]
 ) -> list[NgramTable]:
@@ -190,18 +195,62 @@ class NormalizedTable(NamedTuple):
     backoffs: np.ndarray
     unseen_mass: np.ndarray
 
+    @property
+    def reserved(self) -> np.ndarray:
+        """The probability that each context gives to the tokens that are not stored after it."""
+        return self.backoffs * self.unseen_mass
+
+
+def unigram_table(weights: np.ndarray) -> NormalizedTable:
+    """Return the unigrams whose probabilities are proportional to `weights`."""
+    zeros = np.zeros(len(weights), np.int32)
+    return NormalizedTable(zeros, zeros, weights / weights.sum(), np.zeros(1), np.zeros(1))
+
+
+def table_above(
+    lower: NormalizedTable,
+    contexts: RowIndices,
+    suffixes: RowIndices,
+    weights: np.ndarray,
+    reserved: np.ndarray,
+) -> NormalizedTable:
+    """Return the next order, with back-off weights that make every context sum to one.
+
+    A context's probability is divided in proportion to the `weights` of its n-grams, and to what it
+    has `reserved` for backing off.
+    """
+    unseen = _unseen_mass(lower, contexts, suffixes)
+    totals = np.bincount(contexts, weights, len(unseen)) + np.where(unseen > 0, reserved, 0)
+    probs = quotient(weights, totals[contexts], 0)
+    backoffs = quotient(reserved, totals * unseen, 1)
+    return NormalizedTable(contexts, suffixes, probs, backoffs, unseen)
+
+
+def quotient(top: np.ndarray, bottom: np.ndarray, otherwise: np.ndarray | float) -> np.ndarray:
+    """Divide where the divisor is positive, and use `otherwise` elsewhere."""
+    return np.divide(top, bottom, out=np.full(len(top), otherwise, np.float64), where=bottom > 0)
+
+
+def _unseen_mass(lower: NormalizedTable, contexts: RowIndices, suffixes: RowIndices) -> np.ndarray:
+    return remainder(contexts, lower.probs[suffixes], len(lower.probs))
+
+
+def remainder(contexts: RowIndices, probs: np.ndarray, size: int) -> np.ndarray:
+    """Return what the probabilities of each of `size` contexts leave of 1."""
+    rest = 1.0 - np.bincount(contexts, probs, size)
+    rest[rest < 1e-12] = 0  # This is rounding error in a context that has every token.
+    return rest
+
 
 def normalized_tables(model: BackoffModel, tables: list[NgramTable]) -> list[NormalizedTable]:
     """Divide each context's distribution by its total, which preserves the back-off form."""
-    zeros, probs = tables[0].contexts, np.exp(tables[0].log_probs, dtype=np.float64)
-    totals = probs.sum(keepdims=True)
-    orders = [NormalizedTable(zeros, zeros, probs / totals, np.zeros(1), np.zeros(1))]
+    probs = np.exp(tables[0].log_probs, dtype=np.float64)
+    totals, orders = probs.sum(keepdims=True), [unigram_table(probs)]
     for (below, table), index in zip(pairwise(tables), (None, *model.indexes), strict=False):
         lower, size = orders[-1], len(below.tokens)
         suffixes = suffix_rows(index, lower.suffixes, table.contexts, table.tokens)
         probs = np.exp(table.log_probs, dtype=np.float64)
-        unseen = np.maximum(1 - np.bincount(table.contexts, lower.probs[suffixes], size), 0)
-        unseen[unseen < 1e-12] = 0  # This is rounding error in a context that has every token.
+        unseen = _unseen_mass(lower, table.contexts, suffixes)
         backoffs = np.exp(below.log_backoffs, dtype=np.float64) * totals[lower.suffixes]
         totals = np.bincount(table.contexts, probs, size) + backoffs * unseen
         if not ((totals > 0) & (totals < np.inf)).all():
@@ -212,6 +261,18 @@ def normalized_tables(model: BackoffModel, tables: list[NgramTable]) -> list[Nor
         probs /= totals[table.contexts]
         orders.append(NormalizedTable(table.contexts, suffixes, probs, backoffs / totals, unseen))
     return orders
+
+
+def logarithms(orders: Sequence[NormalizedTable]) -> list[NgramTable]:
+    """Return the tables from which `model_of` makes a model."""
+    tables, tokens = [], np.arange(len(orders[0].probs), dtype=np.int32)
+    backoffs = [*(order.backoffs for order in orders[1:]), np.ones(len(orders[-1].probs), "f4")]
+    for n, (order, weights) in enumerate(zip(orders, backoffs, strict=True)):
+        tokens = tokens[order.suffixes] if n else tokens
+        with np.errstate(divide="ignore"):
+            logs = (np.log(x).astype(np.float32) for x in (order.probs, weights))
+            tables.append(NgramTable(order.contexts, tokens, *logs))
+    return tables
 
 
 @keeps_shards
@@ -226,9 +287,4 @@ def normalized(model: Model) -> Model:
     )
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
         orders = normalized_tables(model, tables)
-        tables = [
-            t._replace(log_probs=np.log(o.probs)) for t, o in zip(tables, orders, strict=True)
-        ]
-        for n, order in enumerate(orders[1:]):
-            tables[n] = tables[n]._replace(log_backoffs=np.log(order.backoffs))
-    return model_of(tables, model.alphabet, model.indexes)
+    return model_of(logarithms(orders), model.alphabet, model.indexes)

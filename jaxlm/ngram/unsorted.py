@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from jaxlm.ngram.columns import MISSING
 from jaxlm.ngram.index import Index, capacity
 from jaxlm.ngram.model import BackoffModel
-from jaxlm.ngram.tables import RowIndices, find_rows, index_of, scrambled
+from jaxlm.ngram.tables import RowIndices, find_rows, index_of, sort_keys
 from jaxlm.runtime import threads
 from jaxlm.runtime.transfers import adoptable, padded
 from jaxlm.streams import Alphabet
@@ -181,7 +181,7 @@ def _sorted(table: LinkedTable, num_contexts: int) -> tuple[RowIndices, RowIndic
     shift, mask = 32 - num_contexts.bit_length(), (1 << len(tokens).bit_length()) - 1
 
     def keys(rows: slice | RowIndices) -> np.ndarray:
-        return (contexts[rows].astype(np.uint64) << 32 | scrambled(tokens[rows])) << shift
+        return sort_keys(contexts[rows], tokens[rows]) << shift
 
     def pack(rows: slice) -> None:
         packed[rows] = keys(rows) & ~np.uint64(mask) | np.arange(rows.start, rows.stop, dtype="u8")

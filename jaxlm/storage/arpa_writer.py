@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from jaxlm.errors import InputError
 from jaxlm.io import formats, sources
-from jaxlm.io.outputs import NO_ZEROS_IN_ARPA, PathLike, replacing
+from jaxlm.io.outputs import NO_ZEROS_IN_ARPA, PathLike, writing
 from jaxlm.model import Model
 from jaxlm.ngram.model import BackoffModel
 from jaxlm.ngram.tables import NgramTable, RowIndices, tables_of
@@ -39,7 +39,8 @@ class _Written(NamedTuple):
 def write(path: PathLike, model: Model, tokenizer: Tokenizer) -> None:
     if not isinstance(model, BackoffModel):
         raise InputError(
-            f"ARPA holds only n-gram models, not a {type(model).__name__}; use .jaxlm."
+            f"ARPA holds only n-gram models, not a {type(model).__name__}; use .jaxlm. In Python, "
+            "`jaxlm.merge` makes one n-gram model from a mixture of them."
         )
     size = _PEAK_BYTES * max(n * rows for n, rows in enumerate(np.ravel(model.sizes).tolist(), 1))
     memory.require(size // 2, f"writing {path}", "Free some memory, or prune the model.")
@@ -53,7 +54,7 @@ def write(path: PathLike, model: Model, tokenizer: Tokenizer) -> None:
         )
     comment, compression = arpa_tokens.comment_for(tokenizer), sources.compression_for(path)
     compress = compression.compress if compression else lambda data: data
-    with replacing(path, formats.ARPA) as scratch, scratch.open("wb") as file:
+    with writing(path, formats.ARPA) as file:
         for part in _parts(model, tables, comment, names, compress):
             file.write(part)
 

@@ -85,7 +85,7 @@ def test_classes_are_read_and_written():
     [
         ("mix model model --out mixed", "", "--valid"),
         ("mix model --valid text --out model", "", "would overwrite"),
-        ("mix model --valid text --out mixed.arpa", "", "ARPA holds only"),
+        ("mix model --valid text --cache 5 --out mixed.arpa", "", "--cache cannot be merged"),
         ("mix model --valid list --out mixed", "", "no tokens"),
         ("mix model absent --valid text --out mixed", "", "absent"),
         ("mix model model --gate --out mixed", "", "--gate needs --valid"),
