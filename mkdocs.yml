@@ -14,6 +14,7 @@ nav:
       - corpora.md
       - tokenizers.md
       - ngram.md
+      - compact.md
       - counts.md
       - loglinear.md
       - neural.md
@@ -91,6 +92,7 @@ plugins:
               - "!^(from_host|peek_model|scorer|score_part|classify_batches|check_numbering)$"
               - "!^(from_strings|encode_documents|encode_marking_unknown|encode_sentence|complete|normalizer)$"
               - "!^(documents|fixed_tokenizer|id_tokenizer|can_infer_size|given)$"
+              - "!^(divide_by_totals|log_totals|is_packed)$"
               - "!^(indexes|levels|stored_log_probs|log_backoffs|network|ngrams|has_optax_optimizer)$"
             heading_level: 3
             members_order: [__all__, source]

@@ -37,6 +37,7 @@ _REST = (
     "decoding",
     "stages",
     "arpa",
+    "compact",
     "sharing",
     "scaling",
     "quality",

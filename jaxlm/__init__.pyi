@@ -19,6 +19,7 @@ from .applications.filtering import score_files as score_files
 from .applications.mix_and_prune import mix as mix
 from .applications.mix_and_prune import prune as prune
 from .applications.open_vocabulary import OpenVocabulary as OpenVocabulary
+from .applications.packing import pack as pack
 from .applications.plots import BigramTable as BigramTable
 from .applications.plots import bigram_table as bigram_table
 from .applications.plots import neighbours as neighbours

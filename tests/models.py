@@ -9,6 +9,7 @@ import numpy as np
 
 import jaxlm
 from jaxlm import mixtures, neural, ngram, pipeline
+from jaxlm.ngram.packed import renormalized
 from jaxlm.runtime import devices, tuning
 from tests.mixtures.gates import randomly_gated
 
@@ -32,6 +33,7 @@ CLASSES = np.arange(ALPHABET.size) % 3
 OTHERS = {
     "unigram": lambda: ngram.estimate(ngram.count(STREAM, ALPHABET, 1)),
     "padded-counts": lambda: ngram.estimate(ngram.count_padded(STREAM, ALPHABET, 3)),
+    "packed": lambda: renormalized(ngram.pack(build("modified-kneser-ney"), 2)),
     "loglinear": lambda: jax.tree.map(
         lambda x: jax.random.normal(jax.random.key(1), x.shape),
         neural.log_linear(ALPHABET, context=2),

@@ -99,6 +99,7 @@ def test_op_by_op(model, close):
         close(both(model, HELD_OUT), expected)
 
 
+@pytest.mark.parametrize("model", [name for name in NAMES if name != "packed"], indirect=True)
 def test_gradients_reach_the_float_leaves(model):
     grads = jax.grad(lambda model: model.log_probs(HELD_OUT).sum(), allow_int=True)(model)
     floats = [leaf for leaf in jax.tree.leaves(grads) if leaf.dtype == jnp.float32]

@@ -106,7 +106,9 @@ def test_scoring_from_the_host_and_from_the_device():
         np.testing.assert_allclose(jaxlm.score_tokens(model, ids), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["katz", "gated", "topics", "mlp-triggers", "loglinear-triggers"])
+@pytest.mark.parametrize(
+    "name", ["katz", "packed", "gated", "topics", "mlp-triggers", "loglinear-triggers"]
+)
 def test_building_and_scoring_other_kinds(name):
     with on_cpu():
         expected = jaxlm.score_tokens(build(name), HELD_OUT)

@@ -96,6 +96,7 @@ def _measurement(row: Row, several: bool) -> dict[str, str]:
         "Padding": f"{1 - m.items / m.padded:.0%}" if m.padded else "",
         "Memory": scaled("B", peak if (peak := m.typical("peak_bytes") or 0) >= 1e6 else None),
         "File": scaled("B", m.details.get("file_bytes")),
+        "Perplexity": f"{m.details['perplexity']:.2f}" if "perplexity" in m.details else "",
         "N-grams": scaled("", sum(ngrams)).strip() if isinstance(ngrams, list) else "",
         "Exchanged": scaled("B", m.details.get("exchanged_bytes")),
         "Busiest device": f"{max(loads) / fmean(loads):.2f} times the mean" if loads[1:] else "",

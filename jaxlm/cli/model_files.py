@@ -11,6 +11,7 @@ import jaxlm
 from jaxlm.cli import models, options
 from jaxlm.cli.output import note, print_record, progress_bar
 from jaxlm.cli.startup import start_jax
+from jaxlm.cli.train_ngram import Bits, check_bits
 from jaxlm.errors import InputError, check_integer, check_interval
 from jaxlm.io import formats
 from jaxlm.io.outputs import guard, is_arpa_name, to_json, visible
@@ -47,13 +48,15 @@ def convert(
     valid: Annotated[
         str | None, Option(metavar="FILE", help="Held-out text to score before and after merging.")
     ] = None,
+    bits: Bits = None,
     *,
     tokens: options.Tokens,
     reading: options.Reading,
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
-    """Convert between ARPA files and model files."""
+    """Convert between ARPA files and model files, or pack a model."""
+    check_bits(bits, out)
     inputs = options.input_paths([model], valid)
     out = models.check_output(out, inputs, tokens)
     if save_tokenizer is not None:
@@ -71,6 +74,9 @@ def convert(
             note("Nothing is merged, so --valid is not used.")
         if save_tokenizer is not None:
             jaxlm.save_tokenizer(text_model.tokenizer, save_tokenizer)
+        if bits is not None:
+            show("packing", 1, 2)
+            text_model = jaxlm.pack(text_model, bits)
         show("writing", 1, 2)
         models.save(text_model, out, tokens, model)
     print_record(models.describe(text_model, out), as_json)

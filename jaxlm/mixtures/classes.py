@@ -30,8 +30,8 @@ from jaxlm.ngram.columns import take
 from jaxlm.ngram.counting.count import count
 from jaxlm.ngram.estimation import estimate
 from jaxlm.ngram.model import has_counted
+from jaxlm.ngram.packed import renormalized
 from jaxlm.ngram.smoothers import Smoother
-from jaxlm.ngram.tables import normalized
 from jaxlm.runtime import devices, forks, tuning
 from jaxlm.streams import PAD, Alphabet, as_corpus, check_alphabet
 from jaxlm.text.encode import histogram
@@ -163,7 +163,7 @@ def widened(model: Model, ids: Int[np.ndarray, " vocabulary"], alphabet: Alphabe
 
     Tokens that map to the same id, as all unknown tokens do, split its probability equally.
     """
-    return _from_counts(normalized(model), ids, np.ones(len(ids)), alphabet)
+    return _from_counts(renormalized(model), ids, np.ones(len(ids)), alphabet)
 
 
 def _from_counts(

@@ -17,7 +17,7 @@ from jaxlm.mixtures.gated import with_gate
 from jaxlm.mixtures.mixture import Mixture
 from jaxlm.model import Model, check_host_call
 from jaxlm.ngram.index import capacity
-from jaxlm.ngram.tables import normalized
+from jaxlm.ngram.packed import renormalized
 from jaxlm.streams import PAD, as_corpus
 
 _MAX_STEPS = 5000
@@ -68,7 +68,7 @@ def mix(
             f"The models have {' and '.join(map(str, alphabets))}; train them with one tokenizer, "
             "or give TextModels to jaxlm.mix, which joins vocabularies."
         )
-    parts, alphabet = [*map(normalized, models)], models[0].alphabet
+    parts, alphabet = [*map(renormalized, models)], models[0].alphabet
     caches = [cache_model.cache(alphabet, size) for size in sizes]
     if valid is None or (weights is not None and not caches):
         return _mixture([*parts, *caches], weights)

@@ -22,6 +22,7 @@ WORKS = {
     "batching": 12,
     "calls": 2,
     "classify": 1,
+    "compact": 2,
     "counting": 2,
     "decoding": 1,
     "devices": 5,
@@ -60,7 +61,7 @@ def test_a_built_in_study(study, scale, tmp_path):
     measured = [m for m in run.results if m.status == results.OK and m.device == "cpu"]
     assert len({m.work for m in measured}) == WORKS[study]
     absent = [m for m in run.results if m.status != results.OK]
-    may_be_absent = "arpa", "calls", "peers", "scaling", "sharing", "stages"
+    may_be_absent = "arpa", "calls", "compact", "peers", "scaling", "sharing", "stages"
     assert all(m.study in may_be_absent and m.reason for m in absent)
     if study == "peers":
         systems = {m.system for m in measured}

@@ -23,6 +23,7 @@ from jaxlm.model import Ids, Model, last_tokens
 from jaxlm.ngram.columns import take
 from jaxlm.ngram.index import capacity
 from jaxlm.ngram.model import BackoffModel
+from jaxlm.ngram.packed import PackedModel
 from jaxlm.ngram.tables import NgramTable, tables_of
 from jaxlm.runtime import devices
 from jaxlm.streams import PAD, Alphabet
@@ -64,7 +65,7 @@ def _only_adds(model: Model) -> bool:
     """Compare exact types, because a subclass might compute anything."""
     if type(model) is ClassModel:
         return _only_adds(model.base)
-    return type(model) in (BackoffModel, SkipGram)
+    return type(model) in (BackoffModel, PackedModel, SkipGram)
 
 
 @jax.tree_util.register_dataclass
