@@ -85,7 +85,7 @@ class Rehearsal:
         """Replace jaxlm's jitted functions, and give it the target's tuning and memory."""
         with ExitStack() as stack:
             for owner, name, function in [*jitted_functions()]:
-                stack.enter_context(patch.object(owner, name, self._stand_in(function)))
+                stack.enter_context(patch.object(owner, name, self.stand_in(function)))
             stack.enter_context(patch.object(devices, "free_memory", self._free_memory))
             stack.enter_context(patch.object(memory, "free", lambda: _HOST_MEMORY))
             # The devices of a mesh then take turns, so that every run records the same.
@@ -114,7 +114,9 @@ class Rehearsal:
     def _free_memory(self) -> int:
         return self._target.usable_memory - blanks.held()[devices.current()]
 
-    def _stand_in(self, function: Any) -> Any:
+    def stand_in(self, function: Any) -> Any:
+        """Return what replaces a jitted function. A job calls this for one outside jaxlm."""
+
         @wraps(function)
         def call(*arguments: Any, **keywords: Any) -> Any:
             with self._lock:

@@ -86,8 +86,10 @@ def _measurement(row: Row, several: bool) -> dict[str, str]:
         speed_up = f"{figure(m.rate / row.baseline.rate)} times {m.baseline}"
     transfer = (m.typical("to_device") or 0) + (m.typical("to_host") or 0)
     ngrams, loads = m.details.get("ngrams"), m.details.get("loads") or []
+    errors = m.details.get("word_error_rate")
     return cells | {
         "Speed-up": speed_up,
+        "Word errors": "" if errors is None else f"{errors:.2%}",
         "Of limit": f"{m.floor * m.rate:.0%} of {m.details.get('limit', 'it')}" if m.floor else "",
         "Products": str(m.details.get("products", "")),
         "A call": scaled("s", m.seconds / m.calls),
