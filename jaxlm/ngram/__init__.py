@@ -24,6 +24,7 @@ from jaxlm.ngram.smoothers import (
     WittenBell,
     parameter,
 )
+from jaxlm.ngram.states import score_step, start_state
 
 __all__ = [
     "MLE",
@@ -52,5 +53,7 @@ __all__ = [
     "parameter",
     "prune_by_count",
     "prune_by_entropy",
+    "score_step",
     "shard",
+    "start_state",
 ]

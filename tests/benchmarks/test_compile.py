@@ -171,7 +171,8 @@ def test_the_peak_includes_arrays_that_the_program_does_not_read(controls, progr
 
 def test_only_training_has_a_float_atomic(programs):
     exact = [each for each in programs if not each.job.startswith("train")]
-    assert {re.match(r"\w+", each.job)[0] for each in exact} == {"count", "score", "sample", "code"}
+    kinds = {re.match(r"\w+", each.job)[0] for each in exact}
+    assert kinds == {"count", "score", "sample", "decode", "code"}
     assert [(each.job, each.name) for each in exact if each.contents.float_atomics] == []
 
 

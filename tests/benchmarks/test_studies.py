@@ -24,7 +24,7 @@ WORKS = {
     "classify": 1,
     "compact": 2,
     "counting": 2,
-    "decoding": 1,
+    "decoding": 2,
     "devices": 5,
     "limits": 9,
     "peers": 9,
@@ -61,7 +61,8 @@ def test_a_built_in_study(study, scale, tmp_path):
     measured = [m for m in run.results if m.status == results.OK and m.device == "cpu"]
     assert len({m.work for m in measured}) == WORKS[study]
     absent = [m for m in run.results if m.status != results.OK]
-    may_be_absent = "arpa", "calls", "compact", "peers", "scaling", "sharing", "stages"
+    peers = "arpa", "calls", "compact", "decoding", "peers", "sharing", "suffixes"
+    may_be_absent = *peers, "scaling", "stages"
     assert all(m.study in may_be_absent and m.reason for m in absent)
     if study == "peers":
         systems = {m.system for m in measured}
