@@ -16,6 +16,7 @@ from .applications.correction import Suspect as Suspect
 from .applications.correction import correct as correct
 from .applications.filtering import ScoredBatch as ScoredBatch
 from .applications.filtering import score_files as score_files
+from .applications.mix_and_prune import merge as merge
 from .applications.mix_and_prune import mix as mix
 from .applications.mix_and_prune import prune as prune
 from .applications.open_vocabulary import OpenVocabulary as OpenVocabulary

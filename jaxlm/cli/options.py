@@ -32,7 +32,8 @@ Corpus = Annotated[
 ModelPath = Annotated[str, Argument(metavar="MODEL", help="A model file or an ARPA file.")]
 Out = Annotated[str, Option(metavar="MODEL", help="The model file to write.")]
 NgramOut = Annotated[
-    str, Option(metavar="MODEL", help="The model file to write, or a name like x.arpa for ARPA.")
+    str,
+    Option(metavar="MODEL", help="A model file, a name like x.arpa, or - to print ARPA."),
 ]
 Encoding = Annotated[
     str | None, Option(metavar="NAME", help="The encoding of text files, if it is not UTF-8.")

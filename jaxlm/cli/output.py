@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any
 
-from jaxlm.io.outputs import to_json
+from jaxlm.io.outputs import STDOUT, to_json
 
 # The time between progress lines when standard error is not a terminal.
 LOG_SECONDS = 30.0
@@ -71,17 +71,21 @@ def print_lines(lines: Iterable[str]) -> None:
 
 
 def print_record(record: Mapping[str, Any], as_json: bool) -> None:
-    """Print a JSON object, or else two columns of names and values."""
+    """Print a JSON object, or else two columns of names and values.
+
+    The record of a file that was written to standard output goes to standard error.
+    """
     if not is_first():
         return
+    stream = sys.stderr if record.get("file") == STDOUT else sys.stdout
     if as_json:
-        print(to_json(record))
+        print(to_json(record), file=stream)
         return
     width = max(map(len, record))
     for name, value in record.items():
         has_rows = isinstance(value, list) and any(isinstance(item, dict) for item in value)
         lines = map(format_value, value if has_rows else [value])
-        print(f"{name:<{width}}  " + f"\n{'':<{width}}  ".join(lines))
+        print(f"{name:<{width}}  " + f"\n{'':<{width}}  ".join(lines), file=stream)
 
 
 def format_value(value: Any) -> str:

@@ -4,6 +4,7 @@ from jaxlm.mixtures.cache_model import Cache, cache
 from jaxlm.mixtures.classes import ClassModel, class_model, induce_classes
 from jaxlm.mixtures.clustering import induce_topics
 from jaxlm.mixtures.gated import GatedMixture
+from jaxlm.mixtures.merging import merge
 from jaxlm.mixtures.mixing import mix
 from jaxlm.mixtures.mixture import Mixture
 from jaxlm.mixtures.skipgram import SkipGram, skip_gram
@@ -22,6 +23,7 @@ __all__ = [
     "class_model",
     "induce_classes",
     "induce_topics",
+    "merge",
     "mix",
     "skip_gram",
     "topic_model",

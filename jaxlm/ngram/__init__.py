@@ -8,7 +8,7 @@ from jaxlm.ngram.estimation import estimate, modified_discounts
 from jaxlm.ngram.fitting import fit
 from jaxlm.ngram.model import BackoffModel
 from jaxlm.ngram.packed import PackedModel, pack
-from jaxlm.ngram.pruning import prune_by_count, prune_by_entropy
+from jaxlm.ngram.pruning import prune_by_count, prune_by_entropy, prune_by_vocabulary
 from jaxlm.ngram.sharding import shard
 from jaxlm.ngram.smoothers import (
     MLE,
@@ -53,6 +53,7 @@ __all__ = [
     "parameter",
     "prune_by_count",
     "prune_by_entropy",
+    "prune_by_vocabulary",
     "score_step",
     "shard",
     "start_state",

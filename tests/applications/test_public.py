@@ -24,6 +24,7 @@ CALLS = {
     "confidence": lambda model: jaxlm.confidence(model, "the", "cat"),
     "correct": lambda model: jaxlm.correct(model, "the cat"),
     "decompress": lambda model: jaxlm.decompress(model, b""),
+    "merge": jaxlm.merge,
     "mix": lambda model: jaxlm.mix([model], weights=[1]),
     "neighbours": lambda model: jaxlm.neighbours(model, "the"),
     "OpenVocabulary": jaxlm.OpenVocabulary,
