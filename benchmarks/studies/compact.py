@@ -9,6 +9,7 @@ case, because KenLM stops at the first n-gram that it lacks, while jaxlm searche
 import math
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -63,7 +64,7 @@ def _with_perplexity(variant: Variant | Absent, tokens: int) -> Variant | Absent
         return variant
     total, details = variant.answer or float, variant.details
 
-    def answer(result: object) -> float:
+    def answer(result: Any) -> float:
         details["perplexity"] = math.exp(-(log_likelihood := total(result)) / tokens)
         return log_likelihood
 

@@ -7,7 +7,7 @@ queries and their sampler. Only the columns and the search for a token differ.
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -131,8 +131,8 @@ class PackedModel(BackoffModel):
         """
         check_host_call("unpack", "unpack the model beforehand", self)
         _require_memory(self, _UNPACKING_BYTES, "unpacking")
-        model: Any = model_of(tables_of(self), self.alphabet)
-        return normalized(model) if self.log_totals else model
+        model = model_of(tables_of(self), self.alphabet)
+        return cast(BackoffModel, normalized(model)) if self.log_totals else model
 
     def summary(self, summarize: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
         return super().summary(summarize) | {"bits": self.bits}
@@ -142,7 +142,7 @@ class PackedModel(BackoffModel):
         weights = {f"{n}/probs": x for n, x in enumerate(model.stored_log_probs, 1)}
         weights |= {f"{n}/backoffs": x for n, x in enumerate(model.log_backoffs, 1)}
         weights |= {f"{n}/totals": x for n, x in enumerate(model.log_totals)}
-        arrays = {}
+        arrays: dict[str, Any] = {}
         for name, column in weights.items():
             if isinstance(column, Quantized):
                 arrays |= {f"{name}/codes": column.codes.words, f"{name}/levels": column.levels}
