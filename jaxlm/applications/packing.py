@@ -6,13 +6,14 @@ import jax
 
 from jaxlm import ngram
 from jaxlm.errors import InputError
+from jaxlm.io.texts import TextLike, as_text
 from jaxlm.mixtures.skipgram import SkipGram
 from jaxlm.ngram.packed import renormalized
 from jaxlm.ngram.sharding import placed
 from jaxlm.text_model import TextModel, check_text_model
 
 
-def pack(model: TextModel, bits: int = 8) -> TextModel:
+def pack(model: TextModel, bits: int = 8, *, valid: TextLike | None = None) -> TextModel:
     """Quantise a model's n-grams and pack their index, as `jaxlm convert --bits` does.
 
     For a model of ids, use `ngram.pack`. This function runs on the host.
@@ -21,9 +22,11 @@ def pack(model: TextModel, bits: int = 8) -> TextModel:
         model: An n-gram model, or a model that contains some, such as a mixture. Each of those is
             packed and renormalized. Other parts, including skip-grams, stay as they are.
         bits: The size of each probability and back-off weight above the unigrams, from 2 to 16.
+        valid: Held-out text to score before and after packing. It does not affect the model.
 
     Returns:
-        The packed model with the same tokenizer. Its notes lack the perplexities of the original.
+        The packed model with the same tokenizer. Its notes hold `valid_perplexity` and
+        `valid_perplexity_before_packing` only if `valid` is given.
 
     Examples:
         >>> model = jaxlm.train_ngram("names.txt", unit="char", order=3)
@@ -31,13 +34,16 @@ def pack(model: TextModel, bits: int = 8) -> TextModel:
         6
     """
     check_text_model("pack", model)
-    whole = model.peek_model()
+    whole, text = model.peek_model(), None if valid is None else as_text(valid)
     if isinstance(whole, ngram.BackoffModel):
         packed: Any = ngram.pack(whole, bits)
     else:
         packed = placed(_with_packed_parts(whole, bits))
-    outdated = "valid_perplexity", "holdout_perplexity"
+    outdated = "valid_perplexity", "valid_perplexity_before_packing", "holdout_perplexity"
     notes = {name: value for name, value in model.notes.items() if name not in outdated}
+    if text is not None:
+        notes["valid_perplexity_before_packing"] = model.evaluate(text).perplexity
+        notes["valid_perplexity"] = TextModel(packed, model.tokenizer).evaluate(text).perplexity
     return TextModel(packed, model.tokenizer, notes)
 
 

@@ -128,7 +128,7 @@ def test_mixing_renormalizes_and_stays_packed():
     assert isinstance(part, ngram.PackedModel)
     np.testing.assert_allclose(totals(part), 1, atol=1e-5)
     expected = tiny().log_probs(HELD_OUT)[:12] - np.log(totals(tiny()))
-    for same in part, part.unpack():
+    for same in part, part.unpack(), mixtures.merge(mixtures.Mixture((part,), jnp.ones(1))):
         np.testing.assert_allclose(same.log_probs(HELD_OUT)[:12], expected, atol=1e-5)
 
 
@@ -207,9 +207,12 @@ def test_settings_that_do_not_fit_are_refused(setting, message, tmp_path):
 def test_commands(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("text").write_text(TEXT)
-    train = "train", "ngram", "text", "--order", 3, "--valid", "text", "--json", "--out"
+    valid = "--valid", "text", "--json"
+    train = "train", "ngram", "text", "--order", 3, *valid, "--out"
     (plain,), (trained,) = run(*train, "plain").rows, run(*train, "packed", "--bits", 2).rows
-    (converted,) = run("convert", "plain", "converted", "--bits", 2, "--json").rows
+    (converted,) = run("convert", "plain", "converted", "--bits", 2, *valid).rows
+    assert converted["valid_perplexity_before_packing"] == pytest.approx(plain["valid_perplexity"])
+    assert converted["valid_perplexity"] == pytest.approx(trained["valid_perplexity"])
     for record in trained, converted, *run("info", "packed", "--json").rows:
         assert (record["kind"], record["bits"], record["ngrams"]) == ("packed", 2, plain["ngrams"])
     assert run("convert", "packed", "packed.arpa").status == 0
