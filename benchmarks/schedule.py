@@ -23,6 +23,7 @@ _ORDER = (
     (_MAIN, "peers:build-small peers:load peers:sample peers:nltk"),
     (_MAIN, "peers:score peers:score-text"),
     (_BOTH, "batching:train batching:sample batching:train-curves batching:sample-curves"),
+    (_BOTH, "batching:phrases batching:phrase-curves"),
     (_BOTH, "devices:sizes limits:copy"),
     (_BOTH, "peers:small-network peers:large-network"),
     (_HOST, "limits:networks"),
@@ -39,6 +40,7 @@ _REST = (
     "arpa",
     "compact",
     "sharing",
+    "suffixes",
     "scaling",
     "quality",
 )

@@ -141,3 +141,9 @@ def training(shape: Shape, corpus: Corpus, steps: int) -> Variant:
         answer=lambda run: run.train_loss,
         details=shape._asdict() | {"products": precision.products(shape.dtype)},
     )
+
+
+def phrases(corpus: Corpus, count: int, length: int = 8) -> np.ndarray:
+    """N-grams from seeded places of the corpus, one in each row."""
+    starts = np.random.default_rng(SEED).integers(len(corpus), size=count)
+    return corpus.stream.take(starts[:, None] + np.arange(length), mode="wrap")

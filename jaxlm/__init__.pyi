@@ -1,6 +1,7 @@
 from . import mixtures as mixtures
 from . import neural as neural
 from . import ngram as ngram
+from . import suffixes as suffixes
 from .applications.classifier import Classification as Classification
 from .applications.classifier import Classifier as Classifier
 from .applications.classifier import Predictions as Predictions
@@ -20,7 +21,13 @@ from .applications.mix_and_prune import merge as merge
 from .applications.mix_and_prune import mix as mix
 from .applications.mix_and_prune import prune as prune
 from .applications.open_vocabulary import OpenVocabulary as OpenVocabulary
+from .applications.overlap import Overlap as Overlap
+from .applications.overlap import overlap as overlap
 from .applications.packing import pack as pack
+from .applications.phrases import Occurrence as Occurrence
+from .applications.phrases import Phrase as Phrase
+from .applications.phrases import build_index as build_index
+from .applications.phrases import find as find
 from .applications.plots import BigramTable as BigramTable
 from .applications.plots import bigram_table as bigram_table
 from .applications.plots import neighbours as neighbours

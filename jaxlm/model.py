@@ -1,7 +1,7 @@
 """The interface that every model implements, and the checks and helpers that go with it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
@@ -16,6 +16,8 @@ from jaxlm.streams import PAD, Alphabet
 
 # Token ids on the host, on a device, or traced.
 Ids = Int[jax.typing.ArrayLike, " tokens"]
+# Integers of any shape, as a caller of a pure function may give them.
+Integers = jax.typing.ArrayLike | Sequence[Any]
 
 with jax.ensure_compile_time_eval():  # This module may be imported during a trace.
     _OUTSIDE_TRACES = get_opaque_trace_state()
@@ -261,3 +263,27 @@ def last_tokens(context: Ids, size: int) -> Int[Array, " size"]:
     """Return the last `size` ids of a context, padded on the left if it is shorter."""
     padded = jnp.pad(jnp.asarray(context, jnp.int32), (size, 0), constant_values=PAD)
     return padded[len(padded) - size :]
+
+
+def as_integers(name: str, values: Integers) -> Array:
+    """Convert the argument `name` of a pure function to int32."""
+    try:
+        array = jnp.asarray(values)
+    except (ValueError, TypeError):
+        array = None
+    if array is None or (array.size and array.dtype.kind not in "iu"):
+        raise InputError(f"`{name}` is not an array of integers; give one, padded with PAD.")
+    return array.astype(jnp.int32)
+
+
+def as_rows(name: str, values: Integers) -> Array:
+    """Like `as_integers`, for a batch that has its ids on the last axis."""
+    if (rows := as_integers(name, values)).ndim == 0:
+        raise InputError(f"`{name}` is a scalar; give an array with the ids on its last axis.")
+    return rows
+
+
+def unpadded_lengths(rows: Int[Array, "*batch length"]) -> Int[Array, "*batch"]:
+    """Return the length of each row up to its last id that is not `PAD`."""
+    lengths = jnp.arange(1, rows.shape[-1] + 1, dtype=jnp.int32)
+    return jnp.max(jnp.where(rows != PAD, lengths, 0), axis=-1, initial=0)

@@ -102,7 +102,7 @@ def train_ngram(
     """
     # Check the settings.
     tokenizing, reading = split_options(options)
-    memory, temp_dir, report = _memory_in_bytes(memory), _temp_folder(temp_dir), report or _ignore
+    memory, temp_dir, report = _memory_in_bytes(memory), temp_folder(temp_dir), report or _ignore
     _check_counting(order, mesh)
     _check_smoothing(smoothing, parameter, prune, order)
     if bits is not None:
@@ -456,7 +456,7 @@ def _check_fitting(smoothing: Any, valid: Corpus | None, order: int) -> None:
         raise InputError(f"{smoothing} has no discounts to fit; leave out `fit_discounts`.")
 
 
-def _temp_folder(temp_dir: PathLike | None) -> str:
+def temp_folder(temp_dir: PathLike | None) -> str:
     folder = os.fspath(temp_dir or tempfile.gettempdir())
     if cluster.is_first() and not os.path.isdir(folder):
         raise InputError(f"`temp_dir` is {folder!r}; give a folder that exists.")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxlm
-from jaxlm import mixtures, neural, ngram, pipeline
+from jaxlm import mixtures, neural, ngram, pipeline, suffixes
 from jaxlm.ngram.packed import renormalized
 from jaxlm.runtime import devices, tuning
 from tests.mixtures.gates import randomly_gated
@@ -51,6 +51,7 @@ OTHERS = {
         residual, (build("add-k"), build("loglinear").weights[0], 0.5), ALPHABET, context=2
     ),
     "topics": lambda: mixtures.topic_model(STREAM, ALPHABET, [0, 1, 0, 0, 1, 1], 2),
+    "suffixes": lambda: suffixes.build(STREAM, ALPHABET, context=10),
     "tempered": lambda: mixtures.Tempered(build("mlp"), jnp.float32(1.5)),
 }
 NAMES = [*SMOOTHERS, *NETWORKS, *OTHERS]

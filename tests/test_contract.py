@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm import PAD, mixtures, neural
+from jaxlm import PAD, mixtures, neural, suffixes
 from tests.models import ALPHABET, HELD_OUT, NAMES, TOKENIZER, altered, build
 
 pytestmark = pytest.mark.usefixtures("each_tuning")
@@ -30,7 +30,9 @@ def close(request):
 
 def reads_documents(model):
     has_triggers = getattr(model, "bag_size", 0) > 0
-    return has_triggers or isinstance(model, mixtures.Cache | mixtures.TopicModel)
+    return has_triggers or isinstance(
+        model, mixtures.Cache | mixtures.TopicModel | suffixes.SuffixArray
+    )
 
 
 def distributions(model):

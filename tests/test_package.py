@@ -19,7 +19,7 @@ LAYERS = [
     {"text"},
     {"inference"},
     {"ngram", "neural"},
-    {"mixtures"},
+    {"mixtures", "suffixes"},
     {"storage"},
     {"text_model"},
     {"stages"},

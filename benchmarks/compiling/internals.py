@@ -24,6 +24,7 @@ from jaxlm.neural.steps import planned_bytes, take_steps
 from jaxlm.ngram import index
 from jaxlm.ngram.counting import chunked, count, counts, kernel, runs
 from jaxlm.runtime import devices
+from jaxlm.suffixes import sorting
 
 
 @contextmanager
@@ -99,6 +100,16 @@ def training(
     steps = {name_of(take_steps): lambda results: results[-1].shape[0]}
     plan = Plan("steps.planned_bytes", planned, _held_besides(()))
     with patch.dict(rehearsal.steps, steps), rehearsal.planning(plan):
+        yield
+
+
+@contextmanager
+def sorting_suffixes(rehearsal: Rehearsal, tokens: int, vocabulary: int) -> Iterator[None]:
+    """Sort as if the ties fell to a fifth, and then to none, which takes arrays of two sizes."""
+    ties = iter([tokens // 5, 0])
+    answers = {name_of(sorting._round): lambda blank: _with_size(blank, next(ties))}
+    plan = Plan("sorting.planned_bytes", sorting.planned_bytes(tokens, vocabulary))
+    with patch.dict(rehearsal.answers, answers), rehearsal.planning(plan):
         yield
 
 

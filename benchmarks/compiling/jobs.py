@@ -14,7 +14,7 @@ from benchmarks import speech, workloads
 from benchmarks.compiling import blanks, internals
 from benchmarks.compiling.rehearsal import Rehearsal
 from benchmarks.compiling.targets import DEVICES
-from jaxlm import mixtures, neural, ngram
+from jaxlm import mixtures, neural, ngram, suffixes
 
 TOKENS = 101_000_000
 # The 228 M n-grams are divided among the orders in the proportions of the 10 M-token corpus.
@@ -26,6 +26,7 @@ CHUNK_MEMORY = 3 << 30
 SENTENCES = 10_000
 NETWORKS = {"small": (workloads.SMALL, 2000), "large": (workloads.LARGE, 100)}
 LANES = 4096
+PHRASES = 200_000
 # The decoder's model of the Penn Treebank's characters, and the frames of its longest utterance.
 CHARACTERS, FRAMES = 5_000_000, 1024
 CHARACTER_SIZES = 51, 841, 6825, 31_000, 107_000, 282_000, 566_000, 931_000
@@ -39,7 +40,8 @@ class _FinishedError(Exception):
 
 def run_all(rehearsal: Rehearsal) -> None:
     with rehearsal.installed():
-        for job in count_model, counting_in_chunks, counting_without_repeats, networks, decoding:
+        counting = count_model, counting_in_chunks, counting_without_repeats
+        for job in *counting, networks, decoding, suffix_array:
             job(rehearsal)
             gc.collect()
     coding(rehearsal)
@@ -78,6 +80,18 @@ def counting_without_repeats(rehearsal: Rehearsal) -> None:
         sizes = SIZES[0], *[tokens] * (len(SIZES) - 1)
         with _counting(rehearsal, f"count {tokens // 10**6} M, no repeats", tokens, sizes):
             _estimate(tokens)
+
+
+def suffix_array(rehearsal: Rehearsal) -> None:
+    """Index the corpus, search it, and use the index as a model."""
+    with rehearsal.job("index"), internals.sorting_suffixes(rehearsal, TOKENS, SIZES[0]):
+        index = suffixes.build(_stream(TOKENS), _ALPHABET)
+    with rehearsal.job("search, suffix array"):
+        index.count(_stream(PHRASES * 8).reshape(-1, 8))
+        index.match_lengths(_stream(1 << 20))
+    with rehearsal.job("score, suffix array"):
+        jaxlm.score_tokens(index, _stream(TOKENS // 100))
+        jaxlm.next_log_probs(index)
 
 
 def networks(rehearsal: Rehearsal) -> None:

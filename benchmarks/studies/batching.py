@@ -7,6 +7,8 @@ into a dense table of trigrams over 27 ids, and sampling builds every next-token
 The curves by batch size use jaxlm's own functions and wait for each call, except that a call in a
 network's training is one step of a compiled epoch. Matrix products are float32 on every device,
 because with TF32 the variants would draw different tokens.
+
+The suffix array indexes the whole corpus, and counts 8-grams that are drawn from it.
 """
 
 from collections.abc import Callable, Mapping
@@ -22,7 +24,7 @@ from benchmarks.bench import Bench
 from benchmarks.corpus import Corpus
 from benchmarks.variants import Variant
 from benchmarks.workloads import SMALL
-from jaxlm import ngram
+from jaxlm import ngram, suffixes
 
 HEADLINE = True
 
@@ -101,9 +103,13 @@ def _sample(bench: Bench, family: _Family) -> None:
     _loops(bench, f"{family.name}: sample", ways, family.details)
 
 
+def _sizes(bench: Bench) -> list[int]:
+    return bench.pick([8], [16, 4096], [1, 16, 256, 4096, 65_536], [16**n for n in range(6)])
+
+
 def _batches(bench: Bench, family: _Family) -> tuple[list[int], np.ndarray]:
     """Return the batch sizes of a curve, and a stream that fills several of the largest."""
-    sizes = bench.pick([8], [16, 4096], [1, 16, 256, 4096, 65_536], [16**n for n in range(6)])
+    sizes = _sizes(bench)
     return sizes, family.corpus.sized(max(4 * sizes[-1], len(family.corpus))).stream
 
 
@@ -138,19 +144,55 @@ def _sample_curve(bench: Bench, family: _Family) -> None:
 
 
 def _calls(function: Callable[..., Any], stream: np.ndarray, size: int) -> Variant:
-    blocks = stream[: min(len(stream) // size, 64) * size].reshape(-1, size)
+    blocks = stream[: min(len(stream) // size, 64) * size].reshape(-1, size, *stream.shape[1:])
     return Variant(
         lambda *blocks: [jax.block_until_ready(function(block)) for block in blocks],
-        blocks.size,
+        len(blocks) * size,
         tuple(blocks),
         calls=len(blocks),
     )
+
+
+@cache
+def _index(corpus: Corpus) -> suffixes.SuffixArray:
+    return suffixes.build(corpus.stream, corpus.alphabet)
+
+
+def _phrases(bench: Bench) -> None:
+    index, phrases = (
+        _index(bench.corpus),
+        workloads.phrases(bench.corpus, bench.pick(8, 4096, 65_536)),
+    )
+    few, count = phrases[: 2 + len(phrases) // 100], jax.jit(suffixes.SuffixArray.count)
+    loop = jax.jit(lambda index, rows: jax.lax.map(index.count, rows))
+    ways = {
+        "jitted loop": Variant(
+            lambda *rows: [count(index, row).block_until_ready() for row in rows],
+            len(few),
+            tuple(few),
+            calls=len(few),
+        ),
+        "compiled loop": Variant(partial(loop, index), len(phrases), (phrases,)),
+        "one batch": Variant(partial(count, index), len(phrases), (phrases,)),
+    }
+    bench.race("suffix array: count", ways, unit="phrase", tokens=len(bench.corpus))
+
+
+def _phrase_curve(bench: Bench) -> None:
+    sizes = _sizes(bench)
+    index, phrases = _index(bench.corpus), workloads.phrases(bench.corpus, 4 * sizes[-1])
+    for size in sizes:
+        variants = {"jaxlm": _calls(index.count, phrases, size)}
+        work, at = "suffix array: count by batch", ("phrases a call", size)
+        bench.race(work, variants, unit="phrase", at=at, tokens=len(bench.corpus))
 
 
 PARTS = {
     "score": partial(_for_both, _score, "score"),
     "train": partial(_for_both, _train, "train"),
     "sample": partial(_for_both, _sample, "sample"),
+    "phrases": _phrases,
+    "phrase-curves": _phrase_curve,
     "score-curves": partial(_for_both, _score_curve, "score by batch"),
     "train-curves": partial(_for_both, _train_curve, "train by batch"),
     "sample-curves": partial(_for_both, _sample_curve, "sample by batch"),

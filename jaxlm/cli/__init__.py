@@ -22,6 +22,7 @@ from jaxlm.cli import (
     generation,
     model_files,
     scoring,
+    searching,
     startup,
     train_neural,
     train_ngram,
@@ -42,6 +43,9 @@ _TRAINERS: dict[str, Callable[..., None]] = {
 _COMMANDS: dict[str, Callable[..., None]] = {
     "demo": applications.demo,
     "count": train_ngram.count,
+    "index": searching.index,
+    "find": searching.find,
+    "overlap": searching.overlap,
     "eval": scoring.evaluate,
     "score": scoring.score,
     "sample": generation.sample,

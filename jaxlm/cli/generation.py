@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from jaxlm.cli import models, options
-from jaxlm.cli.output import note, print_lines
+from jaxlm.cli.output import note, print_lines, printable
 from jaxlm.cli.startup import start_cluster, start_jax
 from jaxlm.io.outputs import to_json, visible
 
@@ -51,7 +51,7 @@ def sample(
     if as_json:
         print_lines(to_json({"text": s, "truncated": s.truncated}) for s in sentences)
     else:
-        print_lines(_printable(s) + ("\ttruncated" if s.truncated else "") for s in sentences)
+        print_lines(printable(s) + ("\ttruncated" if s.truncated else "") for s in sentences)
     note(f"Sampled on {device}.")
 
 
@@ -72,9 +72,3 @@ def next_tokens(
     else:
         print("\n".join(f"{visible(token)}\t{p:.6g}" for token, p in ranked))
     note(f"Predicted on {device}.")
-
-
-def _printable(sentence: str) -> str:
-    """Escape the line breaks that a subword can hold, and any bytes that are not UTF-8."""
-    line = sentence.replace("\n", "\\n").replace("\r", "\\r")
-    return line.encode(errors="surrogateescape").decode(errors="backslashreplace")

@@ -15,6 +15,7 @@ from typer import Argument, Option
 import jaxlm
 from jaxlm.errors import MAX_SEED, SMOOTHERS, InputError, check_integer
 
+TEXT_HELP = "Text in any format that training reads; - is standard input."
 _SMOOTHING_HELP = f"The smoother: {', '.join(SMOOTHERS)}."
 _PARAMETER_HELP = (
     "The smoother's k, weight, alpha or discount: one number, or one for each order. The default "
@@ -182,6 +183,11 @@ def tokenizer_options(
         check_shared(vocabulary.vocab)
         listed = jaxlm.read_text(vocabulary.vocab, encoding=encoding, format="text").lines()
     return _as_options(tokens, vocabulary, vocabulary=listed, split_punctuation=split_punctuation)
+
+
+def library_options(tokens: Tokens, vocabulary: Vocabulary, reading: Reading) -> dict[str, Any]:
+    """Return the keyword arguments with which the library reads a training corpus."""
+    return vars(tokenizer_options(tokens, vocabulary, reading.encoding)) | vars(reading)
 
 
 def input_paths(corpus: list[str], *others: str | None) -> list[str]:

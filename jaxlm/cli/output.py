@@ -88,6 +88,12 @@ def print_record(record: Mapping[str, Any], as_json: bool) -> None:
         print(f"{name:<{width}}  " + f"\n{'':<{width}}  ".join(lines), file=stream)
 
 
+def printable(text: str) -> str:
+    """Escape the line breaks of a text, and any bytes that are not UTF-8."""
+    line = text.replace("\n", "\\n").replace("\r", "\\r")
+    return line.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
 def format_value(value: Any) -> str:
     """Return a number, a list or a dictionary as one short line of text."""
     if isinstance(value, dict):

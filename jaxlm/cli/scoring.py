@@ -29,7 +29,6 @@ _NAMES = "model", "unit"
 _NUMBERS = "vocabulary", "tokens", "oov", "perplexity", "perplexity_per_word", "bits_per_byte"
 # The flags that the caveats of a comparison can recommend.
 _CAVEAT_FLAGS = "--spelling", "--lowercase", "--normalize", "--tokenizer", "--vocab"
-_TEXT_HELP = "Text in any format that training reads; - is standard input."
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ class UnknownWords:
 
 def score(
     model: options.ModelPath,
-    file: Annotated[str, Argument(metavar="FILE", help=_TEXT_HELP)] = "-",
+    file: Annotated[str, Argument(metavar="FILE", help=options.TEXT_HELP)] = "-",
     per_token: Annotated[
         bool,
         Option(
@@ -145,7 +144,7 @@ def score(
 
 def evaluate(
     model: options.ModelPath,
-    files: Annotated[list[str], Argument(metavar="FILE", help=_TEXT_HELP)],
+    files: Annotated[list[str], Argument(metavar="FILE", help=options.TEXT_HELP)],
     *,
     unknown_words: UnknownWords,
     reading: options.Reading,
@@ -169,7 +168,7 @@ def evaluate(
 
 def compare(
     paths: Annotated[list[str], Argument(metavar="MODEL", help="Model files or ARPA files.")],
-    file: Annotated[str, Option("--text", metavar="FILE", help=_TEXT_HELP)],
+    file: Annotated[str, Option("--text", metavar="FILE", help=options.TEXT_HELP)],
     *,
     unknown_words: UnknownWords,
     reading: options.Reading,

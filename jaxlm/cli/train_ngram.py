@@ -120,7 +120,7 @@ def train_ngram(
             temp_dir=pipeline.folder_of(out),
             report=report,
             setup=start,
-            **_library_options(tokens, vocabulary, reading),
+            **options.library_options(tokens, vocabulary, reading),
         )
         if text_model is None:  # Only the first process of a job gets the model.
             return
@@ -144,7 +144,7 @@ def count(
 ) -> None:
     """Count n-grams, and save them for later training."""
     device, mesh = start_cluster(device, cluster)
-    settings = _library_options(tokens, options.Vocabulary(), reading)
+    settings = options.library_options(tokens, options.Vocabulary(), reading)
     with progress_bar() as show:
         summary = jaxlm.count_ngrams(
             options.input_paths(corpus),
@@ -180,7 +180,7 @@ def train_skipgram(
     inputs = options.input_paths(corpus, valid, vocabulary.vocab)
     out = models.check_output(out, inputs, tokens, arpa=False)
     device = start_jax(device)
-    settings = _library_options(tokens, vocabulary, reading)
+    settings = options.library_options(tokens, vocabulary, reading)
     settings |= {"smoothing": smoothing, "parameter": parameter, "valid": valid}
     with progress_bar() as show:
         text_model = jaxlm.train_skipgram(corpus, chosen, report=show, **settings)
@@ -218,7 +218,7 @@ def train_classes(
     from jaxlm.mixtures.classes import format_classes
     from jaxlm.runtime.transfers import to_host
 
-    settings = _library_options(tokens, vocabulary, reading)
+    settings = options.library_options(tokens, vocabulary, reading)
     settings |= {"smoothing": smoothing, "parameter": parameter, "valid": valid, "seed": seed}
     with progress_bar() as show:
         text_model: Any = jaxlm.train_classes(corpus, chosen, order, report=show, **settings)
@@ -258,7 +258,7 @@ def train_topics(
     inputs = options.input_paths(corpus, valid, vocabulary.vocab)
     out = models.check_output(out, inputs, tokens, arpa=False)
     device = start_jax(device)
-    settings = _library_options(tokens, vocabulary, reading)
+    settings = options.library_options(tokens, vocabulary, reading)
     settings["passage"] = passage
     settings |= {"smoothing": smoothing, "parameter": parameter, "valid": valid, "seed": seed}
     with progress_bar() as show:
@@ -299,9 +299,3 @@ def check_bits(bits: int | None, out: str) -> None:
     check_integer("--bits", bits, MIN_BITS, MAX_BITS)
     if is_arpa_name(out):
         raise InputError("An ARPA file cannot be packed; leave out --bits, or use a .jaxlm file.")
-
-
-def _library_options(
-    tokens: options.Tokens, vocabulary: options.Vocabulary, reading: options.Reading
-) -> dict[str, Any]:
-    return vars(options.tokenizer_options(tokens, vocabulary, reading.encoding)) | vars(reading)

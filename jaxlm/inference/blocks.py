@@ -176,6 +176,18 @@ def map_stream(
     return np.concatenate([*program.map(block, range(0, len(stream), size))])[: len(stream)]
 
 
+def map_rows(function: Pure, width: int, model: Model, rows: np.ndarray) -> np.ndarray:
+    """Evaluate `function(model, rows)` in blocks, on one or more independent rows of ids.
+
+    The function returns one row for each, and holds about `width` numbers in memory for it.
+    """
+    size = _fitted(_max_positions(width), len(rows), model, None)
+    padding = [(0, -len(rows) % size)] + [(0, 0)] * (rows.ndim - 1)
+    blocks = np.pad(rows, padding, constant_values=PAD).reshape(-1, size, *rows.shape[1:])
+    results = BlockFunction(function, (model,)).map(blocks.__getitem__, range(len(blocks)))
+    return np.concatenate([*results])[: len(rows)]
+
+
 def map_positions(query: Pure, model: Model, stream: Ids, width: int | None = None) -> Array:
     """The pure counterpart of `query_positions`. It loops over the blocks on the device."""
     context, length = model.context_size, np.size(stream)

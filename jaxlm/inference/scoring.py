@@ -1,7 +1,6 @@
 """Score streams of any length and batches of hypotheses, and measure perplexity."""
 
 import math
-from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -18,18 +17,20 @@ from jaxlm.errors import MAX_TOKENS, InputError, check_integer
 from jaxlm.inference import blocks
 from jaxlm.model import (
     Composite,
+    Integers,
     Model,
+    as_integers,
+    as_rows,
     check_host_call,
     check_model,
     distribution_width,
     scoring_width,
     signature,
+    unpadded_lengths,
 )
 from jaxlm.runtime import forks, meshes, tuning
 from jaxlm.runtime.transfers import checked_stream, copy_to_host, to_host
 from jaxlm.streams import PAD, Alphabet, as_stream, check_has_tokens, is_unknown, sentence_spans
-
-Integers = jax.typing.ArrayLike | Sequence[Any]
 
 # The smallest block that a stream is padded to. It holds nearly any sentence of words.
 _SENTENCE = 64
@@ -219,9 +220,7 @@ def score_next(
         (8, 2)
     """
     check_model(model)
-    ids = as_integers("hypotheses", hypotheses)
-    if ids.ndim == 0:
-        raise InputError("`hypotheses` is a scalar; give an array with the ids on its last axis.")
+    ids = as_rows("hypotheses", hypotheses)
     batch = ids.shape[:-1]
     ends = None if lengths is None else _broadcast("lengths", lengths, batch)
     windows = _windows(model.context_size, model.alphabet.size, ids, ends)
@@ -401,7 +400,7 @@ def _windows(size: int, vocabulary: int, ids: Array, lengths: Array | None) -> A
     """Return the last `size` ids of each hypothesis, with `PAD` for those outside the alphabet."""
     *batch, width = ids.shape
     if lengths is None:
-        lengths = jnp.max(jnp.where(ids != PAD, jnp.arange(width) + 1, 0), axis=-1, initial=0)
+        lengths = unpadded_lengths(ids)
     places = jnp.minimum(lengths[..., None], width) + jnp.arange(-size, 0)
     padded = jnp.pad(ids, [(0, 0)] * len(batch) + [(1, 0)], constant_values=PAD)
     windows = jnp.take_along_axis(padded, jnp.maximum(places + 1, 0), axis=-1)
@@ -420,16 +419,6 @@ def _score_candidates(key: int, model: Model, windows: Array, tokens: Array) -> 
         grams = jnp.concatenate([contexts, tokens[..., None]], axis=-1)
         scores = model.log_probs(grams.ravel()).reshape(grams.shape)[..., -1]
     return jnp.where(known, scores, -jnp.inf)
-
-
-def as_integers(name: str, values: Integers) -> Array:
-    try:
-        array = jnp.asarray(values)
-    except (ValueError, TypeError):
-        array = None
-    if array is None or (array.size and array.dtype.kind not in "iu"):
-        raise InputError(f"`{name}` is not an array of integers; give one, padded with PAD.")
-    return array.astype(jnp.int32)
 
 
 def _broadcast(name: str, values: Integers, shape: tuple[int, ...]) -> Array:

@@ -70,15 +70,20 @@ def usual_size(common: int) -> int:
     return min(rows // 2, common if common <= _UNDIVIDED_SIZE else common // 4)
 
 
+def block_size(rows: int, common: int) -> int:
+    """Return the size of the block that holds these rows."""
+    rounded = 1 << (rows - 1).bit_length() if is_coarse(rows) else capacity(rows)
+    return max(usual_size(common), rounded)
+
+
 def cut(count: int, first_row: Callable[[int], int], common: int) -> list[Block]:
     """Cut `count` segments into blocks. `first_row(count)` is the number of all their rows."""
     blocks, start, usual = [], 0, usual_size(common)
     while start < count:
         first, stops = first_row(start), range(start + 1, min(start + usual, count) + 1)
         stop = start + max(bisect_right(stops, first + usual, key=first_row), 1)
-        rows = first_row(stop) - first
-        size = max(usual, 1 << (rows - 1).bit_length() if is_coarse(rows) else capacity(rows))
-        blocks.append(Block(slice(start, stop), slice(first, first + rows), size))
+        rows = slice(first, first_row(stop))
+        blocks.append(Block(slice(start, stop), rows, block_size(rows.stop - first, common)))
         start = stop
     return blocks
 

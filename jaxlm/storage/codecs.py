@@ -30,6 +30,7 @@ _CLASSES = {
     "classes": "jaxlm.mixtures.classes:ClassModel",
     "tempered": "jaxlm.mixtures.tempered:Tempered",
     "topics": "jaxlm.mixtures.topics:TopicModel",
+    "suffixes": "jaxlm.suffixes.array:SuffixArray",
     "mlp": "jaxlm.neural.feedforward:FeedForward",
     "loglinear": "jaxlm.neural.loglinear:LogLinear",
 }

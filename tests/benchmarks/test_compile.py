@@ -19,7 +19,7 @@ import jaxlm
 from benchmarks import workloads
 from benchmarks.compiling import blanks, hlo, jobs, results, table, targets
 from benchmarks.compiling.rehearsal import Plan, Rehearsal
-from jaxlm import mixtures, neural, ngram
+from jaxlm import mixtures, neural, ngram, suffixes
 from jaxlm.ngram.counting import counts
 from jaxlm.runtime import tuning
 
@@ -121,6 +121,7 @@ def test_every_large_sort_is_a_radix_sort(programs):
         "count at once",
         "count in chunks",
         "count on a mesh",
+        "index",
     }
     assert [(each.job, each.name) for each, sort in large if not sort.radix] == []
 
@@ -150,13 +151,14 @@ def test_products_are_counted_in_every_trip_of_a_loop(controls, library):
 
 
 def test_planned_memory_covers_the_compilers(programs):
-    planned = [each for each in programs if each.job.startswith(("count", "train"))]
+    planned = [each for each in programs if each.job.startswith(("count", "train", "index"))]
     assert {each.memory.plan for each in planned} == {
         "count.planned_bytes",
         "token_bytes",
         "MERGE_BYTES",
         "MODEL_BYTES",
         "steps.planned_bytes",
+        "sorting.planned_bytes",
     }
     assert [(x.job, x.name, x.memory) for x in planned if x.memory.peak > x.memory.planned] == []
 
@@ -172,7 +174,7 @@ def test_the_peak_includes_arrays_that_the_program_does_not_read(controls, progr
 def test_only_training_has_a_float_atomic(programs):
     exact = [each for each in programs if not each.job.startswith("train")]
     kinds = {re.match(r"\w+", each.job)[0] for each in exact}
-    assert kinds == {"count", "score", "sample", "decode", "code"}
+    assert kinds == {"count", "score", "sample", "decode", "code", "index", "search"}
     assert [(each.job, each.name) for each in exact if each.contents.float_atomics] == []
 
 
@@ -199,6 +201,7 @@ def test_no_program_of_a_real_run_is_missing(programs, mesh):
             "count on a mesh": lambda: estimate(mesh=mesh),
             "score, 5-gram": lambda: jaxlm.score_tokens(model, jax.device_put(stream)),
             "sample, 5-gram": lambda: jaxlm.sample(model, key, 4),
+            "index": lambda: suffixes.build(short, alphabet),
             "train, small network": lambda: neural.train(network, short, key, recipe),
             "score, small network": lambda: jaxlm.score_tokens(network, short),
             "sample, small network": lambda: jaxlm.sample(network, key, 4),

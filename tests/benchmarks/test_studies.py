@@ -19,7 +19,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("on_cpu")]
 ROOT = Path(__file__).parent.parent.parent
 WORKS = {
     "arpa": 2,
-    "batching": 12,
+    "batching": 14,
     "calls": 2,
     "classify": 1,
     "compact": 2,
@@ -31,6 +31,7 @@ WORKS = {
     "scaling": 3,
     "sharing": 1,
     "stages": 5,
+    "suffixes": 6,
     "sweeps": 2,
     "tricks": 3,
 }

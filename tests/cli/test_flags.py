@@ -14,6 +14,7 @@ COMMANDS = {
     "train topics": "absent --valid absent --out new",
     "train classes": "absent --valid absent --out new",
     "count": "absent --out new",
+    "index": "absent --valid absent --out new",
     "mix": "absent absent --valid absent --out new",
     "calibrate": "absent absent --out new",
     "split": "absent --out new",
@@ -28,7 +29,7 @@ COMMANDS = {
 }
 # The flags that take a path or a field's name, for which no value is bad in itself.
 FREE = {"NAME": ("--field", "--tokenizer"), "MODEL|auto": ("--spelling",)}
-PATHS = "FILE", "FOLDER", "MODEL", "COUNTS", "PNG"
+PATHS = "FILE", "FOLDER", "MODEL", "COUNTS", "INDEX", "PNG"
 
 
 def flags_with_values(name):

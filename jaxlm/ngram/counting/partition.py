@@ -85,19 +85,31 @@ def programs(tokens: int) -> list[Callable[[], Any]]:
     return [partial(kernel.extend.lower, PositionGroups(*[column] * 4), None, ids, 0, False)]
 
 
+def by_id(
+    ids: np.ndarray, sizes: np.ndarray, common: int, padding: int = 0
+) -> tuple[list[Block], list[Positions]]:
+    """Divide positions among blocks, each of which takes a range of ids.
+
+    `sizes` counts each id, and `PAD` counts as the id `padding`.
+    """
+    blocks, owners = _blocks(sizes, common)
+    owners = np.append(owners, owners[padding])  # The last entry is that of `PAD`.
+    step = max(len(ids) // _PIECES, segments.usual_size(common))
+
+    def deal(start: int) -> list[np.ndarray]:
+        positions = np.arange(start, stop := min(start + step, len(ids)), dtype=np.int32)
+        return _deal(positions, owners.take(ids[start:stop], mode="wrap"), len(blocks))
+
+    return blocks, [*zip(*threads.each(deal, range(0, len(ids), step)), strict=True)]
+
+
 def _partition(
     ids: np.ndarray, length: int, firsts: np.ndarray, boundary: int, common: int
 ) -> list[tuple[int, Positions]]:
     """Divide the first `length` positions among blocks. Return each block's size and positions."""
     sizes = firsts.copy()
     sizes[boundary] += length - sizes.sum()  # An n-gram that starts at padding starts a sentence.
-    blocks, owners = _blocks(sizes, common)
-    owners = np.append(owners, owners[boundary])  # The last entry is that of `PAD`.
-    step = max(length // _PIECES, segments.usual_size(common))
-
-    def by_first_token(start: int) -> list[np.ndarray]:
-        positions = np.arange(start, stop := min(start + step, length), dtype=np.int32)
-        return _deal(positions, owners.take(ids[start:stop], mode="wrap"), len(blocks))
+    blocks, dealt = by_id(ids[:length], sizes, common, padding=boundary)
 
     def by_second_token(block: Block, pieces: Positions) -> list[tuple[int, Positions]]:
         if block.size == segments.usual_size(common):
@@ -108,7 +120,6 @@ def _partition(
         dealt = _deal(positions, owners.take(hashes), len(parts))
         return [(part.size, (own,)) for part, own in zip(parts, dealt, strict=True)]
 
-    dealt = zip(*threads.each(by_first_token, range(0, length, step)), strict=True)
     divided = chain(*threads.each(tuning.carried(by_second_token), blocks, dealt))
     return [(size, pieces) for size, pieces in divided if any(map(len, pieces))]
 
