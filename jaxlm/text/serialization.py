@@ -35,7 +35,7 @@ _REMEDY = (
     "Give a Hugging Face name, a tokenizer.json, a SentencePiece model or a CTC vocab.json, or a "
     "model or tokenizer as jaxlm saved it."
 )
-# The file of a tokenizer that no other library reads: words, characters, bytes or ids.
+# The file of a tokenizer of words, characters, bytes, ids or whole documents.
 _OWN_FILE = container.Envelope("jaxlm-tokenizer", version=1, kind=formats.TOKENIZER)
 
 # jaxlm's own settings go where each library ignores them. In JSON, that is a key of the model. In
@@ -119,8 +119,8 @@ def load_tokenizer(
                     "option out."
                 )
         end = end if boundary is None else boundary
-        saved["documents"] = documents or saved.get("documents", False)
-        return SubwordTokenizer.from_file(engine_name, file, Normalizer(**saved), end)
+        normalizer = Normalizer(**saved, documents=documents)
+        return SubwordTokenizer.from_file(engine_name, file, normalizer, end)
     except InputError:
         raise
     except Exception as error:  # `tokenizers` raises a bare Exception.
@@ -133,7 +133,8 @@ def save_tokenizer(tokenizer: Tokenizer, path: PathLike) -> None:
 
     Subwords are saved as a SentencePiece model or a `tokenizer.json`, which also records the
     boundary, lower-casing and normal form where other programs ignore them. Words, characters,
-    bytes and ids are saved in a format of jaxlm's own.
+    bytes and ids are saved in a format of jaxlm's own. So is a tokenizer of whole `documents`,
+    because a program that ignored that setting would read the text by lines.
 
     Args:
         tokenizer: Any tokenizer.
@@ -149,7 +150,7 @@ def save_tokenizer(tokenizer: Tokenizer, path: PathLike) -> None:
             f"`tokenizer` is a {type(tokenizer).__name__}; give a Tokenizer, such as the "
             "`.tokenizer` of a TextModel."
         )
-    if isinstance(tokenizer, SubwordTokenizer):
+    if isinstance(tokenizer, SubwordTokenizer) and not tokenizer.documents:
         with replacing(path, formats.TOKENIZER) as scratch:
             scratch.write_bytes(_to_file(tokenizer))
     else:
@@ -208,7 +209,7 @@ def _to_file(tokenizer: SubwordTokenizer) -> bytes:
     """Return the engine's own file, with jaxlm's settings added where the engine ignores them."""
     engine_name, settings = tokenizer.engine_name, tokenizer.normalizer.settings
     file = without_paths(engine_name, tokenizer.engine_file)
-    if settings.keys() - {"documents"}:  # Other programs encode whole documents anyway.
+    if settings:
         warnings.warn(
             f"The saved tokenizer records {json.dumps(settings)}, which jaxlm applies. Other "
             "programs ignore that, so prepare their text in the same way.",

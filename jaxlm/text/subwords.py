@@ -381,7 +381,7 @@ def _settings(file: bytes, hide_special: bool) -> dict[str, Any]:
 class SentencePiece:
     """The engine for the content of a SentencePiece `.model` file."""
 
-    peak_bytes = 150
+    peak_bytes = 60
 
     def __init__(self, file: bytes, documents: bool) -> None:
         del documents  # The library never finds a control token, such as </s>, in a text.

@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import json
+import math
 import os
 import pickle
 import warnings
@@ -176,10 +177,18 @@ def test_the_setting_is_saved_only_if_it_is_set(file, engine):
     assert summarize_tokenizer(by_lines) == {"unit": "subword", "engine": engine}
     for tokenizer in by_lines, asked:
         jaxlm.save_tokenizer(tokenizer, "saved")
-        assert (b"documents" in Path("saved").read_bytes()) == (tokenizer is asked)
+        saved = Path("saved").read_bytes()
+        assert (b"documents" in saved) == (b'"jaxlm-tokenizer"' in saved) == (tokenizer is asked)
         for copy in jaxlm.load_tokenizer("saved"), pickle.loads(pickle.dumps(tokenizer)):
             assert copy.documents == (tokenizer is asked)
             assert copy.encode("a\n<|user|>").tolist() == tokenizer.encode("a\n<|user|>").tolist()
+
+
+@pytest.mark.slow
+def test_a_stored_model_keeps_its_meaning():
+    lm = jaxlm.TextModel.load(Path(__file__).parents[1] / "stored/documents-v1.jaxlm")
+    assert lm.tokenizer.encode(TEXTS).tolist() == stream_of(TEXTS)
+    assert lm.score("the cat\n").log_prob.tolist() == pytest.approx([math.log(1 / 2)])
 
 
 @pytest.mark.parametrize(
