@@ -16,13 +16,15 @@ import numpy as np
 
 from benchmarks.compiling import blanks
 from benchmarks.compiling.rehearsal import Plan, Rehearsal, name_of
-from jaxlm import Model, neural
+from jaxlm import Alphabet, Model, neural
 from jaxlm.applications.compression import coder
 from jaxlm.applications.compression.coder import Predictor
 from jaxlm.applications.compression.predictors import exact_predictor, is_exact
 from jaxlm.neural.steps import planned_bytes, take_steps
 from jaxlm.ngram import index
 from jaxlm.ngram.counting import chunked, count, counts, kernel, runs
+from jaxlm.ngram.packed import PackedIndex, PackedModel
+from jaxlm.ngram.packed_columns import WORD, Fields, Offsets, Quantized, padded_rows
 from jaxlm.runtime import devices
 from jaxlm.suffixes import sorting
 
@@ -111,6 +113,32 @@ def sorting_suffixes(rehearsal: Rehearsal, tokens: int, vocabulary: int) -> Iter
     plan = Plan("sorting.planned_bytes", sorting.planned_bytes(tokens, vocabulary))
     with patch.dict(rehearsal.answers, answers), rehearsal.planning(plan):
         yield
+
+
+def packed(sizes: Sequence[int], bits: int = 8) -> PackedModel:
+    """A blank packed model. Packing reads a model's values on the host, so it cannot be rehearsed.
+
+    A fifth of the contexts are marked, and some context is followed by the whole vocabulary.
+    """
+
+    def blank(size: int, dtype: Any) -> Any:
+        return jax.device_put(blanks.on_host((size,), dtype), may_alias=True)
+
+    def fields(rows: int, bits: int) -> Fields:
+        return Fields(blank(padded_rows(rows) // WORD * bits + 1, np.uint32), bits)
+
+    def weights(sizes: Sequence[int]) -> Any:
+        rounded = (Quantized(fields(n, bits), blank(1 << bits, np.float32)) for n in sizes[1:])
+        return blank(sizes[0], np.float32), *rounded
+
+    def order(contexts: int, rows: int) -> Any:
+        marks = blank(padded_rows(contexts + 1) // WORD * 2, np.uint32)
+        starts = Offsets(marks, blank(contexts // 5, np.int32), 1, contexts + 1)
+        token_bits = sizes[0].bit_length()
+        return PackedIndex(fields(rows, token_bits), starts, token_bits // 2 + 1, sizes[0])
+
+    indexes = tuple(map(order, sizes, sizes[1:]))
+    return PackedModel(indexes, weights(sizes), weights(sizes[:-1]), Alphabet(sizes[0]), bits)
 
 
 def predictor(model: Model) -> Predictor:

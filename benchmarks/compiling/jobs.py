@@ -48,7 +48,7 @@ def run_all(rehearsal: Rehearsal) -> None:
 
 
 def count_model(rehearsal: Rehearsal) -> None:
-    """Count and smooth the corpus, then score it and sample."""
+    """Count and smooth the corpus, then score it and sample. Score it again with a packed model."""
     with _counting(rehearsal, "count at once", TOKENS, SIZES):
         model = _estimate(TOKENS)
     stream = _stream(TOKENS)
@@ -59,6 +59,11 @@ def count_model(rehearsal: Rehearsal) -> None:
         model.log_probs(ids)
     with rehearsal.job("sample, 5-gram"):
         jaxlm.sample(model, jax.random.key(0), SENTENCES)
+    del ids
+    model = internals.packed(SIZES)
+    with rehearsal.job("score, packed 5-gram"):
+        jaxlm.score_tokens(model, stream)
+        jaxlm.next_log_probs(model)
 
 
 def counting_in_chunks(rehearsal: Rehearsal) -> None:

@@ -46,7 +46,8 @@ def convert(
     ] = None,
     merge: Merge = False,
     valid: Annotated[
-        str | None, Option(metavar="FILE", help="Held-out text to score before and after merging.")
+        str | None,
+        Option(metavar="FILE", help="Held-out text to score before and after merging or packing."),
     ] = None,
     bits: Bits = None,
     *,
@@ -66,17 +67,18 @@ def convert(
     with progress_bar() as show:
         show("reading", 0, 2)
         text_model = models.load(model, tokens, reading.encoding)
+        text = _held_out(valid, reading)
         if (merge or is_arpa_name(out)) and _is_mixture(text_model):
             show("merging", 1, 2)
-            text_model = jaxlm.merge(text_model, _held_out(valid, reading))
+            text_model = jaxlm.merge(text_model, text)
             _note_approximation(valid)
-        elif valid is not None:
+        elif valid is not None and bits is None:
             note("Nothing is merged, so --valid is not used.")
-        if save_tokenizer is not None:
-            jaxlm.save_tokenizer(text_model.tokenizer, save_tokenizer)
         if bits is not None:
             show("packing", 1, 2)
-            text_model = jaxlm.pack(text_model, bits)
+            text_model = jaxlm.pack(text_model, bits, valid=text)
+        if save_tokenizer is not None:
+            jaxlm.save_tokenizer(text_model.tokenizer, save_tokenizer)
         show("writing", 1, 2)
         models.save(text_model, out, tokens, model)
     print_record(models.describe(text_model, out), as_json)

@@ -141,7 +141,7 @@ class _Cursor:
     """
 
     def __init__(self, component: Component, alphabet: Alphabet) -> None:
-        model = tree_to_host(gathered(component.model))
+        model = tree_to_host(gathered(component.model.unpack()))
         tables = tables_of(model)
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
             unigrams, *orders = normalized_tables(model, tables)
