@@ -16,6 +16,7 @@ nav:
       - ngram.md
       - compact.md
       - counts.md
+      - suffixes.md
       - loglinear.md
       - neural.md
       - triggers.md
@@ -41,6 +42,7 @@ nav:
           - api-ngram.md
           - api-neural.md
           - api-mixtures.md
+          - api-suffixes.md
       - text.md
       - arpa.md
       - formats.md
@@ -93,7 +95,7 @@ plugins:
               - "!^(from_strings|encode_documents|encode_marking_unknown|encode_sentence|complete|normalizer)$"
               - "!^(documents|fixed_tokenizer|id_tokenizer|can_infer_size|given)$"
               - "!^(divide_by_totals|log_totals|is_packed)$"
-              - "!^(indexes|levels|stored_log_probs|log_backoffs|network|ngrams|has_optax_optimizer)$"
+              - "!^(indexes|levels|stored_log_probs|log_backoffs|network|ngrams|suffixes|has_optax_optimizer)$"
             heading_level: 3
             members_order: [__all__, source]
             merge_init_into_class: true

@@ -25,7 +25,7 @@ def test_examples(module, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(ROOT / "data/names.txt", tmp_path)
     names = {"jax": jax, "jnp": jax.numpy, "np": np, "jaxlm": jaxlm}
-    names |= {name: getattr(jaxlm, name) for name in ("ngram", "neural", "mixtures")}
+    names |= {name: getattr(jaxlm, name) for name in ("ngram", "neural", "mixtures", "suffixes")}
     flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
     result = doctest.testmod(importlib.import_module(module), globs=names, optionflags=flags)
     assert result.attempted

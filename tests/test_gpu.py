@@ -107,7 +107,7 @@ def test_scoring_from_the_host_and_from_the_device():
 
 
 @pytest.mark.parametrize(
-    "name", ["katz", "packed", "gated", "topics", "mlp-triggers", "loglinear-triggers"]
+    "name", ["katz", "packed", "suffixes", "gated", "topics", "mlp-triggers", "loglinear-triggers"]
 )
 def test_building_and_scoring_other_kinds(name):
     with on_cpu():

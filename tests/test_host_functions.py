@@ -7,7 +7,7 @@ import jaxtyping
 import pytest
 
 import jaxlm
-from jaxlm import mixtures, neural, ngram
+from jaxlm import mixtures, neural, ngram, suffixes
 from tests.models import ALPHABET, CLASSES, STREAM, TOKENIZER, build
 
 MODELS, STREAMS = {"model", "models"}, {"stream", "context"}
@@ -39,7 +39,7 @@ def required(function):
 
 
 def host_functions():
-    for module in jaxlm, ngram, neural, mixtures:
+    for module in jaxlm, ngram, neural, mixtures, suffixes:
         for name in module.__all__:
             function = getattr(module, name)
             if not inspect.isfunction(function) or "is pure" in " ".join(function.__doc__.split()):

@@ -93,6 +93,8 @@ def _treebank(shop: Workshop) -> None:
     ):
         command = f"train {kind} ptb/train.txt {flags}"
         alone_and_mixed(name, kind, command, Goal(), better_than("5gram"))
+    command = f"index ptb/train.txt {bench.pick('--context 4', '', '')}"
+    alone_and_mixed("unbounded n-gram", "suffixes", command, Goal(), better_than("5gram"))
     command = f"train loglinear ptb/train.txt {epochs} {triggers}"
     row("log-linear with triggers", "loglinear-triggers", command, better_than("loglinear"))
 

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxlm.errors import InputError
-from jaxlm.inference.scoring import Integers, as_integers
-from jaxlm.model import Model
+from jaxlm.model import Integers, Model, as_integers
 from jaxlm.ngram.columns import MISSING, take
 from jaxlm.ngram.model import BackoffModel
 from jaxlm.runtime import forks, tuning

@@ -1,6 +1,7 @@
 """A suffix array against a plain scan. All streams have one length, and so share their programs."""
 
 import dataclasses
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -9,8 +10,10 @@ import pytest
 import jaxlm
 from jaxlm import PAD, suffixes
 from jaxlm.runtime import devices
+from tests.models import HELD_OUT, TEXT
 from tests.suffixes import scan
 
+STORED = Path(__file__).parents[1] / "stored"
 ALPHABET = jaxlm.Alphabet(6, unknown=1)
 SIZE, TEXT_SIZE, WIDTH = 120, 48, 20
 
@@ -167,3 +170,22 @@ def test_a_stream_that_does_not_fit_is_refused(monkeypatch):
 def test_bad_arguments(call, cause):
     with pytest.raises(jaxlm.InputError, match=cause):
         call(suffixes.build([2] * SIZE, ALPHABET))
+
+
+def test_a_stored_index_answers_as_when_it_was_written():
+    """The order of the suffixes and the meaning of the weights are part of the file format."""
+    loaded = jaxlm.TextModel.load(STORED / "suffixes-v1.jaxlm")
+    assert loaded.tokenizer.decode(loaded.model.read(np.arange(26))) == TEXT.splitlines()
+    assert [found.count for found in jaxlm.find(loaded, ["the cat", "sat"])] == [2, 4]
+    scores = loaded.model.log_probs(HELD_OUT)
+    np.testing.assert_allclose(scores.sum(), -33.15006, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["positions", "ranks", "starts", "weights"])
+def test_arrays_that_do_not_fit_together_are_refused(name):
+    index = suffixes.build([2] * SIZE, ALPHABET)
+    for damage in (lambda x: x[1:]), np.float64:
+        stored = index.to_stored()
+        stored.arrays[name] = damage(stored.arrays[name])
+        with pytest.raises(ValueError, match=r"arrays|slots"):
+            suffixes.SuffixArray.from_stored(stored, ALPHABET)
