@@ -56,7 +56,7 @@ def main(out):
     names = "unsorted", "irstlm", "missing_context", "sphinx"
     texts = [TESTS / f"cases/arpa/{name}.arpa" for name in names]
     (packed := out.with_suffix(".gz")).write_bytes(gzip.compress(texts[0].read_bytes(), mtime=0))
-    kinds = "ngram", "padded", "mlp", "subword", "mixture"
+    kinds = "ngram", "padded", "mlp", "subword", "mixture", "packed"
     models = [TESTS / f"stored/{name}-v1.jaxlm" for name in kinds]
     sound = {path: scores(path) for path in (*texts, packed, *models)}
     cap = psutil.Process().memory_info().vms + 10**9
