@@ -28,6 +28,7 @@ nav:
       - calibration.md
       - plots.md
       - decoding.md
+      - fusion.md
       - ranking.md
       - classifier.md
       - correction.md
