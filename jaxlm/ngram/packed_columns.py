@@ -96,10 +96,10 @@ class Fields(PackedColumn):
 
     @jax.jit(inline=True)
     def take(self, row: Array) -> Array:
-        row, bits = self._clipped(row), self.bits
+        (group, place), bits = _by_word(self._clipped(row)), self.bits
         # `row * bits` may exceed 32 bits, so the group and the place in it are multiplied apart.
-        place = row % WORD * bits
-        word, shift = row // WORD * bits + place // WORD, place % WORD
+        word, shift = _by_word(place * bits)
+        word += group * bits
         value = _read(self.words, word) >> shift
         if WORD % bits:
             value |= _read(self.words, word + 1) << 1 << (WORD - 1 - shift)
@@ -188,9 +188,9 @@ class Offsets(PackedColumn):
 
     def _take_step(self, read: Callable[[Array, Array], Array], row: Array) -> tuple[Array, Array]:
         row = self._clipped(row)
-        word, bit = row // WORD * 2, row % WORD
-        mask = read(self.marks, word.astype(jnp.int32))
-        rank = _read(self.marks, word + 1) + lax.population_count(mask & ((1 << bit) - 1))
+        group, bit = _by_word(row)
+        mask = read(self.marks, 2 * group.astype(jnp.int32))
+        rank = _read(self.marks, 2 * group + 1) + lax.population_count(mask & ((1 << bit) - 1))
         low = read(self.excess, rank.astype(jnp.int32))
         high = take(self.excess, (rank + ((mask >> bit) & 1)).astype(jnp.int32))
         return self.usual * row.astype(jnp.int32) + low, self.usual + high - low
@@ -203,6 +203,11 @@ class Offsets(PackedColumn):
         marked = np.unpackbits(masks, count=self.rows, bitorder="little")
         ranks = np.cumsum(marked, dtype=np.int32) - marked
         return self.usual * np.arange(self.rows, dtype=np.int32) + to_host(self.excess)[ranks]
+
+
+def _by_word(place: UInt32[Array, "*n"]) -> tuple[Array, Array]:
+    """Return `divmod(place, WORD)`, which as a division takes far longer to compile."""
+    return place >> 5, place & (WORD - 1)
 
 
 def _read(values: Array, place: UInt32[Array, "*n"]) -> Array:

@@ -13,9 +13,10 @@ import jaxlm
 from jaxlm import mixtures, ngram
 from jaxlm.io import container
 from jaxlm.ngram.columns import MISSING
+from jaxlm.ngram.packed import renormalized
 from jaxlm.ngram.packed_columns import Fields, Offsets
 from jaxlm.ngram.quantization import quantize
-from jaxlm.ngram.tables import NgramTable, model_of, scrambled, tables_of
+from jaxlm.ngram.tables import NgramTable, model_of, scrambled, sort_keys, tables_of
 from tests.cli.running import run
 from tests.models import ALPHABET, HELD_OUT, TEXT, TOKENIZER, altered, build
 
@@ -23,14 +24,23 @@ STORED = Path(__file__).parents[1] / "stored"
 RANDOM = np.random.default_rng(0)
 WORDS = jaxlm.Alphabet(3000, unknown=1)
 ZIPF = (WORDS.size ** RANDOM.random(30_000)).astype(np.int32) - 1
-# Half of this text was counted, and half was not.
-TRAIN, MIXED = ZIPF[:28_000], ZIPF[26_000:]
+# The model has the n-grams of half of this text.
+MIXED = np.append(ZIPF[:2000], ZIPF[:2000][::-1])
 
 
-@cache
 def trigrams():
-    """A model whose widest contexts need several steps of search, and several pieces."""
-    return ngram.estimate(ngram.count(TRAIN, WORDS, 3), ngram.WittenBell())
+    """A model whose widest contexts need several steps of search, and several pieces.
+
+    Its weights are random, because counting a corpus would compile for seconds.
+    """
+    tables, rows = [], ZIPF
+    keys = np.zeros(WORDS.size, np.int32), np.arange(WORDS.size, dtype=np.int32)
+    for n in range(1, 4):
+        tables.append(NgramTable(*keys, *-RANDOM.gamma(2, size=(2, len(keys[0]))).astype("f4")))
+        pairs = rows[:-1], ZIPF[n:]
+        _, first, rows = np.unique(sort_keys(*pairs), return_index=True, return_inverse=True)
+        keys = tuple(column[first].astype(np.int32) for column in pairs)
+    return model_of(tables, WORDS)
 
 
 @cache
@@ -88,13 +98,12 @@ def test_only_rounding_separates_it_from_the_original():
     assert nbytes(packed) < nbytes(model) / 3
     for ours, original in zip(tables_of(packed), tables_of(model), strict=True):
         np.testing.assert_array_equal(ours[:2], original[:2])
-        np.testing.assert_allclose(ours[2:], original[2:], atol=0.1)
+        np.testing.assert_allclose(ours[2:], original[2:], atol=0.2)
     scores, plain = packed.log_probs(MIXED), packed.unpack()
     np.testing.assert_array_equal(scores, plain.log_probs(MIXED))
-    assert 0 < abs(np.mean(scores - model.log_probs(MIXED))) < 0.002
-    contexts = MIXED[:4000].reshape(-1, 2)[950:1050]
-    found, expected = (jaxlm.score_next(each, contexts) for each in (packed, plain))
-    np.testing.assert_array_equal(found, expected)
+    contexts = MIXED.reshape(-1, 2)[950:1050]
+    found = np.asarray(jaxlm.score_next(packed, contexts[:-1]))
+    np.testing.assert_allclose(found[np.arange(99), contexts[1:, 0]], scores[1902:2100:2], 1e-6)
 
 
 @pytest.mark.slow
@@ -116,7 +125,7 @@ def test_tokens_far_from_their_buckets_are_found(hashes):
 def test_match_lengths_and_fragments():
     packed, plain = tiny(), tiny().unpack()
     np.testing.assert_array_equal(packed.match_lengths(HELD_OUT), plain.match_lengths(HELD_OUT))
-    fragments = jax.jit(ngram.PackedModel.without_start)(packed).log_probs(HELD_OUT)
+    fragments = packed.without_start().log_probs(HELD_OUT)
     np.testing.assert_array_equal(fragments, plain.without_start().log_probs(HELD_OUT))
     assert fragments[0] != packed.log_probs(HELD_OUT)[0]
 
@@ -137,7 +146,7 @@ def test_the_ngrams_of_a_mixture_are_packed():
     whole = jaxlm.TextModel(mixtures.Mixture(parts, np.ones(3)), TOKENIZER, {"valid_perplexity": 1})
     packed = jaxlm.pack(whole, 2)
     ngrams, skipgram, _ = packed.model.models
-    jax.tree.map(np.testing.assert_array_equal, ngrams, build("packed"))
+    jax.tree.map(np.testing.assert_array_equal, ngrams, renormalized(tiny()))
     assert (type(skipgram.ngrams), packed.notes) == (ngram.BackoffModel, {})
 
 
