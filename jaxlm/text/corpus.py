@@ -24,7 +24,7 @@ from jaxlm.runtime import cluster
 from jaxlm.streams import PAD, Alphabet, count_tokens, drop_pages, has_tokens, is_unknown, slabs
 from jaxlm.text.assembly import EncodedText
 from jaxlm.text.subwords import SubwordTokenizer, train_bpe
-from jaxlm.text.tokenizer import Stream, Tokenizer, id_tokenizer
+from jaxlm.text.tokenizer import Stream, Tokenizer, for_documents, id_tokenizer
 from jaxlm.text.vocabulary import BOUNDARY, RESERVED, UNKNOWN, VocabularyBuilder
 from jaxlm.text.words import UNITS, Normalizer
 
@@ -125,7 +125,7 @@ class TokenizerOptions:
                 "count file records the setting, so leave it out for those."
             )
         if self.documents and self.tokenizer and not self.tokenizer.documents:
-            object.__setattr__(self, "tokenizer", self.tokenizer.for_documents())
+            object.__setattr__(self, "tokenizer", for_documents(self.tokenizer))
         if self.bpe is not None:
             others = "unit", "tokenizer", "split_punctuation", *_VOCABULARY_OPTIONS, *_ID_OPTIONS
             self._refuse(others, "`bpe`")

@@ -21,7 +21,7 @@ from jaxlm.io.outputs import PathLike, replacing
 from jaxlm.io.sources import is_regular, open_source, stored_head
 from jaxlm.streams import Alphabet
 from jaxlm.text.subwords import ENGINES, SubwordTokenizer, library, without_paths
-from jaxlm.text.tokenizer import IdTokenizer, Tokenizer
+from jaxlm.text.tokenizer import IdTokenizer, Tokenizer, for_documents
 from jaxlm.text.words import FORMS, UNITS, Normalizer, strings
 
 _FILES = (
@@ -97,7 +97,7 @@ def load_tokenizer(
                 "leave it out."
             )
         stored = _stored_tokenizer(name, envelope)
-        return stored.for_documents() if documents else stored
+        return for_documents(stored) if documents else stored
     path, find = _locate(name)
     with open_source(str(path)) as opened:
         file = opened.whole().removeprefix(codecs.BOM_UTF8)

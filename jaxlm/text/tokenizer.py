@@ -61,9 +61,9 @@ class Tokenizer:
         ['the cat']
     """
 
-    # `token_strings`, `normalizer`, `from_strings`, `for_documents`, `encode_documents`,
-    # `encode_marking_unknown`, `encode_sentence` and `complete` are internal to the package. A
-    # subclass may override `complete`, `_encode_text`, `_encode_prompt` and `_decode_spans`.
+    # `token_strings`, `normalizer`, `from_strings`, `encode_documents`, `encode_marking_unknown`,
+    # `encode_sentence` and `complete` are internal to the package. A subclass may override
+    # `complete`, `_encode_text`, `_encode_prompt` and `_decode_spans`.
 
     def __init__(
         self,
@@ -89,13 +89,6 @@ class Tokenizer:
         """Make a tokenizer from a vocabulary that is already numbered and checked."""
         tokenizer = cls.__new__(cls)
         tokenizer.unit, tokenizer.token_strings, tokenizer.normalizer = unit, tokens, normalizer
-        return tokenizer
-
-    def for_documents(self) -> "Tokenizer":
-        """Return a copy that encodes whole documents, or refuse if the unit cannot."""
-        tokenizer = copy.copy(self)
-        tokenizer.normalizer = replace(self.normalizer, documents=True)
-        tokenizer.normalizer.check_unit(self.unit)
         return tokenizer
 
     def __repr__(self) -> str:
@@ -253,6 +246,14 @@ class Tokenizer:
     @cached_property
     def _encoder(self) -> Encoder:
         return Encoder(self.unit, self.token_strings, self.normalizer)
+
+
+def for_documents(tokenizer: Tokenizer) -> Tokenizer:
+    """Return a copy that encodes whole documents, or refuse if the unit cannot."""
+    tokenizer = copy.copy(tokenizer)  # A copy starts its own engine, with the new setting.
+    tokenizer.normalizer = replace(tokenizer.normalizer, documents=True)
+    tokenizer.normalizer.check_unit(tokenizer.unit)
+    return tokenizer
 
 
 def id_tokenizer(alphabet: Alphabet) -> Tokenizer:
