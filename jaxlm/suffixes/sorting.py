@@ -30,7 +30,7 @@ from jaxlm.suffixes.search import END, Suffixes, bisect
 # An accelerator's arrays shrink by this factor at a time, because each size needs a compilation.
 _SHRINK = 4
 # The peak memory for each token on a CPU and on an accelerator, and for each id of the vocabulary.
-_BYTES_IN_BLOCKS, _BYTES_AT_ONCE, _BYTES_FOR_ID = 24, 56, 32
+_BYTES_IN_BLOCKS, _BYTES_AT_ONCE, _BYTES_FOR_ID = 24, 60, 32
 
 
 class Groups(NamedTuple):
