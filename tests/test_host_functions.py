@@ -4,6 +4,7 @@ import inspect
 
 import jax
 import jaxtyping
+import numpy as np
 import pytest
 
 import jaxlm
@@ -113,6 +114,12 @@ def test_grad_allows_a_host_call_on_constants():
 def test_a_tokenizer_is_not_taken_for_its_alphabet(make):
     with pytest.raises(jaxlm.InputError, match=r"a Tokenizer; give a tokenizer's `\.alphabet`"):
         make(TOKENIZER)
+
+
+def test_a_batch_of_counts_is_refused():
+    batch = jax.tree.map(lambda x: np.stack([x, x]), ngram.count(STREAM, ALPHABET, 2))
+    with pytest.raises(jaxlm.InputError, match=r"a batch of counts; .* jax\.vmap"):
+        ngram.estimate(batch)
 
 
 def test_a_smoother_needs_numbers():

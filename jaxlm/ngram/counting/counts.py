@@ -293,6 +293,11 @@ def check_counts(counts: object) -> None:
             f"`counts` is a {type(counts).__name__}; give the result of ngram.count or "
             "ngram.Counts.load."
         )
+    if np.ndim(counts.levels[0].counts) > 1:
+        raise InputError(
+            "`counts` is a batch of counts; call this function under jax.vmap, or pick one with "
+            "jax.tree.map(lambda x: x[i], counts)."
+        )
 
 
 def ids_in(tokenizer: Tokenizer, old: Tokenizer, name: str) -> np.ndarray:
