@@ -240,6 +240,11 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_key(leaf: Any) -> bool:
+    """Return whether a leaf is a random key, which NumPy cannot hold."""
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def scoring_width(model: Model) -> int:
     """Estimate how many numbers `log_probs` holds in memory for each token."""
     return getattr(model, "scoring_width", model.alphabet.size)

@@ -11,13 +11,14 @@ from jax.sharding import Mesh
 
 from jaxlm.applications.open_vocabulary import OpenVocabulary, text_model_of
 from jaxlm.errors import InputError, check_perplexity_bounds
-from jaxlm.inference.blocks import BlockFunction, with_context
+from jaxlm.inference.blocks import map_stream
 from jaxlm.inference.scoring import Scorer, SentenceScores
 from jaxlm.inference.text_scoring import Scored, ScoredText, lined_up
 from jaxlm.io.documents import Document, decode, record_texts
 from jaxlm.io.paths import Paths, as_paths
 from jaxlm.io.reader import Reader, read_options
 from jaxlm.io.rows import json_line
+from jaxlm.model import scoring_width
 from jaxlm.ngram.model import BackoffModel
 from jaxlm.streams import PAD
 from jaxlm.text.corpus import warn_if_unknown
@@ -25,8 +26,6 @@ from jaxlm.text.tokenizer import Tokenizer
 from jaxlm.text_model import TextModel
 
 _COLUMNS = "log_prob", "tokens", "oov", "perplexity"
-# The number of tokens whose match lengths one call finds.
-_MATCH_BLOCK = 1 << 14
 
 
 class ScoredBatch:
@@ -204,7 +203,7 @@ def score_files(
                 if len(group) > 1:  # The files before the bad one still get their results.
                     yield from parts(([document] for document in group), context)
                 raise
-            if match_lengths and isinstance(scorer.model, BackoffModel):
+            if match_lengths and isinstance(scorer.model, BackoffModel) and len(part.scored.stream):
                 lengths = _match_lengths(scorer, part.scored.stream)
                 part = part._replace(scored=part.scored._replace(match_lengths=lengths))
             context = part.context
@@ -228,14 +227,8 @@ def score_files(
 
 
 def _match_lengths(scorer: Scorer, stream: np.ndarray) -> np.ndarray:
-    """Find the match lengths of a stream that starts a sentence, in blocks of one shape."""
-    overlap = scorer.model.context_size
-    function = BlockFunction(BackoffModel.match_lengths, (scorer.model,), mesh=scorer.mesh)
-    blocks = function.map(
-        lambda start: with_context(stream, start, _MATCH_BLOCK, overlap),
-        range(0, len(stream), _MATCH_BLOCK),
-    )
-    return np.concatenate([stream[:0], *(block[overlap:] for block in blocks)])[: len(stream)]
+    width = scoring_width(scorer.model)
+    return map_stream(BackoffModel.match_lengths, width, scorer.model, stream, scorer.mesh)
 
 
 def _of_each(group: list[Document], scored: Scored, tokenizer: Tokenizer) -> Iterable[Scored]:

@@ -30,7 +30,7 @@ from jax.sharding import Mesh
 
 from jaxlm import streams
 from jaxlm.errors import InputError, check_interval
-from jaxlm.model import Composite
+from jaxlm.model import Composite, is_key
 from jaxlm.neural import softmax
 from jaxlm.neural.adapter import Adapter
 from jaxlm.neural.batches import examples
@@ -73,7 +73,7 @@ class Checkpointer:
             array = array.view(like.dtype).reshape(like.shape)
             if not isinstance(leaf, jax.Array):
                 return array.copy() if like.ndim else array.item()
-            if _is_key(leaf):
+            if is_key(leaf):
                 array = jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
             leaf.delete()  # The device may not have the memory for two states.
             return meshes.replicate(array, mesh)
@@ -197,13 +197,9 @@ def _by_number(arrays: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_array(leaf: Any) -> Any:
-    if _is_key(leaf):
+    if is_key(leaf):
         return jax.random.key_data(leaf)
     return np.asarray(leaf, np.int64) if isinstance(leaf, int) else leaf
-
-
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _shapes(arrays: dict[str, Any]) -> dict[str, Any]:

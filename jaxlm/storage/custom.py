@@ -17,7 +17,16 @@ import numpy as np
 
 from jaxlm.errors import InputError
 from jaxlm.io.container import under, within
-from jaxlm.model import Model, Storable, Stored, check_pytree, flatten_to_parts, is_model, parts_of
+from jaxlm.model import (
+    Model,
+    Storable,
+    Stored,
+    check_pytree,
+    flatten_to_parts,
+    is_key,
+    is_model,
+    parts_of,
+)
 from jaxlm.streams import Alphabet
 
 _Number = bool | int | float
@@ -59,7 +68,7 @@ def store(model: Any) -> Stored:
     check_pytree(model)
     leaves, _ = flatten_to_parts(model)
     values: list[Any] = [leaf for leaf in leaves if isinstance(leaf, _Leaf)]
-    arrays = {str(n): jax.random.key_data(x) if _is_key(x) else x for n, x in enumerate(values)}
+    arrays = {str(n): jax.random.key_data(x) if is_key(x) else x for n, x in enumerate(values)}
     settings = {"class": name, "outline": _outline_of(model), "forms": [*map(_form, values)]}
     return Stored(settings, under("own", arrays), parts_of(model))
 
@@ -198,13 +207,9 @@ def _filled(tree: Any, leaves: list[Any], values: list[Any], parts: tuple[Any, .
     return tree.unflatten(stored.get(n, leaf) for n, leaf in enumerate(leaves))
 
 
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def _form(leaf: Any) -> str:
     """Return "array", "number", or the name of a random key's algorithm."""
-    if _is_key(leaf):
+    if is_key(leaf):
         return str(jax.random.key_impl(leaf))
     return "number" if isinstance(leaf, _Number) else "array"
 

@@ -9,7 +9,6 @@ import pytest
 
 import jaxlm
 from jaxlm import PAD, mixtures, ngram
-from jaxlm.applications import filtering
 from tests.cli.running import run
 from tests.storage import arpa_reference
 
@@ -74,9 +73,9 @@ def test_the_method_is_pure_and_gives_padding_zero(pruned):
     assert unigram.match_lengths(np.array([1, PAD, 0])).tolist() == [1, 0, 1]
 
 
-def test_blocks_files_filters_and_meshes_change_nothing(pruned, tmp_path, monkeypatch, mesh):
-    monkeypatch.setattr(filtering, "_MATCH_BLOCK", 7)
+def test_blocks_files_filters_and_meshes_change_nothing(pruned, tmp_path, tune, mesh):
     lm, expected = jaxlm.TextModel.load(pruned), searched(pruned, LINES)
+    tune(working_set=1)
     paths = tmp_path / "a.txt", tmp_path / "b.txt"
     for path, lines in zip(paths, (LINES[:5], LINES[5:]), strict=True):
         path.write_text("\n".join(lines))
