@@ -167,10 +167,14 @@ def beam_search(
     return jax.vmap(partial(finish, fusion))(beams)
 
 
-def shorten(frames: np.ndarray, certain: float = 0.999) -> np.ndarray:
-    """Keep one frame of each run that is certain of one label, since CTC collapses the run."""
-    label = np.where(frames.max(axis=1) > np.log(certain), frames.argmax(axis=1), -1)
-    return frames[(label < 0) | (np.diff(label, prepend=-1) != 0)]
+def shorten(frames: np.ndarray, blank: int, doubt: float = 1e-3) -> np.ndarray:
+    """Drop the frames that CTC would collapse anyway, except with a probability below `doubt`."""
+    certain = np.where(frames.max(axis=1) > np.log1p(-doubt), frames.argmax(axis=1), -1)
+    needed = (certain < 0) | (np.diff(certain, prepend=-1) != 0)
+    frames, certain = frames[needed], certain[needed]
+    # A blank matters only between two frames that could have the same label.
+    alike = np.exp(np.roll(frames, 1, axis=0) + np.roll(frames, -1, axis=0)).sum(axis=1)
+    return frames[(certain != blank) | (alike > doubt)]
 
 
 def decode(
@@ -181,7 +185,7 @@ def decode(
     A batch takes as long as its longest utterance and keeps about one core busy, so this function
     groups utterances by length and searches on a pool of threads. Give a GPU one large batch.
     """
-    utterances = [shorten(frames) for frames in utterances]
+    utterances = [shorten(frames, fusion.lm.alphabet.boundary) for frames in utterances]
     order = sorted(range(len(utterances)), key=lambda n: -len(utterances[n]))
     # Few shapes need compiling if the number of frames is rounded up.
     frames = max(map(len, utterances), default=0) // 128 * 128 + 128

@@ -3,9 +3,9 @@
 Both decode 128 held-out sentences at beam 32, from the same simulated frames of characters, and on
 all cores. jaxlm fuses an 8-gram model of characters, and pyctcdecode a KenLM trigram model of words
 from the same text. Each system's weights are tuned on 128 other utterances, for each level of
-noise. The example does nearly the same work for any frame, whereas pyctcdecode prunes more, and so
-runs faster, the clearer the frames are. Its default pruning drops the labels whose log-probability
-is below -5, which causes many of its errors, so a second row lowers that limit to -10.
+noise. Both are faster on clearer frames, where the example skips more frames and pyctcdecode prunes
+more prefixes. By default pyctcdecode ignores the labels whose log-probability is below -5. That
+causes most of its errors here, so a second row lowers the limit to -10.
 
 The last race compares `score_next` with a plain copy. Both rates count the bytes that are written.
 The `limits` study times the same copy but also counts the bytes that it reads, so its figure is

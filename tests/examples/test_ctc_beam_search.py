@@ -72,13 +72,13 @@ def assert_found(ids, scores, expected):
     real = scores != -np.inf
     found = [tuple(row[row != PAD].tolist()) for row in ids[real]]
     assert sorted(found) == sorted(expected)
-    assert found[0] == max(expected, key=expected.get)
+    assert found[:1] == sorted(expected, key=expected.get)[-1:]
     np.testing.assert_allclose(scores[real], [expected[row] for row in found], atol=2e-4)
 
 
 @pytest.mark.parametrize(
     ("smoother", "weight", "bonus"),
-    [(ngram.WittenBell, 0.7, 0.4), (ngram.WittenBell, 2.0, -1.0), (ngram.MLE, 0.0, 0.0)],
+    [(ngram.WittenBell, 0.7, 0.4), (ngram.MLE, 2.0, -1.0), (ngram.MLE, 0.0, 0.0)],
 )
 def test_a_wide_beam_gives_every_transcript_its_exact_score(smoother, weight, bonus):
     fusion, frames = example.Fusion(model(smoother), weight, bonus), random_frames(len(LENGTHS), 5)
@@ -113,10 +113,13 @@ def test_frames_with_other_labels_are_refused():
         example.beam_search(example.Fusion(model()), np.zeros((1, 2, 4)), np.array([2]))
 
 
-def test_only_a_certain_frame_after_its_like_is_dropped():
-    frames = np.log(np.eye(SIZE)[[0, 0, 1, 1, 1, 0, 0, 0, 0, 2]] + 1e-9)
-    frames[6] = np.log([0.99, 0.005, 0.005])
-    np.testing.assert_array_equal(example.shorten(frames), frames[[0, 2, 5, 6, 7, 9]])
+def test_only_frames_that_cannot_matter_are_dropped():
+    path = [0, 0, BLANK, BLANK, 0, BLANK, 2, 2, 2, BLANK, 0, BLANK, 2]
+    frames = np.log(np.eye(SIZE)[path] + 1e-9)
+    frames[7], frames[10] = np.log([0.005, 0.005, 0.99]), np.log([0.9, 0.0999, 1e-4])
+    frames[12] = np.log([0.1, 0.1, 0.8])
+    kept = [0, 2, 4, 6, 7, 8, 10, 11, 12]
+    np.testing.assert_array_equal(example.shorten(frames, BLANK), frames[kept])
 
 
 def test_clear_frames_spell_what_was_said():

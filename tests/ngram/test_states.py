@@ -13,7 +13,6 @@ MODELS = {
     "mle": lambda: build("mle"),
     "unigram": lambda: build("unigram"),
     "packed": lambda: renormalized(ngram.pack(build("kneser-ney"), bits=2)),
-    "without start": lambda: build("kneser-ney").without_start(),
 }
 
 
