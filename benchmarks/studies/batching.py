@@ -187,7 +187,7 @@ def _phrase_curve(bench: Bench) -> None:
         bench.race(work, variants, unit="phrase", at=at, tokens=len(bench.corpus))
 
 
-PARTS = {
+PARTS: dict[str, Callable[[Bench], None]] = {
     "score": partial(_for_both, _score, "score"),
     "train": partial(_for_both, _train, "train"),
     "sample": partial(_for_both, _sample, "sample"),

@@ -184,7 +184,7 @@ def _look_up(array: SuffixArray, phrases: list[np.ndarray]) -> list[slice]:
     def width_of(n: int) -> int:
         return max(1 << (len(phrases[n]) - 1).bit_length(), _LEAST_WIDTH)
 
-    slots = {}
+    slots: dict[int, slice] = {}
     for width, group in groupby(sorted(range(len(phrases)), key=width_of), width_of):
         numbers = [*group]
         rows = np.stack([padded(phrases[n], width, PAD) for n in numbers])

@@ -64,7 +64,7 @@ class Evidence(NamedTuple):
         used, counts = self.counts > 0, jnp.maximum(self.counts, 1).astype(jnp.float32)
         levels = jnp.arange(1, LEVELS + 1, dtype=jnp.float32)[:, None]
         excess = jnp.log(jnp.maximum(self.longest / levels, 1))
-        features = 1, jnp.log(counts), self.sparse, excess
+        features: Any = 1, jnp.log(counts), self.sparse, excess
         logits: Any = sum(w[:, None] * x for w, x in zip(weights, features, strict=True))
         passed = jnp.where(used, jax.nn.log_sigmoid(-logits), 0)
         left = lax.cumsum(jnp.pad(passed, ((0, 1), (0, 0))), reverse=True)

@@ -151,7 +151,7 @@ def bisect(low: Array, high: Array, most: int, is_before: Callable[[Array], Arra
     `most` is a static upper bound on `high - low`.
     """
 
-    def halve(bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+    def halve(bounds: tuple[Array, ...]) -> tuple[Array, ...]:
         low, high = bounds
         middle = low + ((high - low) >> 1)
         before = is_before(middle) & (low < high)

@@ -23,7 +23,7 @@ from jaxlm.ngram.columns import MISSING, cumulative, take
 from jaxlm.ngram.counting import partition
 from jaxlm.ngram.counting.kernel import sort_groups
 from jaxlm.runtime import devices, threads, tuning
-from jaxlm.runtime.transfers import adoptable, padded, to_host, tree_to_device
+from jaxlm.runtime.transfers import adoptable, padded, tree_to_device
 from jaxlm.streams import PAD
 from jaxlm.suffixes.search import END, Suffixes, bisect
 
@@ -66,7 +66,7 @@ def require_memory(tokens: int, vocabulary: int = 0, *, is_estimate: bool = Fals
 def sort_suffixes(stream: Ids, vocabulary: int) -> Suffixes:
     """Sort the suffixes of a stream whose ids are below `vocabulary`."""
     if tuning.current().host_memory:
-        return tree_to_device(_in_blocks(to_host(stream), vocabulary))
+        return tree_to_device(_in_blocks(np.asarray(stream), vocabulary))
     return _at_once(stream, vocabulary)
 
 
@@ -192,7 +192,7 @@ def _round_in_blocks(groups: Groups, ranks: np.ndarray, depth: int, common: int)
     """Update the ranks, and return the groups that are left. They overwrite the given ones."""
 
     def split(block: Groups) -> Groups:
-        positions, old, count = *block, len(block.ranks)
+        positions, old, count = *map(np.asarray, block), len(block.ranks)
         size, keys = segments.block_size(count, common), ranks[depth:].take(positions, mode="clip")
         whole = Groups(padded(positions, size, 0), padded(old, size, MISSING))
         found, ties = _split(whole, padded(keys, size, 0))
