@@ -10,6 +10,7 @@ import numpy as np
 import jaxlm
 from jaxlm import mixtures, neural, ngram, pipeline, suffixes
 from jaxlm.ngram.packed import renormalized
+from jaxlm.ngram.tables import model_of, tables_of
 from jaxlm.runtime import devices, tuning
 from tests.mixtures.gates import randomly_gated
 
@@ -33,7 +34,7 @@ CLASSES = np.arange(ALPHABET.size) % 3
 OTHERS = {
     "unigram": lambda: ngram.estimate(ngram.count(STREAM, ALPHABET, 1)),
     "padded-counts": lambda: ngram.estimate(ngram.count_padded(STREAM, ALPHABET, 3)),
-    "packed": lambda: renormalized(ngram.pack(build("modified-kneser-ney"), 2)),
+    "packed": lambda: renormalized(ngram.pack(bigrams_of(build("modified-kneser-ney")), 2)),
     "loglinear": lambda: jax.tree.map(
         lambda x: jax.random.normal(jax.random.key(1), x.shape),
         neural.log_linear(ALPHABET, context=2),
@@ -59,6 +60,10 @@ NAMES = [*SMOOTHERS, *NETWORKS, *OTHERS]
 
 def build(name):
     return _build(name, devices.current(), tuning.current())
+
+
+def bigrams_of(model):
+    return model_of(tables_of(model)[:2], ALPHABET)
 
 
 def residual(params, contexts, key):

@@ -28,6 +28,12 @@ def close(request):
     )
 
 
+# A packed model refuses gradients, and its rounded weights are altered already.
+with_free_weights = pytest.mark.parametrize(
+    "model", [name for name in NAMES if name != "packed"], indirect=True
+)
+
+
 def reads_documents(model):
     has_triggers = getattr(model, "bag_size", 0) > 0
     return has_triggers or isinstance(
@@ -101,7 +107,7 @@ def test_op_by_op(model, close):
         close(both(model, HELD_OUT), expected)
 
 
-@pytest.mark.parametrize("model", [name for name in NAMES if name != "packed"], indirect=True)
+@with_free_weights
 def test_gradients_reach_the_float_leaves(model):
     grads = jax.grad(lambda model: model.log_probs(HELD_OUT).sum(), allow_int=True)(model)
     floats = [leaf for leaf in jax.tree.leaves(grads) if leaf.dtype == jnp.float32]
@@ -146,6 +152,7 @@ ALTERATIONS = {
 @pytest.mark.parametrize(
     "alterations", [["halved"], pytest.param([*ALTERATIONS], marks=pytest.mark.slow)], ids=len
 )
+@with_free_weights
 def test_samples_follow_altered_weights(model, alterations, request):
     assert_samples_follow(model)  # which leaves whatever a sampler keeps
     if isinstance(
