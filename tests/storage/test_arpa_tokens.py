@@ -44,9 +44,11 @@ def test_the_settings_survive_with_or_without_the_options(path, options):
         np.testing.assert_allclose(loaded.score(LINES).log_prob, model.score(LINES).log_prob, 1e-6)
 
 
-@pytest.mark.parametrize(
-    "setting", [field.name for field in dataclasses.fields(Normalizer) if field.default is False]
-)
+SWITCHES = {field.name for field in dataclasses.fields(Normalizer) if field.default is False}
+
+
+# Only subwords have `documents`, which tests/cli/test_documents.py follows through an ARPA file.
+@pytest.mark.parametrize("setting", sorted(SWITCHES - {"documents"}))
 def test_every_switch_of_the_normalizer_survives(path, setting):
     tokenizer = jaxlm.Tokenizer.from_strings(
         "word", TOKENIZER.token_strings, Normalizer(**{setting: True})
