@@ -93,7 +93,7 @@ def advance(fusion: Fusion, labels: int, beam: Beam, frame: Array) -> Beam:
 
     # An extension that spells a prefix of the beam adds its probability to that prefix.
     same = beam.begins[parent] & (length[:, None] == old.length) & (label[:, None] == old.last)
-    same &= old.acoustic > -jnp.inf
+    same &= old.acoustic > -jnp.inf  # An unused row takes nothing.
     merged = jnp.where(same, extended[:, None], -jnp.inf).max(axis=0)
     unchanged = Prefixes(
         length=old.length,
