@@ -1,3 +1,4 @@
+import atexit
 import contextlib
 import gc
 import os
@@ -26,6 +27,7 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "float32")  # a GPU would round to TF32
 jax.config.update("jax_disable_most_optimizations", True)  # tiny tests are mostly compilation
 gc.set_threshold(100_000)  # JAX's caches keep most objects alive, so frequent passes free little
+atexit.register(gc.freeze)  # and freeing them one by one would delay the exit by seconds
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
@@ -37,9 +39,13 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
-    """Share compilations between tests and workers, and keep them out of the user's home."""
+    """Share compilations between tests and workers, and keep them out of the user's home.
+
+    `JAXLM_TEST_CACHE` names a folder that several runs of pytest share.
+    """
     base = tmp_path_factory.getbasetemp()
     folder = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled")
+    folder = os.path.abspath(os.environ.get("JAXLM_TEST_CACHE") or folder)
     os.environ["JAX_COMPILATION_CACHE_DIR"] = folder
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     jax.config.update("jax_compilation_cache_dir", folder)
@@ -68,6 +74,13 @@ def on_cpu(monkeypatch):
         if jax.default_backend() != "cpu":
             stack.enter_context(jax.default_device(jax.devices("cpu")[0]))
         yield
+
+
+@pytest.fixture
+def brisk_children(monkeypatch):
+    """The processes that a test starts compile and collect garbage as cheaply as this one."""
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent / "children"), prepend=os.pathsep)
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.slow)])

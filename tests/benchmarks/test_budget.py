@@ -15,7 +15,7 @@ import pytest
 import jaxlm
 from benchmarks import results
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("brisk_children")]
 
 ROOT = Path(__file__).parent.parent.parent
 STUDY = '''"""Mine."""
@@ -37,7 +37,7 @@ def run(bench):
 
 
 def run(*arguments, python=sys.executable, cwd=ROOT, **variables):
-    environment = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "JAX_PLATFORMS": "cpu"}
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
     line = [python, "-m", "benchmarks", "run", "--tiny", *map(str, arguments)]
     return subprocess.run(
         line, cwd=cwd, env=environment | variables, capture_output=True, text=True

@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -14,7 +13,7 @@ import pytest
 from benchmarks import results, studies
 from benchmarks.report import page
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("on_cpu")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("on_cpu", "brisk_children")]
 
 ROOT = Path(__file__).parent.parent.parent
 WORKS = {
@@ -45,9 +44,8 @@ def run(bench):
 
 
 def command(*arguments):
-    environment = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     line = [sys.executable, "-m", "benchmarks", *map(str, arguments)]
-    return subprocess.run(line, cwd=ROOT, env=environment, capture_output=True, text=True)
+    return subprocess.run(line, cwd=ROOT, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ def pair(commands):
     """Each writes to the folder of its number."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    settings = {"JAXLM_TIMEOUT": "8", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    settings = {"JAXLM_TIMEOUT": "8"}
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with contextlib.ExitStack() as stack:
         processes = []
@@ -92,7 +92,7 @@ def last_words(process):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.usefixtures("on_cpu", "brisk_children")
 def test_two_processes_give_what_one_gives_and_fail_together():
     lines = TEXT.splitlines(keepends=True)
     Path("first").write_text("".join(lines[:3]))
@@ -117,7 +117,7 @@ def test_two_processes_give_what_one_gives_and_fail_together():
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.usefixtures("on_cpu", "brisk_children")
 def test_the_first_is_killed():
     with pair([]) as (first, second):
         until_writing(first), until_writing(second)

@@ -20,7 +20,7 @@ LINES = ["the cat sat", "a dog ran down", "the fox"]
 
 
 @pytest.fixture
-def run(tmp_path, on_cpu):
+def run(tmp_path, on_cpu, brisk_children):
     def run(script, *arguments):
         """A script that hangs is ended with its workers."""
         (tmp_path / "script.py").write_text(script)
