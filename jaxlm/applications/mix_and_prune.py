@@ -206,7 +206,7 @@ def prune(
     if by_entropy := vocabulary is None or threshold is not None or size is not None:
         check_target(threshold, size)
     ids = None if vocabulary is None else _listed_ids(model.tokenizer, vocabulary)
-    valid = None if valid is None else as_text(valid)
+    valid = None if valid is None else as_text(valid, model.tokenizer.documents)
     if ids is not None and valid is not None:
         _refuse_ids(valid, "`vocabulary` gives the tokens new ids")
     before = None
@@ -267,7 +267,8 @@ def _listed_ids(tokenizer: Tokenizer, vocabulary: Iterable[str]) -> np.ndarray:
 def _encoded(model: TextModel, valid: TextLike | None) -> np.ndarray | None:
     if valid is None:
         return None
-    model.check_numbering((text := as_text(valid)).documents)
+    text = as_text(valid, model.tokenizer.documents)
+    model.check_numbering(text.documents)
     return encode_corpus(model.tokenizer, text)[0]
 
 

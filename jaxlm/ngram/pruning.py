@@ -35,7 +35,7 @@ from jaxlm.runtime.transfers import to_host
 from jaxlm.streams import Alphabet
 
 # The peak host memory for each n-gram while pruning by entropy.
-_PEAK_BYTES = 90
+_PEAK_BYTES = 120
 _INSTEAD = "prune outside jit and pass the pruned model in"
 
 
@@ -136,7 +136,9 @@ def prune_by_entropy(
             kept = _costliest(costs, min(size or 0, rows))
         del costs
         target = marginals.target_for(orders, states, kept)
-        orders = marginals.refitted(_without_dropped(orders, kept), target)
+        del states
+        orders = _without_dropped(orders, kept)
+        orders = marginals.refitted(orders, target)
     return model_of(logarithms(orders), model.alphabet)
 
 
