@@ -162,8 +162,8 @@ def merge(model: TextModel, valid: TextLike | None = None) -> TextModel:
         notes |= {"mixture_valid_perplexity": before, "valid_perplexity": after}
         if after > before * (1 + _MERGING_TOLERANCE):
             warnings.warn(
-                f"Merging raised the validation perplexity from {before:.6g} to {after:.6g}. The "
-                "mixture itself, in a .jaxlm file, is the better model.",
+                f"Merging raised the validation perplexity from {before:.6g} to {after:.6g}. "
+                "Train the models with one vocabulary, or keep the mixture in a .jaxlm file.",
                 stacklevel=2,
             )
     return TextModel(merged, model.tokenizer, notes)

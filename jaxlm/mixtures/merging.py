@@ -31,7 +31,7 @@ from jaxlm.runtime.transfers import tree_to_host
 from jaxlm.streams import Alphabet
 
 # The peak host memory for each n-gram of each model.
-_PEAK_BYTES = 130
+_PEAK_BYTES = 90
 
 
 class Component(NamedTuple):
@@ -72,13 +72,13 @@ def merge(model: Model) -> BackoffModel:
     rows = sum(int(np.sum(each.model.sizes)) for each in components)
     memory.require(_PEAK_BYTES * rows, f"merging {rows:,} n-grams", "Prune the models first.")
     cursors = [_Cursor(each, alphabet) for each in components]
-    orders = [unigram_table(sum(cursor.probs for cursor in cursors))]
+    orders = [unigram_table(np.sum([cursor.probs for cursor in cursors], axis=0))]
     indexes: list[Index] = []
     for _ in range(1, max(each.model.order for each in components)):
         lower, below = orders[-1], indexes[-1] if indexes else None
         contexts, tokens = _union([cursor.next_ngrams(below) for cursor in cursors])
         suffixes = suffix_rows(below, lower.suffixes, contexts, tokens)
-        probs = sum(cursor.advance(contexts, tokens, suffixes) for cursor in cursors)
+        probs = np.sum([cursor.advance(contexts, tokens, suffixes) for cursor in cursors], axis=0)
         reserved = remainder(contexts, probs, len(lower.probs))
         orders.append(table_above(lower, contexts, suffixes, probs, reserved))
         indexes.append(index_of(contexts, tokens, indexes, alphabet))

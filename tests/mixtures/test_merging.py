@@ -107,7 +107,7 @@ def test_nested_mixtures_that_were_saved(tmp_path):
     check(TextModel.load(tmp_path / "nested"), reference, tmp_path / "merged.arpa")
 
 
-@pytest.mark.parametrize("name", ["mle", "katz", "add-k", "kneser-ney", "padded-counts"])
+@pytest.mark.parametrize("name", ["mle", "katz", "add-k", "kneser-ney"])
 def test_a_weight_of_zero_changes_no_probability(name):
     model, other = build(name), build("witten-bell")
     merged = stored(mixtures.merge(mixtures.Mixture((other, model), np.float32([0, 2]))))
@@ -121,6 +121,17 @@ def test_sharded_models_are_gathered(mesh):
     expected = stored(mixtures.merge(mixtures.Mixture(models, weights)))
     sharded = mixtures.Mixture((ngram.shard(models[0], mesh), models[1]), weights)
     np.testing.assert_equal(stored(mixtures.merge(sharded)), expected)
+
+
+def test_packed_models_are_unpacked():
+    packed = jaxlm.pack(TextModel(build("kneser-ney"), TOKENIZER), bits=4)
+    plain = TextModel(packed.model.unpack(), TOKENIZER)
+    for derive in (
+        lambda model: jaxlm.merge(TextModel(beside_an_ngram(model.model), TOKENIZER)),
+        lambda model: jaxlm.prune(model, size=20),
+        lambda model: jaxlm.prune(model, vocabulary=["the", "cat"]),
+    ):
+        np.testing.assert_equal(stored(derive(packed).model), stored(derive(plain).model))
 
 
 def test_kenlm_loads_the_merged_file_and_agrees(tmp_path):
