@@ -204,13 +204,11 @@ def test_a_poor_approximation_is_reported(tmp_path):
     )
 
 
-def test_the_penn_treebank_loses_under_3_percent(data, tmp_path):
-    lines = jaxlm.read_text(data / "ptb/train.txt").lines()
-    halves = []
-    for part in lines[:21_000], lines[21_000:]:
-        (tmp_path / "half.txt").write_text("\n".join(part))
-        halves.append(jaxlm.train_ngram(tmp_path / "half.txt", 3))
-    assert halves[0].tokenizer.alphabet != halves[1].tokenizer.alphabet
-    valid = data / "ptb/valid.txt"
-    notes = jaxlm.merge(jaxlm.mix(halves, weights=[0.5, 0.5]), valid).notes
+def test_the_penn_treebank_loses_under_3_percent(data):
+    """The halves have one alphabet, so that they share their compilations."""
+    tokenizer, stream = jaxlm.tokenize(data / "ptb/train.txt")
+    middle = len(stream) // 2 + np.argmax(stream[len(stream) // 2 :] == 0) + 1
+    counts = (ngram.count(half, tokenizer.alphabet, 3) for half in np.split(stream, [middle]))
+    halves = [TextModel(ngram.estimate(each), tokenizer) for each in counts]
+    notes = jaxlm.merge(jaxlm.mix(halves, weights=[0.5, 0.5]), data / "ptb/valid.txt").notes
     assert notes["valid_perplexity"] == pytest.approx(notes["mixture_valid_perplexity"], rel=0.03)
