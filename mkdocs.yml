@@ -14,6 +14,7 @@ nav:
       - corpora.md
       - tokenizers.md
       - ngram.md
+      - pruning.md
       - compact.md
       - counts.md
       - suffixes.md

@@ -21,6 +21,7 @@ OTHERS = {
     "classes": CLASSES,
     "data": b"a cat",
     "distances": (1, 3),
+    "ids": [2, 3],
     "order": 2,
     "prompt": "the",
     "size": 2,
