@@ -39,6 +39,7 @@ _LAST_BYTES = 111_540
 class _Made(NamedTuple):
     test: float
     seconds: float
+    ngrams: int
 
 
 def run(bench: Bench) -> None:
@@ -66,7 +67,7 @@ def _treebank(shop: Workshop) -> None:
             test = shop.jaxlm(f"eval {file}.jaxlm ptb/test.txt").record["perplexity"]
             valid = done.record["valid_perplexity"]
             shop.score("Penn Treebank", name, "perplexity", test, goal, done, valid=valid)
-            made[file] = _Made(test, sum(done.costs.samples))
+            made[file] = _Made(test, sum(done.costs.samples), sum(done.record.get("ngrams", [])))
 
     def alone_and_mixed(name: str, file: str, command: str, alone: Goal, mixed: Goal) -> None:
         row(name, file, command, alone)
@@ -81,6 +82,16 @@ def _treebank(shop: Workshop) -> None:
     row("5-gram", "5gram", f"{ngram} {order}", Goal(141.2))
     fitting = f"{ngram} {order} --fit-discounts"
     row("5-gram with fitted discounts", "fitted", fitting, better_than("5gram"))
+    thresholds = bench.pick("0,1", "0,1,2", "0,1,2")
+    row("5-gram pruned by count", "counted", f"{ngram} {order} --prune {thresholds}", Goal())
+    if "counted" in made:
+        pruning = f"prune 5gram.jaxlm --size {made['counted'].ngrams}"
+        row("5-gram pruned by entropy to that size", "pruned", pruning, better_than("counted"))
+    mixing = "mix 5gram.jaxlm katz3.jaxlm"
+    row("5-gram and Katz trigram", "both", mixing, Goal())
+    if "both" in made:
+        close = Goal(target=round(1.03 * made["both"].test, 1))
+        row("5-gram and Katz trigram, merged", "merged", f"{mixing} --merge", close)
     topics = f"train topics ptb/train.txt {bench.pick('--order 2 --topics 2', '--order 3', '')}"
     row("5-gram with topics", "topics", topics, better_than("5gram"))
     row("5-gram and cache", "cached", "mix 5gram.jaxlm --cache 1000", Goal(125.7, 122))

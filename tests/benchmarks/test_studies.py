@@ -74,7 +74,7 @@ def test_the_quality_study(data, tmp_path):
     assert done.returncode == 0, done.stderr
     found = results.load(tmp_path / "run.json").results
     scores = {m.system: m.details["score"] for m in found if m.status == results.OK}
-    assert (len(scores), len(found)) == (28, 32)
+    assert (len(scores), len(found)) == (32, 36)
     for name in "skip-gram", "classes", "log-linear", "unbounded n-gram", "feed-forward":
         parts = scores[name]["valid"], scores["5-gram"]["valid"]
         assert scores[f"{name} and 5-gram"]["valid"] < 1.001 * min(parts)
