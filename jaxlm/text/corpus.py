@@ -120,9 +120,9 @@ class TokenizerOptions:
         self._check_values()
         if self.documents and self.tokenizer is None:
             raise InputError(
-                "`documents` needs a language model's `tokenizer`, such as openai-community/gpt2; "
-                "words, characters, bytes, ids and `bpe` are read by lines. A model file or a "
-                "count file records the setting, so leave it out for those."
+                "`documents` needs a language model's `tokenizer`, such as openai-community/gpt2. "
+                "To use a model file or a count file, leave it out: the file records whether it "
+                "was made from whole documents."
             )
         if self.documents and self.tokenizer and not self.tokenizer.documents:
             object.__setattr__(self, "tokenizer", for_documents(self.tokenizer))
@@ -294,7 +294,7 @@ def read_training_data(
         message = "Taking the id 0 as the end of a sentence; `boundary` names another."
         warnings.warn(message, stacklevel=2)
     if not holds_ids:
-        _suggest_documents(options.tokenizer)
+        _warn_of_line_breaks(options.tokenizer)
 
     size = _BATCH_BYTES if memory is None else min(max(memory // _PEAK_BYTES, 1024), _BATCH_BYTES)
     if isinstance(source, Text):
@@ -320,10 +320,19 @@ def read_training_data(
     return TrainingData(tokenizer, stream, valid_stream, tokens, sort_by_count and not fixed)
 
 
-def _suggest_documents(tokenizer: Tokenizer | None) -> None:
-    if not isinstance(tokenizer, SubwordTokenizer) or tokenizer.documents:
+def _warn_of_line_breaks(tokenizer: Tokenizer | None) -> None:
+    """Warn if a language model's tokenizer reads by lines, or another reads whole documents."""
+    if not isinstance(tokenizer, SubwordTokenizer):
         return
-    if tokenizer.keeps_line_breaks():
+    if tokenizer.documents and not tokenizer.keeps_line_breaks():
+        warnings.warn(
+            "This tokenizer cannot spell a line break, so the model does not learn where lines "
+            "end. If each line is a sentence, as for a speech model, leave out `documents=True`.",
+            stacklevel=3,
+        )
+    # The subwords of `train_bpe` are numbered like words, and no large model shares them.
+    is_own = (tokenizer.alphabet.boundary, tokenizer.alphabet.unknown) == (BOUNDARY, UNKNOWN)
+    if not (tokenizer.documents or is_own) and tokenizer.keeps_line_breaks():
         warnings.warn(
             "Each line is encoded alone, so the model never sees this tokenizer's line breaks. For "
             "fusion or drafting, pass `documents=True`, which encodes each file or record whole.",

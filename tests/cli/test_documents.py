@@ -128,7 +128,7 @@ def test_lines_and_documents_do_not_combine():
         ("train ngram counts --order 3 --tokenizer lm --out new", "different tokenizers"),
         ("eval lines.arpa test --tokenizer lm", "made with documents=False"),
         ("eval lines test --tokenizer lines --documents", "holds its own tokenizer"),
-        ("eval lm test --documents", "records the setting, so leave it out"),
+        ("eval lm test --documents", "leave it out: the file records"),
     ]:
         done = run(*command.split())
         assert (done.status, cause in done.err) == (1, True), done.err

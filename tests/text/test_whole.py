@@ -205,12 +205,17 @@ def test_a_tokenizer_of_words_is_refused():
         jaxlm.load_tokenizer("words", documents=True)
 
 
-def test_only_a_tokenizer_with_line_breaks_suggests_documents(file, tokenizer):
+def test_a_warning_if_the_setting_does_not_suit_the_tokenizer(file, tokenizer):
     Path("text").write_text("the cat\nsat\n")
     Path("pieces.json").write_text(json.dumps(word_pieces()))
     with pytest.warns(UserWarning, match="pass `documents=True`"):
         train("text", jaxlm.load_tokenizer(file))
+    with pytest.warns(UserWarning, match="cannot spell a line break"):
+        train("text", jaxlm.load_tokenizer("pieces.json", documents=True))
+    learnt = jaxlm.train_bpe("the cat\nsat\n", 1000)
+    assert learnt.keeps_line_breaks()
     with warnings.catch_warnings(action="error"):
+        train("text", learnt)
         train("text", tokenizer)
         train("text", jaxlm.load_tokenizer("pieces.json"))
 

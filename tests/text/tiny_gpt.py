@@ -1,5 +1,6 @@
 """A tokenizer that works like GPT-2's, and the ids that its own library gives."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -37,10 +38,14 @@ def write(path):
     return path
 
 
+@functools.cache
+def _load(file):
+    theirs = tokenizers.Tokenizer.from_str(file)
+    return theirs.compile() if hasattr(theirs, "compile") else theirs
+
+
 def own_ids(text, settings=SETTINGS):
-    theirs = tokenizers.Tokenizer.from_str(json.dumps(settings))
-    theirs = theirs.compile() if hasattr(theirs, "compile") else theirs
-    return theirs.encode(text, add_special_tokens=False).ids
+    return _load(json.dumps(settings)).encode(text, add_special_tokens=False).ids
 
 
 def stream_of(texts):
