@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -75,7 +76,10 @@ with multiprocessing.get_context("fork").Pool(2) as pool:
     np.testing.assert_allclose(np.load(tmp_path / "scores.npy"), expected, rtol=1e-5)
 
 
-def test_after_the_parent_has_computed_every_entry_point_names_spawn(run):
+def test_after_the_parent_has_computed_every_entry_point_names_spawn(run, monkeypatch):
+    # With this process's settings, the script finds its models' programs in the tests' cache.
+    for name in "jax_num_cpu_devices", "jax_default_matmul_precision":
+        monkeypatch.setenv(name.upper(), str(jax.config.values[name]))
     script = """
 import multiprocessing, jax, jaxlm, numpy as np, optax, pytest
 from jaxlm import mixtures, neural, ngram
