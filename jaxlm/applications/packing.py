@@ -34,7 +34,8 @@ def pack(model: TextModel, bits: int = 8, *, valid: TextLike | None = None) -> T
         6
     """
     check_text_model("pack", model)
-    whole, text = model.peek_model(), None if valid is None else as_text(valid)
+    text = None if valid is None else as_text(valid, model.tokenizer.documents)
+    whole = model.peek_model()
     if isinstance(whole, ngram.BackoffModel):
         packed: Any = ngram.pack(whole, bits)
     else:

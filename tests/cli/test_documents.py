@@ -111,6 +111,12 @@ def test_mixing_reads_the_validation_text_whole(lm):
     assert mixed.notes["valid_perplexity"] == pytest.approx(lm.evaluate(TEST).perplexity, rel=1e-5)
 
 
+def test_packing_reads_the_validation_text_whole(lm):
+    texts = ["the cat", "the dog"]
+    before = jaxlm.pack(lm, valid=texts).notes["valid_perplexity_before_packing"]
+    assert before == pytest.approx(lm.evaluate(texts).perplexity)
+
+
 def test_a_classifier_reads_each_text_whole(lm):
     texts = ["a\n\n\n", "a\n"]
     classifier = jaxlm.Classifier.train(texts, ["gaps", "none"], tokenizer=lm.tokenizer)
