@@ -1,5 +1,6 @@
 """Index a corpus with a suffix array, and look phrases up in it."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import pyarrow as pa
 from jaxtyping import Array
 
 from jaxlm import suffixes
@@ -22,13 +24,16 @@ from jaxlm.suffixes import SuffixArray, queries
 from jaxlm.suffixes.array import check_context
 from jaxlm.suffixes.sorting import require_memory
 from jaxlm.text.corpus import read_training_data
-from jaxlm.text.tokenizer import Tokenizer
+from jaxlm.text.tokenizer import Tokenizer, parse_ids
+from jaxlm.text.words import BLANKS
 from jaxlm.text_model import TextModel, check_text_model
 
 # The number of tokens that are shown on each side of an occurrence.
 _SHOWN_WORDS, _SHOWN_CHARACTERS = 8, 40
 # Shorter phrases are padded to this length, so that they share one program.
 _LEAST_WIDTH = 8
+# The end of a line, with the blanks and blank lines around it, which are not indexed.
+_LINE_END = re.compile(f"(?:(?<![{BLANKS}])[{BLANKS}]+)?[\r\n][{BLANKS}\r\n]*")
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,7 @@ class Phrase:
     Attributes:
         phrase: The phrase as it was given.
         count: How often it occurs. Occurrences may overlap.
-        tokens: The number of its tokens.
+        tokens: The number of its tokens, in its shortest spelling if it has several.
         oov: How many of those tokens are unknown. If any is, the count is 0.
         occurrences: Its first occurrences, in the order of the corpus.
     """
@@ -140,7 +145,7 @@ def find(index: TextModel, phrases: str | Iterable[str], *, show: int = 0) -> li
             count += found.stop - found.start
             spans += _first_spans(positions[found], len(ids), show)
         shown = _occurrences(index, sorted(spans)[:show]) if spans else []
-        oov = int(is_unknown(each[0], array.alphabet).sum())
+        oov = int(np.sum(is_unknown(each[0], array.alphabet) | (each[0] >= array.alphabet.size)))
         results.append(Phrase(phrase, count, len(each[0]), oov, shown))
     return results
 
@@ -150,32 +155,53 @@ def suffix_array_of(name: str, index: TextModel) -> SuffixArray:
     check_text_model(name, index)
     if not isinstance(index.peek_model(), SuffixArray):
         raise InputError(
-            "This model is not an index, and does not hold its corpus; make an index with `jaxlm "
-            "index`. In Python, call `build_index`."
+            "This model is not an index; make an index with `jaxlm index`. In Python, call "
+            "`build_index`."
         )
     array: Any = index.model
     return array
 
 
 def _spellings(tokenizer: Tokenizer, phrase: str) -> list[np.ndarray]:
-    """Return the ids of a phrase: within a line, and at a line's start if those are different.
-
-    Text is encoded without the blanks at the start of a line, so a full stop is put before it.
-    """
+    """Return each sequence of ids that the phrase may have in the corpus, the shortest first."""
     if not isinstance(phrase, str):
         raise InputError(f"A phrase is a {type(phrase).__name__}; give text.")
-    line, *lines = [phrase] if tokenizer.documents else phrase.split("\n")
-    rest = [[tokenizer.alphabet.boundary, *tokenizer.encode_prompt(each)] for each in lines]
-    if tokenizer.unit in ("byte", "id") or not line:
-        firsts = [tokenizer.encode_prompt(line).tolist()]
-    else:
-        is_spaced = tokenizer.unit == "char" or line.startswith(" ")
-        inside = tokenizer.encode_prompt(("." if is_spaced else ". ") + line)
-        firsts = [inside[len(tokenizer.encode_prompt(".")) :].tolist()]
-        if tokenizer.unit == "subword" and not is_spaced:
-            alone = tokenizer.encode_prompt(line).tolist()
-            firsts = [alone] if firsts[0][-len(alone) :] == alone else [*firsts, alone]
-    return [np.concatenate([first, *rest]).astype(np.int32) for first in firsts]
+    try:
+        data = phrase.encode(errors="surrogateescape" if tokenizer.unit == "byte" else "strict")
+    except UnicodeEncodeError:
+        raise InputError(f"The phrase {phrase!r:.80} is not valid UTF-8; convert it.") from None
+    alphabet = tokenizer.alphabet
+    if tokenizer.unit == "byte":
+        return [np.frombuffer(data, np.uint8).astype(np.int32)]
+    if tokenizer.unit == "id":
+        names = _LINE_END.sub(f" {alphabet.boundary} ", phrase).split()
+        ids = parse_ids(pa.array(names, pa.string()))
+        return [np.where(ids < 0, alphabet.size, ids)]
+    line, *lines = [phrase] if tokenizer.documents else _LINE_END.split(phrase)
+    rest = [[alphabet.boundary, *tokenizer.encode_prompt(each)] for each in lines]
+    return [np.concatenate([ids, *rest]).astype(np.int32) for ids in _openings(tokenizer, line)]
+
+
+def _openings(tokenizer: Tokenizer, text: str) -> list[list[int]]:
+    """Return the ids that a text has after a space, at a document's start and at a line's start."""
+
+    def after(start: str, text: str) -> list[int]:
+        return tokenizer.encode_prompt(start + text)[len(tokenizer.encode_prompt(start)) :].tolist()
+
+    # Blanks at the start of a line are not encoded, so a full stop is put before them.
+    if not text or text[0] in BLANKS or tokenizer.unit == "char":
+        return [after(".", text)]
+    found = [after(".", " " + text)]
+    if tokenizer.unit == "subword":
+        found.append(after("", text))
+    if tokenizer.documents and not text[0].isspace():
+        found.append(after("a\n", text))
+    # An occurrence would be counted twice if one spelling ended with another.
+    kept: list[list[int]] = []
+    for ids in sorted(found, key=len):
+        if all(ids[len(ids) - len(shorter) :] != shorter for shorter in kept):
+            kept.append(ids)
+    return kept
 
 
 def _look_up(array: SuffixArray, phrases: list[np.ndarray]) -> list[slice]:

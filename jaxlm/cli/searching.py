@@ -61,7 +61,7 @@ def find(
     """Count phrases in an indexed corpus, and show where they occur.
 
     The columns are the count and the phrase. A phrase with an unknown word has the count 0, and the
-    empty phrase occurs before every token.
+    empty phrase occurs before every token. Put -- before a phrase that starts with a dash.
     """
     check_integer("--show", show, 0)
     device = start_jax(device)

@@ -51,7 +51,8 @@ class Continuations(NamedTuple):
     @property
     def probs(self) -> Float[Array, "*batch vocabulary"]:
         """The counts divided by their sum, which is never 0."""
-        return self.counts / self.counts.sum(axis=-1, keepdims=True)
+        counts = self.counts.astype(jnp.float32)
+        return counts / counts.sum(axis=-1, keepdims=True)
 
 
 @jax.tree_util.register_dataclass

@@ -42,6 +42,14 @@ def test_phrases_are_counted_and_shown():
     assert "unknown token, which matches nothing: 1" in shown.err
 
 
+def test_a_passage_is_found_as_it_was_written():
+    passage = "cat sat \r\n\r\n \n\tthe dog\rran"
+    Path("corpus").write_text(f"the {passage} off\n", newline="")
+    index("corpus")
+    assert counts(passage, "sat\n", "\n\nran", "dog\n\n") == [1, 1, 1, 1]
+    assert "phrase 'the \\udcff' is not valid UTF-8" in run("find", "index", "the \udcff").err
+
+
 def test_overlap_has_a_row_for_each_line():
     index("text")
     Path("test").write_text("the cat ran down the hill\n\nfox\ndown a cat ran fox the dog sat\n")
@@ -83,6 +91,7 @@ def test_blanks_in_a_phrase_are_tokens(unit):
     text = Path("text").read_text()
     phrases = "at", " the", "the ", "at\nthe", "\n", " "
     assert counts(*phrases) == [*map(text.count, phrases)]
+    assert counts("sat \n\n the dog") == [unit == "char"]
 
 
 @pytest.mark.slow
@@ -91,10 +100,14 @@ def test_subwords_are_found_at_the_start_of_a_line_and_within_one():
 
     for flags in (), ("--documents",):
         index("text", "--tokenizer", tiny_gpt.write("gpt.json"), *flags)
-        assert counts("the", " the", "sat\nthe dog") == [4, 1, 1]
+        assert counts("the", " the", "sat\nthe dog", "\t", "\tthe") == [4, 1, 1, 0, 0]
     assert [row[3] for row in overlaps("text")] == [1]
-    index("text", "--bpe", 30)
+    index("text", "--bpe", 1000)
     assert counts("the", "the cat") == [4, 2]
+    # SentencePiece marks the start of a word after a space, but not after a line break.
+    Path("index").rename("bpe")
+    index("text", "--tokenizer", "bpe", "--documents")
+    assert counts("the cat", "the dog") == [2, 1]
 
 
 @pytest.mark.slow
@@ -104,6 +117,8 @@ def test_ids_and_a_line_longer_than_a_block(tune):
     np.save("ids.npy", np.concatenate([ids, [0, 3, 0]]))
     index("ids.npy", "--boundary", 0)
     assert counts("3", " ".join(map(str, ids[7:2000]))) == [np.sum(ids == 3) + 1, 1]
+    rows = run("find", "index", "--json", "--", "0 3", "\n3", "3 9", "-1", "cat").rows
+    assert [(row["count"], row["oov"]) for row in rows] == [(1, 0)] * 2 + [(0, 1)] * 3
     assert overlaps("ids.npy") == [(1, 5000, 5000, 1), (2, 1, 1, 0)]
 
 
