@@ -194,8 +194,8 @@ def _openings(tokenizer: Tokenizer, text: str) -> list[list[int]]:
     found = [after(".", " " + text)]
     if tokenizer.unit == "subword":
         found.append(after("", text))
-    if tokenizer.documents and not text[0].isspace():
-        found.append(after("a\n", text))
+    if tokenizer.documents:  # Two line breaks may be one token.
+        found.append(after("a" if text[0].isspace() else "a\n", text))
     # An occurrence would be counted twice if one spelling ended with another.
     kept: list[list[int]] = []
     for ids in sorted(found, key=len):

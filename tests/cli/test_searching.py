@@ -107,7 +107,7 @@ def test_subwords_are_found_at_the_start_of_a_line_and_within_one():
     # SentencePiece marks the start of a word after a space, but not after a line break.
     Path("index").rename("bpe")
     index("text", "--tokenizer", "bpe", "--documents")
-    assert counts("the cat", "the dog") == [2, 1]
+    assert counts("the cat", "the dog", "\nthe dog") == [2, 1, 1]
 
 
 @pytest.mark.slow
