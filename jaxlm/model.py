@@ -271,14 +271,20 @@ def last_tokens(context: Ids, size: int) -> Int[Array, " size"]:
 
 
 def as_integers(name: str, values: Integers) -> Array:
-    """Convert the argument `name` of a pure function to int32."""
+    """Convert the argument `name` of a pure function to int32.
+
+    A wider number is clipped, because it would otherwise wrap around to a valid id.
+    """
     try:
-        array = jnp.asarray(values)
+        on_device = isinstance(values, jax.Array) or is_traced(values)
+        array: Any = jnp.asarray(values) if on_device else np.asarray(values)
     except (ValueError, TypeError):
         array = None
     if array is None or (array.size and array.dtype.kind not in "iu"):
         raise InputError(f"`{name}` is not an array of integers; give one, padded with PAD.")
-    return array.astype(jnp.int32)
+    if array.size and not np.can_cast(array.dtype, np.int32):
+        array = array.clip(max(np.iinfo(array.dtype).min, -(2**31)), 2**31 - 1)
+    return jnp.asarray(array, jnp.int32)
 
 
 def as_rows(name: str, values: Integers) -> Array:

@@ -121,6 +121,16 @@ def test_queries_work_under_jit_vmap_and_scan():
         assert longest.tolist() == [6, 2]
 
 
+def test_a_wide_id_does_not_wrap_around():
+    index = suffixes.build([2] * SIZE, ALPHABET)
+    assert index.count([[2], [2**32 + 2], [2 - 2**32]]).tolist() == [SIZE, 0, 0]
+    assert index.count(np.array([[2], [2**32 - 1], [2**32 + 2]], np.uint64)).tolist() == [
+        SIZE,
+        0,
+        0,
+    ]
+
+
 def test_queries_without_ids():
     index = suffixes.build(STREAMS["mostly padding"], ALPHABET)
     assert index.count([]) == 10
