@@ -58,7 +58,7 @@ def find(
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
-    """Count phrases in an indexed corpus, and show where they occur.
+    """Count and show phrases in an indexed corpus.
 
     The columns are the count and the phrase. A phrase with an unknown word has the count 0, and the
     empty phrase occurs before every token. Put -- before a phrase that starts with a dash.
@@ -91,10 +91,10 @@ def overlap(
     device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
-    """Measure how much of each line or record occurs in an indexed corpus.
+    """Measure how much of a text is in an indexed corpus.
 
-    The columns are longest_match (in tokens), coverage (the share of the tokens that lie in matches
-    of at least --length tokens), tokens, line and file.
+    Each line or record gets a row. The columns are longest_match (in tokens), coverage (the share
+    of the tokens that lie in matches of at least --length tokens), tokens, line and file.
     """
     check_integer("--length", length, 1)
     device = start_jax(device)
