@@ -155,8 +155,8 @@ def beam_search(
     alphabet, (_, frames, size) = fusion.lm.alphabet, log_probs.shape
     if size != alphabet.size:
         raise ValueError(f"A frame has {size} labels, but the model has {alphabet.size} ids.")
-    # Padding is read as a certain blank, which changes no score.
-    silence = jnp.full(size, -jnp.inf).at[alphabet.boundary].set(0)
+    # Padding is read as a certain blank, which changes no score. Its type widens 16-bit frames.
+    silence = jnp.full(size, -jnp.inf, jnp.float32).at[alphabet.boundary].set(0)
 
     def read(t: Array, beams: Beam) -> Beam:
         heard = jnp.where(t < lengths[:, None], log_probs[:, t], silence)
@@ -169,7 +169,9 @@ def beam_search(
 
 def shorten(frames: np.ndarray, blank: int, doubt: float = 1e-3) -> np.ndarray:
     """Drop the frames that CTC would collapse anyway, except with a probability below `doubt`."""
-    certain = np.where(frames.max(axis=1) > np.log1p(-doubt), frames.argmax(axis=1), -1)
+    if ((highest := frames.max(axis=1)) > doubt).any():
+        raise ValueError("The frames are not log-probabilities; apply log_softmax to logits.")
+    certain = np.where(highest > np.log1p(-doubt), frames.argmax(axis=1), -1)
     needed = (certain < 0) | (np.diff(certain, prepend=-1) != 0)
     frames, certain = frames[needed], certain[needed]
     # A blank matters only between two frames that could have the same label.
@@ -192,7 +194,7 @@ def decode(
 
     def search(first: int) -> dict[int, np.ndarray]:
         group, lengths = order[first : first + batch], np.zeros(batch, np.int32)
-        padded = np.zeros((batch, frames, fusion.lm.alphabet.size), np.float32)
+        padded = np.zeros((batch, frames, utterances[0].shape[1]), np.float32)
         for row, n in enumerate(group):
             lengths[row] = len(utterances[n])
             padded[row, : lengths[row]] = utterances[n]

@@ -108,9 +108,23 @@ def test_decode_keeps_the_order_of_utterances_of_any_length():
     assert example.decode(fusion, []) == []
 
 
-def test_frames_with_other_labels_are_refused():
-    with pytest.raises(ValueError, match="4 labels, but the model has 3 ids"):
-        example.beam_search(example.Fusion(model()), np.zeros((1, 2, 4)), np.array([2]))
+@pytest.mark.parametrize(
+    ("frames", "message"),
+    [
+        (np.log(np.full((2, 4), 0.25)), "4 labels, but the model has 3 ids"),
+        (np.exp(random_frames(2)), "not log-probabilities"),
+        (random_frames(2) + 10, "not log-probabilities"),
+    ],
+)
+def test_other_kinds_of_frames_are_refused(frames, message):
+    with pytest.raises(ValueError, match=message):
+        example.decode(example.Fusion(model()), [frames])
+
+
+def test_half_precision_frames_are_summed_in_full_precision():
+    fusion, frames = example.Fusion(model(), 0.7, 0.4), random_frames(1, 5).astype(np.float16)
+    (ids,), (scores,) = map(np.asarray, example.beam_search(fusion, frames, np.array([5])))
+    assert_found(ids, scores, exhaustive(fusion, frames[0].astype(float)))
 
 
 def test_only_frames_that_cannot_matter_are_dropped():
