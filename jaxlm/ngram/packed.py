@@ -219,6 +219,8 @@ def pack(model: BackoffModel, bits: int = 8) -> PackedModel:
     """
     check_integer("`bits`", bits, MIN_BITS, MAX_BITS)
     check_host_call("pack", "pack the model outside jit and pass the result in", model)
+    if isinstance(model, PackedModel) and model.log_totals:  # Its tables lack the division.
+        model = model.unpack()
     (unigrams, *tables), alphabet, bits = tables_of(model), model.alphabet, int(bits)
     _require_memory(model, _PACKING_BYTES, "packing")
 

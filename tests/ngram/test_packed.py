@@ -137,7 +137,8 @@ def test_mixing_renormalizes_and_stays_packed():
     assert isinstance(part, ngram.PackedModel)
     np.testing.assert_allclose(totals(part), 1, atol=1e-5)
     expected = tiny().log_probs(HELD_OUT)[:12] - np.log(totals(tiny()))
-    for same in part, part.unpack(), mixtures.merge(mixtures.Mixture((part,), jnp.ones(1))):
+    merged = mixtures.merge(mixtures.Mixture((part,), jnp.ones(1)))
+    for same in part, part.unpack(), ngram.pack(part, 16).unpack(), merged:
         np.testing.assert_allclose(same.log_probs(HELD_OUT)[:12], expected, atol=1e-5)
 
 
