@@ -13,7 +13,8 @@ from typing import Any
 import psutil
 
 PLATFORMS = ("cpu", "gpu", "tpu")
-PACKAGES = ("jaxlm", "jax", "jaxlib", "flax", "optax", "numpy", "pyarrow", "torch", "kenlm", "nltk")
+PEER_PACKAGES = "torch", "kenlm", "nltk", "pyctcdecode"
+PACKAGES = "jaxlm", "jax", "jaxlib", "flax", "optax", "numpy", "pyarrow", *PEER_PACKAGES
 KENLM_PROGRAMS = "lmplz", "build_binary", "kenlm_benchmark"
 
 
@@ -48,7 +49,7 @@ def describe() -> dict[str, Any]:
 
 def peers(machine: dict[str, Any]) -> list[str]:
     """The peers that a machine's description and `PATH` offer."""
-    packages = [f"{name} {machine[name]}" for name in ("torch", "kenlm", "nltk") if machine[name]]
+    packages = [f"{name} {machine[name]}" for name in PEER_PACKAGES if machine.get(name)]
     return packages + [name for name in KENLM_PROGRAMS if shutil.which(name)]
 
 

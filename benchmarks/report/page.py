@@ -21,7 +21,7 @@ table { border-collapse: collapse; font-size: 13px } td, th { border: 1px solid 
 _TITLE = "# jaxlm benchmarks\n\n"
 _PAGE = starting_with("a page of `report`", rb"(# |<!doctype [^\n]*<title>)jaxlm benchmarks")
 _PICTURE = starting_with("a picture", rb"\x89PNG")
-_VERSIONS = "python", "jax", "torch", "kenlm", "nltk"
+_VERSIONS = "python", "jax", "torch", "kenlm", "nltk", "pyctcdecode"
 
 
 def write(runs: Mapping[str, Run], folder: Path) -> Path:
