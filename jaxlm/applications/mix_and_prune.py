@@ -152,11 +152,11 @@ def merge(model: TextModel, valid: TextLike | None = None) -> TextModel:
     """
     check_text_model("merge", model)
     stream, mixture = _encoded(model, valid), model.peek_model()
-    merged, notes = mixtures.merge(mixture), dict(model.notes)
+    merged, notes = mixtures.merge(mixture), _notes_without_perplexities(model)
     if isinstance(mixture, mixtures.Mixture):
         notes["weights"] = np.asarray(mixture.weights).tolist()
-        if "valid_perplexity" in notes:
-            notes["mixture_valid_perplexity"] = notes.pop("valid_perplexity")
+        if "valid_perplexity" in model.notes:
+            notes["mixture_valid_perplexity"] = model.notes["valid_perplexity"]
     if stream is not None:
         before, after = (_perplexity(each, stream) for each in (model.model, merged))
         notes |= {"mixture_valid_perplexity": before, "valid_perplexity": after}
@@ -215,7 +215,7 @@ def prune(
         before = None if valid is None else model.notes["valid_perplexity"]
     if not isinstance(pruned := model.model, ngram.BackoffModel):
         raise InputError(f"A {type(pruned).__name__} cannot be pruned; give an n-gram model.")
-    notes = {name: x for name, x in model.notes.items() if not name.startswith("valid_perplexity")}
+    notes = _notes_without_perplexities(model)
     notes["ngrams_before_pruning"] = pruned.sizes.tolist()
     if before is None and (stream := _encoded(model, valid)) is not None:
         before = _perplexity(pruned, stream)
@@ -262,6 +262,10 @@ def _listed_ids(tokenizer: Tokenizer, vocabulary: Iterable[str]) -> np.ndarray:
             stacklevel=3,
         )
     return np.sort(ids[ids >= 0])
+
+
+def _notes_without_perplexities(model: TextModel) -> dict[str, Any]:
+    return {name: x for name, x in model.notes.items() if not name.startswith("valid_perplexity")}
 
 
 def _encoded(model: TextModel, valid: TextLike | None) -> np.ndarray | None:

@@ -68,7 +68,8 @@ def convert(
         show("reading", 0, 2)
         text_model = models.load(model, tokens, reading.encoding)
         text = _held_out(valid, reading)
-        if (merge or is_arpa_name(out)) and _is_mixture(text_model):
+        is_ngram = isinstance(text_model.peek_model(), jaxlm.ngram.BackoffModel)
+        if (merge and not is_ngram) or (is_arpa_name(out) and _is_mixture(text_model)):
             show("merging", 1, 2)
             text_model = jaxlm.merge(text_model, text)
             _note_approximation(valid)
@@ -119,7 +120,9 @@ def prune(
     start_jax(device)
     listed, text = None, _held_out(valid, reading)
     if vocab is not None:
-        listed = jaxlm.read_text(vocab, encoding=reading.encoding, format="text").lines()
+        listed = jaxlm.read_text(
+            vocab, encoding=reading.encoding, format="text", skip_bad=reading.skip_bad
+        ).lines()
     with progress_bar() as show:
         show("reading", 0, 3)
         whole = models.load(model, tokens, reading.encoding)

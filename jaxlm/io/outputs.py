@@ -11,9 +11,9 @@ import secrets
 import shutil
 import stat
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from jaxlm.errors import InputError
 from jaxlm.io import formats
@@ -71,6 +71,8 @@ def guard(
     output.replace_existing = replace_existing
     if _is_stdout(output, kind):
         return output
+    if output.split(os.sep)[0] == STDOUT:  # The rest of the path may be a file in an output folder.
+        raise InputError(f"Cannot write {kind.name} to standard output; give a name in place of -.")
     for other in output.others:
         _check_apart(output, kind, other)
     if kind is CHECKPOINTS:
@@ -112,17 +114,23 @@ def replacing(path: PathLike, kind: Kind, source: os.stat_result | None = None) 
 
 
 @contextlib.contextmanager
-def writing(path: PathLike, kind: Kind) -> Iterator[BinaryIO]:
-    """Yield an open file that replaces `path` when it is complete, or else standard output."""
+def writing(path: PathLike, kind: Kind) -> Iterator[Callable[[memoryview], object]]:
+    """Yield a function that writes to the file that will replace `path`, or to standard output."""
     if not _is_stdout(path, kind):
         with replacing(path, kind) as scratch, scratch.open("wb") as file:
-            yield file
+            yield file.write
         return
     if not hasattr(sys.stdout, "buffer"):
         raise InputError("Standard output takes no bytes here, as in a notebook. Name a file.")
     sys.stdout.flush()
-    yield sys.stdout.buffer
+    yield _write_to_stdout
     sys.stdout.flush()
+
+
+def _write_to_stdout(data: memoryview) -> None:
+    """Write all of `data`. An unbuffered pipe takes only part of it if the job is suspended."""
+    while data:
+        data = data[sys.stdout.buffer.write(data) :]
 
 
 def abandon() -> None:

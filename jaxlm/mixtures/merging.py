@@ -116,7 +116,7 @@ def _components(model: Any, name: str, path: tuple[int, ...]) -> Iterator[Compon
             subject = f"Model {'.'.join(map(str, path))} of {name or 'the mixture'}"
         raise InputError(
             f"{subject} is a {type(model).__name__}, which cannot be merged into an n-gram model. "
-            "Mix only n-gram models with fixed weights, or save the mixture as a .jaxlm file."
+            "Mix only n-gram models with fixed weights, or keep it unmerged in a .jaxlm file."
         )
 
 

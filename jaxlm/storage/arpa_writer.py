@@ -54,9 +54,9 @@ def write(path: PathLike, model: Model, tokenizer: Tokenizer) -> None:
         )
     comment, compression = arpa_tokens.comment_for(tokenizer), sources.compression_for(path)
     compress = compression.compress if compression else lambda data: data
-    with writing(path, formats.ARPA) as file:
+    with writing(path, formats.ARPA) as write_bytes:
         for part in _parts(model, tables, comment, names, compress):
-            file.write(part)
+            write_bytes(memoryview(part))
 
 
 def _parts(

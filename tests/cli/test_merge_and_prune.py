@@ -87,6 +87,11 @@ def test_a_word_list_keeps_the_lines_of_its_words(listed):
     assert grams("cut.arpa") == {g: x for g, x in grams("whole.arpa").items() if set(g) <= words}
 
 
+def test_a_bad_line_of_a_word_list_can_be_skipped():
+    Path("list").write_bytes(b"the\ncaf\xe9\ncat\n")
+    assert record("prune model --vocab list --skip-bad --out cut")["vocabulary"] == 4
+
+
 @pytest.mark.skipif(not shutil.which("filter"), reason="KenLM's filter is not on PATH")
 def test_the_same_file_as_kenlms_filter():
     Path("list").write_text("the dog\nsat\ndown\nemu\n")
@@ -124,6 +129,9 @@ def test_a_word_list_is_normalised_and_goes_with_a_size():
         ("convert cached new.arpa", "", "Model 2 of the mixture is a Cache"),
         ("mix model cached --valid text --out new.arpa", "", "Model 2 of cached is a Cache"),
         ("mix model model --valid text --gate --merge --out new", "", "--gate cannot be merged"),
+        ("convert cache new --merge", "", "This is a Cache"),
+        ("split text --out -", "", "to standard output"),
+        ("train mlp text --checkpoint - --out new", "", "to standard output"),
         ("train skipgram text --out -", "", "Only ARPA can go to standard output"),
         ("train ngram text --smoothing mle --out -", "", "cannot hold an mle model"),
     ],
@@ -134,10 +142,11 @@ def test_bad_input(command, listed, cause, folder):
     shutil.copy(REPORTED.parents[1] / "stored/bytes-v1.jaxlm", "bytes")
     cached = jaxlm.mixtures.Mixture((build("mle"), build("cache")), np.float32([0.5, 0.5]))
     jaxlm.TextModel(cached, TOKENIZER).save("cached")
+    jaxlm.TextModel(build("cache"), TOKENIZER).save("cache")
     done = run(*command.split())
     assert (done.status, done.out, done.err.count("\n")) == (1, "", 1)
     assert cause in done.err
-    assert not [*folder.glob("new*")]
+    assert not [*folder.glob("new*"), *folder.glob("-")]
 
 
 @pytest.mark.parametrize(
@@ -158,6 +167,18 @@ def test_standard_output_holds_only_the_arpa_file(command, capsysbinary, folder)
     del expected["file_bytes"]
     assert json.loads(err.splitlines()[-1]) == expected | {"file": "-"}
     assert not (folder / "-").exists()
+
+
+def test_standard_output_that_takes_part_of_each_write(monkeypatch):
+    class Interrupted(io.BytesIO):
+        def write(self, data):
+            return super().write(data[:7])
+
+    model = jaxlm.TextModel.load("model")
+    model.save("file.arpa")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(Interrupted()))
+    model.save("-")
+    assert sys.stdout.buffer.getvalue() == Path("file.arpa").read_bytes()
 
 
 def test_standard_output_that_takes_no_bytes(monkeypatch):

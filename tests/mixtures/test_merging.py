@@ -180,6 +180,9 @@ def test_the_notes_compare_the_two_models():
     parts = [TextModel(build(name), TOKENIZER) for name in ("kneser-ney", "unigram")]
     mixture = jaxlm.mix(parts, valid, weights=[0.5, 0.5])
     before = mixture.notes["valid_perplexity"]
+    mixture = TextModel(
+        mixture.model, TOKENIZER, {**mixture.notes, "valid_perplexity_before_packing": 1}
+    )
     assert jaxlm.merge(mixture).notes == {"weights": [0.5, 0.5], "mixture_valid_perplexity": before}
     merged = jaxlm.merge(mixture, valid)
     assert merged.notes["mixture_valid_perplexity"] == pytest.approx(before)
