@@ -14,7 +14,7 @@ from jaxlm.text_model import TextModel, check_text_model
 
 
 def pack(model: TextModel, bits: int = 8, *, valid: TextLike | None = None) -> TextModel:
-    """Quantise a model's n-grams and pack their index, as `jaxlm convert --bits` does.
+    """Quantise a model's n-grams and pack their index, as `jaxlm convert` can.
 
     For a model of ids, use `ngram.pack`. This function runs on the host.
 
