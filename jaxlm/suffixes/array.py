@@ -29,7 +29,7 @@ from jaxlm.streams import PAD, Alphabet, as_corpus, check_alphabet
 from jaxlm.suffixes import interpolation, queries
 from jaxlm.suffixes.interpolation import DEFAULT_WEIGHTS, LEVELS, Observed, Weights
 from jaxlm.suffixes.search import Suffixes
-from jaxlm.suffixes.sorting import require_memory, sort_suffixes
+from jaxlm.suffixes.sorting import sort_suffixes
 
 # Scoring a block repeats the work on its context, and a sampler's lane holds a whole one.
 _MAX_CONTEXT = 1 << 16
@@ -245,7 +245,6 @@ def build(stream: Any, alphabet: Alphabet, *, context: int = 256) -> SuffixArray
     check_alphabet(alphabet)
     check_context(context)
     stream = checked_corpus(stream, alphabet)
-    require_memory(len(stream), alphabet.size)
     suffixes = sort_suffixes(stream, alphabet.size)
     return SuffixArray(suffixes, tree_to_device(DEFAULT_WEIGHTS), alphabet, int(context))
 

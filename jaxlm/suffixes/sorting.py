@@ -29,8 +29,9 @@ from jaxlm.suffixes.search import END, Suffixes, bisect
 
 # An accelerator's arrays shrink by this factor at a time, because each size needs a compilation.
 _SHRINK = 4
-# The peak memory for each token on a CPU and on an accelerator, and for each id of the vocabulary.
-_BYTES_IN_BLOCKS, _BYTES_AT_ONCE, _BYTES_FOR_ID = 24, 60, 32
+# The peak memory for each token in a CPU's arrays, for each token that a round's program holds, and
+# for each id of the vocabulary.
+_BYTES_ON_HOST, _BYTES_AT_ONCE, _BYTES_FOR_ID = 20, 60, 32
 
 
 class Groups(NamedTuple):
@@ -43,18 +44,22 @@ class Groups(NamedTuple):
         return Groups(self.positions[slots], self.ranks[slots])
 
 
-def planned_bytes(tokens: int, vocabulary: int) -> int:
-    """Estimate the peak memory of sorting a stream on the current device."""
-    token_bytes = _BYTES_IN_BLOCKS if tuning.current().host_memory else _BYTES_AT_ONCE
-    return tokens * token_bytes + vocabulary * _BYTES_FOR_ID
+def planned_bytes(tokens: int, vocabulary: int, in_blocks: int = 0) -> int:
+    """Estimate the peak memory of sorting a stream, of which a CPU holds some tokens `in_blocks`."""
+    size = tokens * _BYTES_AT_ONCE
+    if tuning.current().host_memory:
+        size = tokens * _BYTES_ON_HOST + in_blocks * _BYTES_AT_ONCE
+    return size + vocabulary * _BYTES_FOR_ID
 
 
-def require_memory(tokens: int, vocabulary: int = 0, *, is_estimate: bool = False) -> None:
+def require_memory(
+    tokens: int, vocabulary: int = 0, in_blocks: int = 0, *, is_estimate: bool = False
+) -> None:
     """Refuse a stream that is too long to sort on the current device.
 
     A length that is only an estimate is refused if even half of it is too long.
     """
-    size, on_host = planned_bytes(tokens, vocabulary), tuning.current().host_memory
+    size, on_host = planned_bytes(tokens, vocabulary, in_blocks), tuning.current().host_memory
     if is_estimate and size // 2 <= devices.free_memory():
         return
     remedy = "Index the corpus in several parts, whose counts add up, or "
@@ -64,7 +69,8 @@ def require_memory(tokens: int, vocabulary: int = 0, *, is_estimate: bool = Fals
 
 
 def sort_suffixes(stream: Ids, vocabulary: int) -> Suffixes:
-    """Sort the suffixes of a stream whose ids are below `vocabulary`."""
+    """Sort the suffixes of a stream whose ids are below `vocabulary`, if that fits in memory."""
+    require_memory(len(stream), vocabulary)
     if tuning.current().host_memory:
         return tree_to_device(_in_blocks(np.asarray(stream), vocabulary))
     return _at_once(stream, vocabulary)
@@ -169,6 +175,8 @@ def _in_blocks(stream: np.ndarray, vocabulary: int) -> Suffixes:
 def _by_symbol(symbols: np.ndarray, size: int, common: int) -> tuple[Groups, np.ndarray]:
     """Group the positions by symbol, and overwrite each symbol with the rank of its group."""
     sizes = np.bincount(symbols, minlength=size)
+    # A block holds whole groups, so the commonest ids decide how much memory the cores need.
+    require_memory(len(symbols) - 2, 0, int(np.sort(sizes)[-threads.cores() :].sum()))
     starts = np.pad(sizes, (1, 0)).cumsum(dtype=np.int32)
     groups = Groups(adoptable(len(symbols), np.int32), adoptable(len(symbols), np.int32))
 

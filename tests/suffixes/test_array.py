@@ -9,7 +9,7 @@ import pytest
 
 import jaxlm
 from jaxlm import PAD, suffixes
-from jaxlm.runtime import devices
+from jaxlm.runtime import devices, threads
 from tests.models import HELD_OUT, TEXT
 from tests.suffixes import scan
 
@@ -158,6 +158,15 @@ def test_fitting_learns_whether_long_matches_can_be_trusted():
     for valid, most in (stream, 1.2), (drawn(1, [2, 3, 4, 5]), 4.2):
         fitted = jaxlm.evaluate(suffixes.fit(index, valid), valid).perplexity
         assert fitted < min(jaxlm.evaluate(index, valid).perplexity, most)
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_a_very_common_id_needs_more_memory(monkeypatch):
+    monkeypatch.setattr(devices, "free_memory", lambda: 9000)
+    monkeypatch.setattr(threads, "cores", lambda: 2)
+    assert suffixes.build(np.arange(SIZE), jaxlm.Alphabet(SIZE)).size == SIZE
+    with pytest.raises(jaxlm.InputError, match="indexing 120 tokens"):
+        suffixes.build([2] * SIZE, ALPHABET)
 
 
 def test_a_stream_that_does_not_fit_is_refused(monkeypatch):
