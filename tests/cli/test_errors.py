@@ -50,6 +50,7 @@ NGRAM, MLP = "train ngram text --out model", "train mlp text --out model"
         ("prune model --out new --size 2", "includes the unigrams"),
         ("eval model text --unit char", "holds its own tokenizer"),
         ("score model text --min-perplexity 9 --max-perplexity 1", "nothing pass"),
+        ("count absent --out -", "Counts cannot go to standard output"),
         ("train mlp absent --out -", "Only ARPA can go to standard output"),
         ("train ngram absent --out=", "Name a file"),
         ("info .", "is a folder"),

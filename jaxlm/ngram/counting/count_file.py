@@ -13,7 +13,7 @@ import numpy as np
 from jaxlm.errors import InputError
 from jaxlm.io import container, formats
 from jaxlm.io.container import COUNTS, ArrayReader, Header, check_known, under
-from jaxlm.io.outputs import PathLike, is_arpa_name
+from jaxlm.io.outputs import STDOUT, PathLike, is_arpa_name
 from jaxlm.io.sources import unreadable
 from jaxlm.ngram.counting.runs import HostRun, Run, keys_of
 from jaxlm.streams import Alphabet
@@ -25,7 +25,9 @@ _MAX_COUNT = 2**62
 
 
 def check_name(path: PathLike) -> None:
-    """Refuse to give a count file the name of a model."""
+    """Refuse to give a count file the name of a model, or that of standard output."""
+    if path == STDOUT:
+        raise InputError("Counts cannot go to standard output; name a file such as corpus.counts.")
     if is_arpa_name(path) or os.fspath(path).endswith(".jaxlm"):
         raise InputError(f"{path} is the name of a model; use one such as corpus.counts.")
 
