@@ -45,7 +45,7 @@ class Groups(NamedTuple):
 
 
 def planned_bytes(tokens: int, vocabulary: int, in_blocks: int = 0) -> int:
-    """Estimate the peak memory of sorting a stream, of which a CPU holds some tokens `in_blocks`."""
+    """Estimate the peak memory of a sort. A CPU holds `in_blocks` tokens in blocks at a time."""
     size = tokens * _BYTES_AT_ONCE
     if tuning.current().host_memory:
         size = tokens * _BYTES_ON_HOST + in_blocks * _BYTES_AT_ONCE
