@@ -17,9 +17,8 @@ from .applications.correction import Suspect as Suspect
 from .applications.correction import correct as correct
 from .applications.filtering import ScoredBatch as ScoredBatch
 from .applications.filtering import score_files as score_files
-from .applications.mix_and_prune import merge as merge
-from .applications.mix_and_prune import mix as mix
-from .applications.mix_and_prune import prune as prune
+from .applications.mixing import merge as merge
+from .applications.mixing import mix as mix
 from .applications.open_vocabulary import OpenVocabulary as OpenVocabulary
 from .applications.overlap import Overlap as Overlap
 from .applications.overlap import overlap as overlap
@@ -36,6 +35,7 @@ from .applications.plots import plot_history as plot_history
 from .applications.plots import plot_reliability as plot_reliability
 from .applications.profiling import Profile as Profile
 from .applications.profiling import profile as profile
+from .applications.pruning import prune as prune
 from .applications.ranking import Question as Question
 from .applications.ranking import Ranked as Ranked
 from .applications.ranking import confidence as confidence

@@ -5,8 +5,9 @@ from typing import Any
 import jax
 
 from jaxlm import ngram
+from jaxlm.applications.held_out import held_out_text, notes_without_perplexities
 from jaxlm.errors import InputError
-from jaxlm.io.texts import TextLike, as_text
+from jaxlm.io.texts import TextLike
 from jaxlm.mixtures.skipgram import SkipGram
 from jaxlm.ngram.packed import renormalized
 from jaxlm.ngram.sharding import placed
@@ -34,14 +35,13 @@ def pack(model: TextModel, bits: int = 8, *, valid: TextLike | None = None) -> T
         6
     """
     check_text_model("pack", model)
-    text = None if valid is None else as_text(valid, model.tokenizer.documents)
+    text = held_out_text(model, valid)
     whole = model.peek_model()
     if isinstance(whole, ngram.BackoffModel):
         packed: Any = ngram.pack(whole, bits)
     else:
         packed = placed(_with_packed_parts(whole, bits))
-    outdated = "valid_perplexity", "valid_perplexity_before_packing", "holdout_perplexity"
-    notes = {name: value for name, value in model.notes.items() if name not in outdated}
+    notes = notes_without_perplexities(model)
     if text is not None:
         notes["valid_perplexity_before_packing"] = model.evaluate(text).perplexity
         notes["valid_perplexity"] = TextModel(packed, model.tokenizer).evaluate(text).perplexity
