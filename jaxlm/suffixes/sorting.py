@@ -70,7 +70,7 @@ def require_memory(
 
 def sort_suffixes(stream: Ids, vocabulary: int) -> Suffixes:
     """Sort the suffixes of a stream whose ids are below `vocabulary`, if that fits in memory."""
-    require_memory(len(stream), vocabulary)
+    require_memory(np.size(stream), vocabulary)
     if tuning.current().host_memory:
         return tree_to_device(_in_blocks(np.asarray(stream), vocabulary))
     return _at_once(stream, vocabulary)
