@@ -1,6 +1,7 @@
 import atexit
 import contextlib
 import gc
+import itertools
 import os
 import signal
 from dataclasses import replace
@@ -50,6 +51,21 @@ def compilation_cache(tmp_path_factory):
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+_MAPS, _TESTS_RUN = Path("/proc/self/maps"), itertools.count(1)
+
+
+@pytest.fixture(autouse=True)
+def spare_memory_maps():
+    """Drop the compiled programs before they exhaust the 65,530 maps that Linux allows a process.
+
+    Every kernel takes a few, and XLA aborts when none is left. Counting them is slow, so only every
+    tenth test does it.
+    """
+    if next(_TESTS_RUN) % 10 == 0 and _MAPS.exists() and _MAPS.read_bytes().count(b"\n") > 35_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture
