@@ -27,6 +27,7 @@ MISSING = -1
 _FEW_BINS = 4
 
 _serial, _separate = attrgetter("serial_sums"), attrgetter("separate_gathers")
+_unrolled = attrgetter("unrolled_search")
 
 
 class Column:
@@ -235,6 +236,12 @@ def windows(values: Array, size: int, row: Integer[Array, "*n"]) -> Array:
 def unfused(x: Any) -> Any:
     """Place a barrier to fusion, if the device gains from one."""
     return tuning.select(_separate, lax.optimization_barrier, lambda x: x, x)
+
+
+def search_loop(steps: int, halve: Callable[[Any, Array], Array], start: Array) -> Array:
+    """Apply `halve(step, row)` for each step of a binary search, unrolled if the device gains."""
+    loop = partial(lax.fori_loop, 0, steps, halve, start)
+    return tuning.select(_unrolled, partial(loop, unroll=True), partial(loop, unroll=False))
 
 
 def cumulative(values: Integer[Array, " n"]) -> Integer[Array, " n"]:

@@ -12,12 +12,11 @@ from typing import Any, ClassVar, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Int
 
 from jaxlm.errors import MAX_BITS, MIN_BITS, InputError, check_integer
 from jaxlm.model import Model, Stored, check_host_call
-from jaxlm.ngram.columns import MISSING, take, unfused
+from jaxlm.ngram.columns import MISSING, search_loop, take, unfused
 from jaxlm.ngram.index import bucket_of, capacity, scramble
 from jaxlm.ngram.model import BackoffModel
 from jaxlm.ngram.packed_columns import WORD, Fields, Offsets, Quantized, code_bits, padded_rows
@@ -30,7 +29,7 @@ from jaxlm.ngram.tables import (
     scrambled,
     tables_of,
 )
-from jaxlm.runtime import devices, memory, threads, tuning
+from jaxlm.runtime import devices, memory, threads
 from jaxlm.runtime.transfers import padded, tree_to_host
 from jaxlm.streams import PAD, Alphabet
 
@@ -76,12 +75,7 @@ class PackedIndex:
             later = jnp.minimum(row + (jnp.int32(half) >> jnp.int32(step)), last)
             return jnp.where(scramble(self.tokens.take(later)) <= scramble(token), later, row)
 
-        def search(unroll: bool) -> Array:
-            return lax.fori_loop(0, self.steps, halve, first, unroll=unroll)
-
-        row = tuning.select(
-            lambda t: t.unrolled_search, lambda: search(True), lambda: search(False)
-        )
+        row = search_loop(self.steps, halve, first)
         return unfused(jnp.where((size > 0) & (self.tokens.take(row) == token), row, MISSING))
 
 

@@ -23,7 +23,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
 from jaxlm.model import Ids, is_traced
-from jaxlm.ngram.columns import MISSING, as_column, take
+from jaxlm.ngram.columns import MISSING, as_column, search_loop, take
 from jaxlm.ngram.index import Index, context_rows, mulhi
 from jaxlm.runtime import devices, tuning
 from jaxlm.streams import PAD
@@ -169,7 +169,4 @@ def _bisect(width: int, sums: Array, start: Array, size: Array, base: Array, poi
         later = jnp.minimum(row + jnp.int32(1 << (levels - 1 - level)), stop)
         return jnp.where(take(sums, later) - base <= point, later, row)
 
-    def search(unroll: bool) -> Array:
-        return lax.fori_loop(0, levels, halve, start, unroll=unroll) - start
-
-    return tuning.select(lambda t: t.unrolled_search, lambda: search(True), lambda: search(False))
+    return search_loop(levels, halve, start) - start
