@@ -23,7 +23,7 @@ from jaxlm.errors import MAX_ROWS, check_rows
 from jaxlm.ngram.columns import MISSING, cumulative, take
 from jaxlm.ngram.counting.kernel import PADDING, SortedNgrams
 from jaxlm.ngram.index import INVERSE, scramble, work_size
-from jaxlm.ngram.tables import RowIndices, scrambled
+from jaxlm.ngram.tables import RowIndices, sort_keys
 from jaxlm.runtime import devices, memory, threads, tuning
 from jaxlm.runtime.transfers import to_device, to_host, tree_to_host
 from jaxlm.streams import PAD
@@ -161,7 +161,7 @@ def keys_of(contexts: RowIndices, tokens: RowIndices) -> Keys:
     keys = np.empty(len(tokens), np.uint64)
 
     def fill(part: slice) -> None:
-        keys[part] = contexts[part].astype(np.uint64) << 32 | scrambled(tokens[part])
+        keys[part] = sort_keys(contexts[part], tokens[part])
 
     threads.each(fill, threads.slices(len(keys)))
     return keys
