@@ -11,12 +11,12 @@ import typer
 from typer import Argument, Option
 
 import jaxlm
-from benchmarks import results, runner, studies
+from benchmarks import runner, studies
 from benchmarks.children import OutOfTime
 from benchmarks.compiling.command import compile_programs
-from benchmarks.machine import PLATFORMS
-from benchmarks.report import comparison, page, series
 from benchmarks.schedule import Step
+from jaxlm.bench import results
+from jaxlm.bench.report import comparison, page, series
 
 app = typer.Typer(
     help="Measure jaxlm beside its baselines and peers.",
@@ -56,7 +56,7 @@ def run(
 ) -> None:
     """Run studies, save their results, and print them."""
     device = "gpu" if device in ("cuda", "rocm") else device
-    if device is not None and device not in PLATFORMS:
+    if device is not None and device not in ("cpu", "gpu", "tpu"):
         raise jaxlm.InputError(f"The device is {device!r}; choose cpu, gpu or tpu.")
     if data is not None and not data.is_dir():
         raise jaxlm.InputError(f"{data} is not a folder; give --data the one that holds ptb/.")

@@ -2,39 +2,31 @@
 
 import contextlib
 import re
-import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-import jax
-import numpy as np
-
 from benchmarks.budget import Budget
 from benchmarks.corpus import Corpus
-from benchmarks.results import (
-    FAILED,
+from jaxlm.bench.results import (
     FAILURES,
     NOT_MEASURED,
     OK,
-    OUT_OF_MEMORY,
     REHEARSAL,
     Measurement,
 )
-from benchmarks.variants import Absent, Trial, Variant, check_same, flatten
+from jaxlm.bench.timing import Effort, failure, measure
+from jaxlm.bench.variants import Absent, Trial, Variant
 
 T = TypeVar("T")
 _load = lru_cache(2)(Corpus.load)
 
-# A race with enough samples takes no further round after this many seconds.
-_RACE_SECONDS, _RACE_SECONDS_IN_A_BUDGET = 15, 1
 # Under a budget, a variant that takes longer than this gets one sample.
 _SLOW_SECONDS = 30
 # Once a race has taken that long, a further sample may take only this share of the time left.
 _SHARE_OF_THE_REST = 1 / 6
-_EXHAUSTED = re.compile("out of memory|resource_exhausted|bad_alloc|cannot allocate", re.I)
 
 
 @dataclass(frozen=True)
@@ -102,7 +94,7 @@ class Bench:
         try:
             yield
         except Exception as error:
-            self.record(_failure(Measurement(self.study, work, "", self.place), error))
+            self.record(failure(Measurement(self.study, work, "", self.place), error))
 
     def run_parts(self, parts: Mapping[str, Callable[["Bench"], object]]) -> None:
         for name, part in parts.items():
@@ -128,7 +120,7 @@ class Bench:
         """
         axis, size = at or (None, None)
         blank = Measurement(self.study, work, "", self.place, axis=axis, size=size, unit=unit)
-        blank.baseline = baseline or next(iter(variants))
+        blank.baseline, blank.details = baseline or next(iter(variants)), details
         if self.budget and _is_complete(found := self.budget.earlier.get(blank.race, {}), variants):
             if any(isinstance(variant, Absent) for variant in variants.values()):
                 self.announce(NOT_MEASURED, None)
@@ -138,84 +130,47 @@ class Bench:
         else:
             self.announce("race", blank.race)
             try:
-                found = self._measure(blank, variants, tolerance, details)
+                effort, trace = self._effort(), self._trace_of(blank)
+                found = measure(blank, variants, self.device, effort, tolerance, trace)
                 for result in found.values():
                     self.record(result)
             finally:
                 self.announce("raced", None)
         return {name: result for name, result in found.items() if result.status == OK}
 
-    def _measure(
-        self,
-        blank: Measurement,
-        variants: Mapping[str, Variant | Absent],
-        tolerance: float,
-        details: dict[str, Any],
-    ) -> dict[str, Measurement]:
-        start = time.perf_counter()
-        found = {name: replace(blank, system=name) for name in variants}
-        trials = {}
-        for name, variant in variants.items():
-            if isinstance(variant, Absent):
-                found[name] = replace(found[name], status=NOT_MEASURED, reason=variant.reason)
-            else:
-                trials[name] = Trial(variant, self.device)
+    def _effort(self) -> Effort:
+        samples = self.pick(1, 2, -(-3 // self.processes))
+        most = self.pick(1, 3, 7 if self.processes == 1 else 4)
+        seconds = self.pick(0, 0.02, 0.05)
+        if self.budget is None:
+            return Effort(samples, most, sample_seconds=seconds)
+        return _Thrift(samples, most, 1, seconds, memory=False, budget=self.budget)
 
-        def each(action: Callable[[Trial], object]) -> None:
-            for name, trial in [*trials.items()]:
-                if self._is_pointless(trial, found):
-                    reason = "jaxlm failed, and the next run repeats the whole race"
-                    found[name] = replace(found[name], status=NOT_MEASURED, reason=reason)
-                    del trials[name]
-                    continue
-                try:
-                    with jax.profiler.TraceAnnotation(name):
-                        action(trial)
-                except Exception as error:
-                    found[name] = _failure(found[name], error)
-                    del trials[name]
+    def _trace_of(self, blank: Measurement) -> Path | None:
+        name = re.sub(r"\W+", "-", f"{blank.work} {blank.size or ''}").strip("-")
+        if self.trace is None or self.process > 0:
+            return None
+        return self.trace / self.study / self.place / name
 
-        answers: list[np.ndarray] = []
-        each(lambda trial: _check(trial, answers, tolerance))
-        answers.clear()
-        if self.device == "cpu" and not self.budget:
-            each(Trial.weigh)
-        least = self.pick(1, 2, -(-3 // self.processes))
-        deadline = time.perf_counter() + (
-            _RACE_SECONDS_IN_A_BUDGET if self.budget else _RACE_SECONDS
-        )
-        for taken in range(self.pick(1, 3, 7 if self.processes == 1 else 4)):
-            if taken < least or time.perf_counter() < deadline:
-                each(partial(self._sample, taken, taken < least, start))
-        if self.trace and self.process == 0:
-            name = re.sub(r"\W+", "-", f"{blank.work} {blank.size or ''}").strip("-")
-            with jax.profiler.trace(self.trace / self.study / self.place / name):
-                each(lambda trial: trial.variant.cold or trial.once())
 
-        for name, trial in trials.items():
-            variant, result = trial.variant, found[name]
-            result.items, result.calls = trial.items, variant.calls
-            result.padded, result.floor = variant.padded, variant.floor
-            result.details, result.processes = details | variant.details, [trial.process]
-        return found
+@dataclass(frozen=True, kw_only=True)
+class _Thrift(Effort):
+    """The effort of a race under a budget."""
 
-    def _is_pointless(self, trial: Trial, found: Mapping[str, Measurement]) -> bool:
+    budget: Budget
+
+    def can_afford(self, last_sample: float, elapsed: float) -> bool:
+        # Being cut off would lose the whole race, so a long one settles for fewer samples.
+        is_long = elapsed > _SLOW_SECONDS
+        affordable = _SHARE_OF_THE_REST * self.budget.left if is_long else _SLOW_SECONDS
+        return last_sample <= min(affordable, _SLOW_SECONDS)
+
+    def reason_to_drop(self, trial: Trial, found: Mapping[str, Measurement]) -> str | None:
         """A budget is not spent on a peer's whole process when there can be no ratio."""
         failed = "jaxlm" in found and found["jaxlm"].status in FAILURES
-        return bool(self.budget) and failed and trial.variant.cold and not trial.process.samples
-
-    def _sample(self, taken: int, needed: bool, start: float, trial: Trial) -> None:
-        """Sample in rounds. A variant skips the rounds that its first runs have already covered."""
-        samples = trial.process.samples
-        if len(samples) > taken or (trial.variant.cold and not needed):
-            return
-        if self.budget and samples:
-            # Being cut off would lose the whole race, so a long one settles for fewer samples.
-            is_long = time.perf_counter() - start > _SLOW_SECONDS
-            affordable = _SHARE_OF_THE_REST * self.budget.left if is_long else _SLOW_SECONDS
-            if samples[-1] > min(affordable, _SLOW_SECONDS):
-                return
-        trial.sample(self.pick(0, 0.02, 0.05))
+        if failed and trial.variant.cold and not trial.process.samples:
+            return "jaxlm failed, and the next run repeats the whole race"
+        return None
 
 
 def _is_complete(
@@ -226,20 +181,3 @@ def _is_complete(
         name in earlier and (earlier[name].status == OK or isinstance(variant, Absent))
         for name, variant in variants.items()
     )
-
-
-def _check(trial: Trial, answers: list[np.ndarray], tolerance: float) -> None:
-    answer = trial.start()
-    if trial.variant.expected is not None:
-        check_same(answer, flatten(trial.variant.expected), tolerance)
-        return
-    if answers:
-        longest = max(answers, key=len)
-        check_same(answer[: len(longest)], longest[: len(answer)], tolerance)
-    answers.append(answer)
-
-
-def _failure(result: Measurement, error: Exception) -> Measurement:
-    exhausted = isinstance(error, MemoryError) or _EXHAUSTED.search(str(error))
-    reason = " ".join(f"{type(error).__name__}: {error}".split())[:400]
-    return replace(result, status=OUT_OF_MEMORY if exhausted else FAILED, reason=reason)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from benchmarks.results import Measurement
+from jaxlm.bench.results import Measurement
 
 # Work that was cut off is tried again only with this many times the seconds that it had.
 _MARGIN = 1.1

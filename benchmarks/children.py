@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from benchmarks.results import REHEARSAL
+from jaxlm.bench.results import REHEARSAL
 
 _POLL_SECONDS = 0.2
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from benchmarks import results
 from benchmarks.progress import DONE, LACKING, PREPARATION, UNFINISHED, Progress
-from benchmarks.results import FAILED, NOT_MEASURED, OK, Measurement, Run
 from benchmarks.schedule import Step
+from jaxlm.bench import results
+from jaxlm.bench.results import FAILED, NOT_MEASURED, OK, Measurement, Run
 
 
 @dataclass

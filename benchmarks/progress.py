@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import jaxlm
-from benchmarks import results
 from benchmarks.machine import PACKAGES
-from benchmarks.results import OK, Run
+from jaxlm.bench import results
+from jaxlm.bench.results import OK, Run
 
 UNFINISHED, DONE, LACKING = "unfinished", "done", "lacks a peer"
 # In `needs`, the work between a step's races.

@@ -15,13 +15,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jaxlm
-from benchmarks import STARTED, children, machine, progress, results, schedule, studies
+from benchmarks import STARTED, children, machine, progress, schedule, studies
 from benchmarks.children import OutOfTime
 from benchmarks.corpus import SEED
 from benchmarks.journal import Journal
 from benchmarks.progress import Progress
-from benchmarks.results import FAILED, NOT_MEASURED, OUT_OF_MEMORY, REHEARSAL, Measurement, Run
 from benchmarks.schedule import Step
+from jaxlm.bench import results
+from jaxlm.bench.results import FAILED, NOT_MEASURED, OUT_OF_MEMORY, REHEARSAL, Measurement, Run
 
 
 @dataclass(frozen=True)
@@ -211,7 +212,7 @@ def _start(plan: Plan, folder: Path, reads_corpus: bool) -> Run:
             raise jaxlm.InputError(
                 f"JAX cannot start ({reason}); check XLA_FLAGS and JAX_PLATFORMS."
             )
-    described["tuning"] = os.environ.get("JAXLM_TUNING") or None
+    described["tuning"] = os.environ.get("JAXLM_TUNING") or None  # which a CPU's child lacks
     return Run(described, corpora, {"scale": plan.scale, "seed": SEED, "date": str(date.today())})
 
 

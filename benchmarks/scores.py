@@ -15,7 +15,7 @@ from unittest import mock
 
 from benchmarks import processes
 from benchmarks.bench import Bench
-from benchmarks.results import NOT_MEASURED, Measurement, Process
+from jaxlm.bench.results import NOT_MEASURED, Measurement, Process
 
 
 class Goal(NamedTuple):

@@ -14,11 +14,11 @@ from typing import Any
 
 import jax
 
-from benchmarks import results
 from benchmarks.bench import Bench
 from benchmarks.budget import Budget
 from benchmarks.progress import PREPARATION
-from benchmarks.results import FAILURES, REHEARSAL, Measurement
+from jaxlm.bench import results
+from jaxlm.bench.results import FAILURES, REHEARSAL, Measurement
 
 
 def main(

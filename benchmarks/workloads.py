@@ -8,11 +8,11 @@ import numpy as np
 import optax
 
 import jaxlm
-from benchmarks import precision
 from benchmarks.bench import Bench
 from benchmarks.corpus import SEED, Corpus
-from benchmarks.variants import Variant
 from jaxlm import neural, ngram
+from jaxlm.bench import precision
+from jaxlm.bench.variants import Variant
 
 LEARNING_RATE = 1e-3
 # One object, because `jit` tells optimisers apart by identity.

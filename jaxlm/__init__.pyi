@@ -1,3 +1,4 @@
+from . import bench as bench
 from . import mixtures as mixtures
 from . import neural as neural
 from . import ngram as ngram

@@ -25,6 +25,7 @@ LAYERS = [
     {"stages"},
     {"pipeline"},
     {"applications"},
+    {"bench"},
     {"__init__"},
     {"cli"},
     {"__main__"},

@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import machine
 from benchmarks.baselines import kenlm_tools
-from benchmarks.variants import Absent, Timed
+from jaxlm.bench.variants import Absent, Timed
+from jaxlm.runtime.threads import cores
 
 
 def absence() -> Absent | None:
@@ -50,7 +50,7 @@ class _Decoder:
                 self._pool.terminate()
             self._decoder.reset_params(**weights)
             self._weights = weights
-            self._pool = multiprocessing.get_context("fork").Pool(machine.cores())
+            self._pool = multiprocessing.get_context("fork").Pool(cores())
         start = time.perf_counter()
         texts = self._decoder.decode_batch(self._pool, utterances, **options)
         return Timed(texts, time.perf_counter() - start)

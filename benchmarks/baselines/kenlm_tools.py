@@ -16,7 +16,7 @@ import psutil
 
 from benchmarks import processes
 from benchmarks.machine import KENLM_PROGRAMS
-from benchmarks.variants import Absent, Timed, Variant
+from jaxlm.bench.variants import Absent, Timed, Variant
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import jaxlm
 from benchmarks.baselines.host import CountModel, Network
 from benchmarks.baselines.loops import Eager
 from benchmarks.corpus import SEED
-from benchmarks.variants import Variant
+from jaxlm.bench.variants import Variant
 
 
 def ways(

@@ -12,7 +12,7 @@ import jaxlm
 from benchmarks.baselines.host import CountModel, Network
 from benchmarks.baselines.loops import Eager, shares
 from benchmarks.corpus import Corpus
-from benchmarks.variants import Variant
+from jaxlm.bench.variants import Variant
 
 
 def ways(

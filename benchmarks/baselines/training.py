@@ -12,8 +12,8 @@ import jaxlm
 from benchmarks.baselines.host import Network
 from benchmarks.baselines.loops import shares
 from benchmarks.corpus import Corpus
-from benchmarks.variants import Variant
 from jaxlm import neural
+from jaxlm.bench.variants import Variant
 from jaxlm.neural import Examples
 
 

@@ -15,8 +15,8 @@ from benchmarks import processes, workloads
 from benchmarks.baselines.kenlm_tools import KenLM, absence
 from benchmarks.bench import Bench
 from benchmarks.corpus import Corpus
-from benchmarks.machine import cores
-from benchmarks.variants import Absent, Timed, Variant
+from jaxlm.bench.variants import Absent, Timed, Variant
+from jaxlm.runtime.threads import cores
 
 # On more tokens than this KenLM takes minutes, so only the first process has it build.
 _SLOW_TOKENS = 30_000_000

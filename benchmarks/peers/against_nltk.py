@@ -4,8 +4,8 @@ import importlib.util
 
 import jaxlm
 from benchmarks.bench import Bench
-from benchmarks.variants import Absent, Variant
 from jaxlm import ngram
+from jaxlm.bench.variants import Absent, Variant
 
 
 def run(bench: Bench) -> None:

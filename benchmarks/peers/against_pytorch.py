@@ -11,10 +11,10 @@ import jax
 from benchmarks import workloads
 from benchmarks.bench import Bench
 from benchmarks.corpus import SEED
-from benchmarks.machine import cores
-from benchmarks.variants import Absent, Variant
 from benchmarks.workloads import Shape
 from jaxlm import neural
+from jaxlm.bench.variants import Absent, Variant
+from jaxlm.runtime.threads import cores
 
 # From the same weights, the losses must agree after this many steps on one batch.
 _CHECKED_STEPS = 5

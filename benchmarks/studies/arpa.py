@@ -15,7 +15,7 @@ import jaxlm
 from benchmarks import workloads
 from benchmarks.bench import Bench
 from benchmarks.peers.against_kenlm import command, kenlm_on, probe_of
-from benchmarks.variants import Timed, Variant
+from jaxlm.bench.variants import Timed, Variant
 
 HEADLINE = True
 BESIDE_CPU = True

@@ -18,13 +18,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks import precision, workloads
+from benchmarks import workloads
 from benchmarks.baselines import host, sampling, scoring, training
 from benchmarks.bench import Bench
 from benchmarks.corpus import Corpus
-from benchmarks.variants import Variant
 from benchmarks.workloads import SMALL
 from jaxlm import ngram, suffixes
+from jaxlm.bench import precision
+from jaxlm.bench.variants import Variant
 
 HEADLINE = True
 

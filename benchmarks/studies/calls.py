@@ -14,7 +14,7 @@ import jaxlm
 from benchmarks import workloads
 from benchmarks.bench import Bench
 from benchmarks.peers.against_kenlm import kenlm_on
-from benchmarks.variants import Variant
+from jaxlm.bench.variants import Variant
 
 HEADLINE = True
 

@@ -12,7 +12,7 @@ import numpy as np
 
 import jaxlm
 from benchmarks.bench import Bench
-from benchmarks.variants import Variant
+from jaxlm.bench.variants import Variant
 
 _SENTENCES_PER_TEXT = 10
 

@@ -17,9 +17,9 @@ import jaxlm
 from benchmarks import workloads
 from benchmarks.bench import Bench
 from benchmarks.corpus import Corpus
-from benchmarks.machine import cores
 from benchmarks.peers.against_kenlm import command, kenlm_on
-from benchmarks.variants import Absent, Variant
+from jaxlm.bench.variants import Absent, Variant
+from jaxlm.runtime.threads import cores
 
 BESIDE_CPU = True
 

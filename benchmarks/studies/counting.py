@@ -12,8 +12,8 @@ from benchmarks import workloads
 from benchmarks.baselines import host
 from benchmarks.bench import Bench
 from benchmarks.corpus import Corpus
-from benchmarks.variants import Variant
 from jaxlm import ngram
+from jaxlm.bench.variants import Variant
 
 
 def run(bench: Bench) -> None:

@@ -31,7 +31,7 @@ from benchmarks.bench import Bench
 from benchmarks.corpus import SEED
 from benchmarks.speech import Utterances, example
 from benchmarks.studies.limits import copying
-from benchmarks.variants import Absent, Variant
+from jaxlm.bench.variants import Absent, Variant
 
 # How many standard deviations the true label of a frame stands above the noise.
 _CLARITY = {"moderate": 4.0, "light": 4.5, "heavy": 3.5}

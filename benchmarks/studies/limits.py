@@ -12,10 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import precision, workloads
+from benchmarks import workloads
 from benchmarks.bench import Bench
 from benchmarks.corpus import SEED
-from benchmarks.variants import Variant
+from jaxlm.bench import precision
+from jaxlm.bench.variants import Variant
 
 
 def run(bench: Bench) -> None:

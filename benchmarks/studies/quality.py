@@ -16,8 +16,8 @@ from typing import NamedTuple
 import jaxlm
 from benchmarks import typos
 from benchmarks.bench import Bench
-from benchmarks.results import Process
 from benchmarks.scores import Done, Goal, Workshop
+from jaxlm.bench.results import Process
 
 OWN_DATA = True
 

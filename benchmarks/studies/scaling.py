@@ -17,8 +17,8 @@ from benchmarks import workloads
 from benchmarks.bench import Bench
 from benchmarks.corpus import BOUNDARY, Corpus
 from benchmarks.peers.against_kenlm import command
-from benchmarks.variants import Absent, Timed, Variant
 from jaxlm import ngram
+from jaxlm.bench.variants import Absent, Timed, Variant
 
 _SIMULATED = 8
 

@@ -20,7 +20,7 @@ import psutil
 from benchmarks.baselines.kenlm_tools import absence
 from benchmarks.bench import Bench
 from benchmarks.peers.against_kenlm import command, kenlm_on
-from benchmarks.variants import Absent, Timed, Variant
+from jaxlm.bench.variants import Absent, Timed, Variant
 
 BESIDE_CPU = True
 

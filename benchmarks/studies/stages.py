@@ -21,11 +21,11 @@ import psutil
 import jaxlm
 from benchmarks import processes, workloads
 from benchmarks.bench import Bench
-from benchmarks.machine import cores
 from benchmarks.peers.against_kenlm import command, kenlm_on
-from benchmarks.variants import Absent, Timed, Variant
 from jaxlm import ngram
+from jaxlm.bench.variants import Absent, Timed, Variant
 from jaxlm.ngram.counting import counts, partition
+from jaxlm.runtime.threads import cores
 
 BESIDE_CPU = True
 

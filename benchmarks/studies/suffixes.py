@@ -24,8 +24,8 @@ from benchmarks.baselines import tokengrams_index
 from benchmarks.bench import Bench
 from benchmarks.corpus import Corpus
 from benchmarks.peers.against_kenlm import command
-from benchmarks.variants import Absent, Timed, Variant
 from jaxlm import suffixes
+from jaxlm.bench.variants import Absent, Timed, Variant
 from jaxlm.runtime.threads import cores
 
 

@@ -10,12 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks import precision
 from benchmarks.bench import Bench
 from benchmarks.corpus import SEED
-from benchmarks.variants import Variant
 from benchmarks.workloads import SMALL
 from jaxlm import neural, ngram
+from jaxlm.bench import precision
+from jaxlm.bench.variants import Variant
 
 
 def run(bench: Bench) -> None:

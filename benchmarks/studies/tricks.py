@@ -7,10 +7,10 @@ import jax
 import numpy as np
 from jax import Array
 
-from benchmarks import precision
 from benchmarks.bench import Bench
 from benchmarks.corpus import SEED
-from benchmarks.variants import Variant
+from jaxlm.bench import precision
+from jaxlm.bench.variants import Variant
 
 
 def run(bench: Bench) -> None:

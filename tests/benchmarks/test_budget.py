@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import jaxlm
-from benchmarks import results
+from jaxlm.bench import results
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("brisk_children")]
 
@@ -21,7 +21,7 @@ ROOT = Path(__file__).parent.parent.parent
 STUDY = '''"""Mine."""
 import subprocess, sys
 from pathlib import Path
-from benchmarks.variants import Absent, Variant
+from jaxlm.bench.variants import Absent, Variant
 
 OWN_DATA = True
 HERE = Path(__file__).parent

@@ -7,13 +7,14 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks import gauges, precision, workloads
+from benchmarks import workloads
 from benchmarks.bench import Bench
 from benchmarks.budget import Budget
-from benchmarks.results import Process
-from benchmarks.variants import Absent, Timed, Variant
 from benchmarks.workloads import LARGE
 from jaxlm import neural
+from jaxlm.bench import gauges, precision
+from jaxlm.bench.results import Process
+from jaxlm.bench.variants import Absent, Timed, Variant
 from jaxlm.runtime import transfers
 from tests.models import STREAM, build
 
@@ -88,7 +89,7 @@ def test_a_budget_gives_a_slow_variant_one_sample(race):
 
 def test_a_long_race_settles_for_fewer_samples_near_the_end(race, monkeypatch):
     clock = iter(range(0, 10**6, 40))
-    monkeypatch.setattr("benchmarks.bench.time", SimpleNamespace(perf_counter=clock.__next__))
+    monkeypatch.setattr("jaxlm.bench.timing.time", SimpleNamespace(perf_counter=clock.__next__))
     found = race({"short": taking(2), "long": taking(20)}, seconds(60))
     assert [m.samples for m in found.values()] == [[2, 2], [20]]
 

@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 
 import jaxlm
-from benchmarks import progress, results, schedule, studies
+from benchmarks import progress, schedule, studies
 from benchmarks.progress import Progress
-from benchmarks.results import Measurement, Process, Run
 from benchmarks.schedule import Study
+from jaxlm.bench import results
+from jaxlm.bench.results import Measurement, Process, Run
 
 ALL = {name: Study(built_in=True) for name in studies.built_in()}
 RUN = Run(

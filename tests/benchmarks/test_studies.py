@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import results, studies
-from benchmarks.report import page
+from benchmarks import studies
+from jaxlm.bench import results
+from jaxlm.bench.report import page
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("on_cpu", "brisk_children")]
 
@@ -36,7 +37,7 @@ WORKS = {
 }
 OWN = '''"""Mine."""
 import os, signal
-from benchmarks.variants import Variant
+from jaxlm.bench.variants import Variant
 
 def run(bench):
     bench.race("add", {"sum": Variant(lambda x: x.sum(), 5, (bench.corpus.stream,))})

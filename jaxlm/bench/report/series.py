@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
-from benchmarks.results import OK, Measurement, Run
+from jaxlm.bench.results import OK, Measurement, Run
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-import jaxlm
-from benchmarks.report import scores, series, tables
-from benchmarks.results import OK, Measurement, Run
+from jaxlm.bench.report import scores, series, tables
+from jaxlm.bench.results import OK, Measurement, Run
+from jaxlm.errors import InputError
 
 _HARDWARE = "processor", "cores"
 _SOFTWARE = "jax", "jaxlib", "torch", "kenlm", "xla_flags", "thread_limits"
@@ -38,7 +38,7 @@ def markdown(before: Run, after: Run) -> str:
         for run in (before, after)
     )
     if not old.keys() & new.keys():
-        raise jaxlm.InputError("The runs share no measurement; compare runs of the same study.")
+        raise InputError("The runs share no measurement; compare runs of the same study.")
     rows = [_row(old.get(key), new.get(key), across) for key in old | new]
     rows.sort(key=lambda row: (row["Study"], row["Work"]))
     flags = differences({"before": before, "after": after}, *_HARDWARE, "devices")

@@ -8,9 +8,9 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, NullLocator
 
-from benchmarks.report import series, tables
-from benchmarks.report.series import Row
-from benchmarks.results import REHEARSAL, Run
+from jaxlm.bench.report import series, tables
+from jaxlm.bench.report.series import Row
+from jaxlm.bench.results import REHEARSAL, Run
 
 _FAMILIES = {"count model": "N-gram model", "network": "Feed-forward network"}
 _WAYS = {

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-import jaxlm
+from jaxlm.errors import InputError
 from jaxlm.io import outputs
 from jaxlm.io.formats import starting_with
 
@@ -19,6 +19,54 @@ OK, NOT_MEASURED, FAILED, OUT_OF_MEMORY = "ok", "not measured", "failed", "out o
 FAILURES = FAILED, OUT_OF_MEMORY
 # The device that is recorded when a CPU runs an accelerator's code paths.
 REHEARSAL = "rehearsal"
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The least work that one call does.
+
+    Attributes:
+        flops: The floating-point operations. A multiplication and an addition are two.
+        bytes: The bytes that the call must read and write.
+        product_flops: The part of `flops` that is in matrix products.
+        dtype: The dtype of most of the arithmetic.
+    """
+
+    flops: float
+    bytes: float
+    product_flops: float = 0
+    dtype: str = "float32"
+
+
+@dataclass(frozen=True)
+class Roofline:
+    """The cost of one call, beside the machine's limits as measured in the same race.
+
+    Attributes:
+        cost: The work of one call.
+        dispatch_seconds: The time of a call that does nothing.
+        bytes_per_second: The memory bandwidth, on as much data as the call moves.
+        flops_per_second: The rate of a large matrix product in the cost's dtype.
+    """
+
+    cost: Cost
+    dispatch_seconds: float
+    bytes_per_second: float
+    flops_per_second: float
+
+    @property
+    def floors(self) -> dict[str, float]:
+        """The fewest seconds that each limit allows for a call."""
+        return {
+            "dispatch": self.dispatch_seconds,
+            "memory": self.cost.bytes / self.bytes_per_second,
+            "arithmetic": self.cost.flops / self.flops_per_second,
+        }
+
+    @property
+    def limit(self) -> str:
+        """The limit that binds: `dispatch`, `memory` or `arithmetic`."""
+        return max(self.floors, key=self.floors.__getitem__)
 
 
 @dataclass
@@ -82,6 +130,22 @@ class Measurement:
         """The slowest sample's and the fastest's."""
         return self.items / max(self.samples), self.items / min(self.samples)
 
+    @property
+    def latency(self) -> float:
+        """The median seconds of one call."""
+        return self.seconds / self.calls
+
+    @property
+    def share(self) -> float | None:
+        """The rate as a fraction of the highest that the machine's limits allow."""
+        return self.floor and self.floor * self.rate
+
+    @property
+    def roofline(self) -> Roofline | None:
+        """The cost of a call and the machine's limits, if the variant had a `cost`."""
+        record = self.details.get("roofline")
+        return record and Roofline(**record | {"cost": Cost(**record["cost"])})
+
     def typical(self, name: str) -> float | None:
         """The median of a field of `Process`, over the processes that have it."""
         values = [value for each in self.processes if (value := getattr(each, name)) is not None]
@@ -140,7 +204,5 @@ def load(path: Path) -> Run:
             found = [parse_measurement(result) for result in record["results"]]
             return Run(machine, corpus, settings, studies, found)
     except (OSError, ValueError, LookupError, TypeError) as error:
-        raise jaxlm.InputError(
-            f"Cannot read {path} ({error}); give a file that `run` wrote."
-        ) from None
-    raise jaxlm.InputError(f"{path} comes from a newer jaxlm; upgrade to read it.")
+        raise InputError(f"Cannot read {path} ({error}); give a file that `run` wrote.") from None
+    raise InputError(f"{path} comes from a newer jaxlm; upgrade to read it.")

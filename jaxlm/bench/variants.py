@@ -8,19 +8,34 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from benchmarks import gauges
-from benchmarks.results import Process
+from jaxlm.bench import gauges
+from jaxlm.bench.results import Cost, Process
 
 _LONG_SECONDS = 3
 
 
 @dataclass(frozen=True)
 class Variant:
-    """`run(*inputs)` does the work on `items` items, in `calls` calls, and returns its result.
+    """One way of doing a piece of work.
 
-    `items` may be a function of the result. The inputs are put on the device beforehand. The
-    result, or what `answer` makes of it, must be `expected`; without that, it must begin as the
-    other variants' do. A `cold` variant has no warm-up, and its first run counts as a sample.
+    Attributes:
+        run: Does the work as `run(*inputs)` and returns its result, which the race waits for.
+        items: The number of items, such as tokens, that a run processes, or a function that
+            counts them in the result.
+        inputs: The arguments. They are put on the device before the timing starts.
+        padded: The number of items including padding, if the work has any.
+        calls: The number of calls in a run. The latency is a run's time divided by this.
+        answer: Turns the result into the arrays that are compared. This is not timed.
+        expected: What the answer must be. Without it, the answer must begin as those of the
+            other variants do, so a slow variant may process only the first items.
+        cold: Whether the first run counts as a sample, as when a whole process is timed.
+        floor: The fewest seconds that one item could take, if you know that.
+        details: Further facts for the result file, as JSON.
+        tolerance: This variant's own tolerance, if its precision is lower than the others'.
+        compare: False if the variant does different work, such as at another shape, so that its
+            answer is not compared with the others'.
+        cost: The arithmetic and memory traffic of one call. With it, the race also measures the
+            machine's limits, and the result has a `roofline`.
     """
 
     run: Callable[..., Any]
@@ -31,9 +46,11 @@ class Variant:
     answer: Callable[[Any], Any] | None = None
     expected: Any = None
     cold: bool = False
-    # The seconds for one item that the machine's measured rates allow.
     floor: float | None = None
     details: dict[str, Any] = field(default_factory=dict)
+    tolerance: float | None = None
+    compare: bool = True
+    cost: Cost | None = None
 
 
 class Absent(NamedTuple):

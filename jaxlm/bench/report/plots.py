@@ -7,8 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from benchmarks.report import series, tables
-from benchmarks.report.series import Row
+from jaxlm.bench.report import series, tables
+from jaxlm.bench.report.series import Row
 
 _COLUMNS = 3
 

@@ -7,9 +7,9 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
-from benchmarks.report import comparison, scores, series, tables
-from benchmarks.report.series import Row
-from benchmarks.results import REHEARSAL, Run
+from jaxlm.bench.report import comparison, scores, series, tables
+from jaxlm.bench.report.series import Row
+from jaxlm.bench.results import REHEARSAL, Run
 from jaxlm.io.formats import starting_with
 from jaxlm.io.outputs import replacing
 
@@ -27,7 +27,7 @@ _VERSIONS = "python", "jax", "torch", "kenlm", "nltk", "pyctcdecode"
 def write(runs: Mapping[str, Run], folder: Path) -> Path:
     from markdown_it import MarkdownIt  # which a run does not need
 
-    from benchmarks.report import batching, plots  # slow to import
+    from jaxlm.bench.report import batching, plots  # slow to import
 
     found = series.rows(runs)
     draw: dict[str, Callable[[Path], None]] = {}

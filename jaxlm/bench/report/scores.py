@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from benchmarks.report import tables
-from benchmarks.report.series import Row
-from benchmarks.results import OK, Measurement
+from jaxlm.bench.report import tables
+from jaxlm.bench.report.series import Row
+from jaxlm.bench.results import OK, Measurement
 
 
 def is_scored(m: Measurement) -> bool:

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from statistics import fmean
 
-from benchmarks.report import series
-from benchmarks.report.series import Row
-from benchmarks.results import OK, Measurement
+from jaxlm.bench.report import series
+from jaxlm.bench.report.series import Row
+from jaxlm.bench.results import OK, Measurement
 
 _PREFIXES = {-3: "n", -2: "µ", -1: "m", 0: "", 1: "k", 2: "M", 3: "G", 4: "T", 5: "P"}
 

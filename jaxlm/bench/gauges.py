@@ -11,7 +11,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks.results import Process
+from jaxlm.bench.results import Process
 
 _STATUS, _RESET = Path("/proc/self/status"), Path("/proc/self/clear_refs")
 _THREADS = Path("/proc/self/task")

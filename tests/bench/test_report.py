@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import jaxlm
-from benchmarks import results
-from benchmarks.report import comparison, page, tables
-from benchmarks.results import Measurement, Process, Run
+from jaxlm.bench import results
+from jaxlm.bench.report import comparison, page, tables
+from jaxlm.bench.results import Measurement, Process, Run
 
 ROOT = Path(__file__).parent.parent.parent
 
