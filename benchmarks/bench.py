@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from benchmarks.budget import Budget
-from benchmarks.corpus import Corpus
+from jaxlm.bench.corpus import Corpus
 from jaxlm.bench.results import (
     FAILURES,
     NOT_MEASURED,

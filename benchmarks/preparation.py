@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import jaxlm
-from benchmarks import corpus
+from jaxlm.bench import corpus
 
 _TOKENS = {"tiny": 2_000, "quick": 200_000, "full": 10_000_000}
 _SAMPLING_TOKENS = 1_000_000

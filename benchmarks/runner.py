@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 import jaxlm
 from benchmarks import STARTED, children, machine, progress, schedule, studies
 from benchmarks.children import OutOfTime
-from benchmarks.corpus import SEED
 from benchmarks.journal import Journal
 from benchmarks.progress import Progress
 from benchmarks.schedule import Step
 from jaxlm.bench import results
+from jaxlm.bench.corpus import SEED
 from jaxlm.bench.results import FAILED, NOT_MEASURED, OUT_OF_MEMORY, REHEARSAL, Measurement, Run
 
 

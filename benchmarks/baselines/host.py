@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from benchmarks.corpus import BOUNDARY, Corpus
 from jaxlm import neural
+from jaxlm.bench.corpus import BOUNDARY, Corpus
 
 DISCOUNT = 0.75
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.corpus import Corpus
+from jaxlm.bench.corpus import Corpus
 
 
 class Eager:

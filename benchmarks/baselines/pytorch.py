@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from benchmarks.workloads import LEARNING_RATE, Shape
 from jaxlm import neural
+from jaxlm.bench.shapes import LEARNING_RATE, Shape
 
 
 class Trainer:

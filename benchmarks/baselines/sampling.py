@@ -13,7 +13,7 @@ import numpy as np
 import jaxlm
 from benchmarks.baselines.host import CountModel, Network
 from benchmarks.baselines.loops import Eager
-from benchmarks.corpus import SEED
+from jaxlm.bench.corpus import SEED
 from jaxlm.bench.variants import Variant
 
 

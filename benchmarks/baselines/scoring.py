@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import jaxlm
 from benchmarks.baselines.host import CountModel, Network
 from benchmarks.baselines.loops import Eager, shares
-from benchmarks.corpus import Corpus
+from jaxlm.bench.corpus import Corpus
 from jaxlm.bench.variants import Variant
 
 

@@ -11,8 +11,8 @@ import numpy as np
 import jaxlm
 from benchmarks.baselines.host import Network
 from benchmarks.baselines.loops import shares
-from benchmarks.corpus import Corpus
 from jaxlm import neural
+from jaxlm.bench.corpus import Corpus
 from jaxlm.bench.variants import Variant
 from jaxlm.neural import Examples
 

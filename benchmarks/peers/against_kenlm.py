@@ -14,7 +14,7 @@ import jaxlm
 from benchmarks import processes, workloads
 from benchmarks.baselines.kenlm_tools import KenLM, absence
 from benchmarks.bench import Bench
-from benchmarks.corpus import Corpus
+from jaxlm.bench.corpus import Corpus
 from jaxlm.bench.variants import Absent, Timed, Variant
 from jaxlm.runtime.threads import cores
 

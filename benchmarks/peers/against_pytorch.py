@@ -10,9 +10,9 @@ import jax
 
 from benchmarks import workloads
 from benchmarks.bench import Bench
-from benchmarks.corpus import SEED
-from benchmarks.workloads import Shape
 from jaxlm import neural
+from jaxlm.bench.corpus import SEED
+from jaxlm.bench.shapes import Shape
 from jaxlm.bench.variants import Absent, Variant
 from jaxlm.runtime.threads import cores
 

@@ -21,10 +21,10 @@ import numpy as np
 from benchmarks import workloads
 from benchmarks.baselines import host, sampling, scoring, training
 from benchmarks.bench import Bench
-from benchmarks.corpus import Corpus
-from benchmarks.workloads import SMALL
 from jaxlm import ngram, suffixes
 from jaxlm.bench import precision
+from jaxlm.bench.corpus import Corpus
+from jaxlm.bench.shapes import SMALL
 from jaxlm.bench.variants import Variant
 
 HEADLINE = True

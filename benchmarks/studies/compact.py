@@ -16,8 +16,8 @@ import numpy as np
 import jaxlm
 from benchmarks import workloads
 from benchmarks.bench import Bench
-from benchmarks.corpus import Corpus
 from benchmarks.peers.against_kenlm import command, kenlm_on
+from jaxlm.bench.corpus import Corpus
 from jaxlm.bench.variants import Absent, Variant
 from jaxlm.runtime.threads import cores
 

@@ -11,8 +11,8 @@ from typing import Any
 from benchmarks import workloads
 from benchmarks.baselines import host
 from benchmarks.bench import Bench
-from benchmarks.corpus import Corpus
 from jaxlm import ngram
+from jaxlm.bench.corpus import Corpus
 from jaxlm.bench.variants import Variant
 
 

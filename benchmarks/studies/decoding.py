@@ -28,9 +28,9 @@ from benchmarks import speech, workloads
 from benchmarks.baselines import ctc_decoder
 from benchmarks.baselines.kenlm_tools import KenLM
 from benchmarks.bench import Bench
-from benchmarks.corpus import SEED
 from benchmarks.speech import Utterances, example
 from benchmarks.studies.limits import copying
+from jaxlm.bench.corpus import SEED
 from jaxlm.bench.variants import Absent, Variant
 
 # How many standard deviations the true label of a frame stands above the noise.

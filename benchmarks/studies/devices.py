@@ -13,8 +13,8 @@ import numpy as np
 
 from benchmarks import workloads
 from benchmarks.bench import Bench
-from benchmarks.corpus import SEED
 from jaxlm.bench import precision
+from jaxlm.bench.corpus import SEED
 from jaxlm.bench.variants import Variant
 
 BESIDE_CPU = True

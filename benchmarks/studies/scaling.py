@@ -15,9 +15,9 @@ import numpy as np
 
 from benchmarks import workloads
 from benchmarks.bench import Bench
-from benchmarks.corpus import BOUNDARY, Corpus
 from benchmarks.peers.against_kenlm import command
 from jaxlm import ngram
+from jaxlm.bench.corpus import BOUNDARY, Corpus
 from jaxlm.bench.variants import Absent, Timed, Variant
 
 _SIMULATED = 8

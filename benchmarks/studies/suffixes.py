@@ -22,9 +22,9 @@ import jaxlm
 from benchmarks import processes, workloads
 from benchmarks.baselines import tokengrams_index
 from benchmarks.bench import Bench
-from benchmarks.corpus import Corpus
 from benchmarks.peers.against_kenlm import command
 from jaxlm import suffixes
+from jaxlm.bench.corpus import Corpus
 from jaxlm.bench.variants import Absent, Timed, Variant
 from jaxlm.runtime.threads import cores
 

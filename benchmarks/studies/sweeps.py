@@ -11,10 +11,10 @@ import jax
 import numpy as np
 
 from benchmarks.bench import Bench
-from benchmarks.corpus import SEED
-from benchmarks.workloads import SMALL
 from jaxlm import neural, ngram
 from jaxlm.bench import precision
+from jaxlm.bench.corpus import SEED
+from jaxlm.bench.shapes import SMALL
 from jaxlm.bench.variants import Variant
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 
 from benchmarks.bench import Bench
-from benchmarks.corpus import SEED
 from jaxlm.bench import precision
+from jaxlm.bench.corpus import SEED
 from jaxlm.bench.variants import Variant
 
 

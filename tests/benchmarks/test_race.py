@@ -10,10 +10,10 @@ import pytest
 from benchmarks import workloads
 from benchmarks.bench import Bench
 from benchmarks.budget import Budget
-from benchmarks.workloads import LARGE
 from jaxlm import neural
 from jaxlm.bench import gauges, precision
 from jaxlm.bench.results import Process
+from jaxlm.bench.shapes import LARGE
 from jaxlm.bench.variants import Absent, Timed, Variant
 from jaxlm.runtime import transfers
 from tests.models import STREAM, build

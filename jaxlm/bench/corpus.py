@@ -9,7 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-import jaxlm
+from jaxlm.io.reader import read_text
+from jaxlm.streams import Alphabet
+from jaxlm.text.corpus import tokenize
 
 SEED = 0
 BOUNDARY = 0
@@ -29,8 +31,8 @@ class Corpus:
         return len(self.stream)
 
     @property
-    def alphabet(self) -> jaxlm.Alphabet:
-        return jaxlm.Alphabet(len(self.words), BOUNDARY)
+    def alphabet(self) -> Alphabet:
+        return Alphabet(len(self.words), BOUNDARY)
 
     @property
     def lengths(self) -> np.ndarray:
@@ -93,7 +95,7 @@ class Corpus:
 
 
 def read(path: Path) -> Corpus:
-    tokenizer, stream = jaxlm.tokenize(jaxlm.read_text(path))
+    tokenizer, stream = tokenize(read_text(path))
     words = np.array(tokenizer.tokens(range(tokenizer.alphabet.size)), object)
     # KenLM refuses <unk> in a corpus. It also splits words at a vertical tab or form feed.
     for n, word in enumerate(words):

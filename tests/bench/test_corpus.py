@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from benchmarks import corpus
+from jaxlm.bench import corpus
 
 
 def test_the_generated_corpus_never_changes():
