@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import jaxlm
-from benchmarks.machine import PACKAGES
+from benchmarks.machine import PEER_PACKAGES
 from jaxlm.bench import results
 from jaxlm.bench.results import OK, Run
 
@@ -16,6 +16,8 @@ PREPARATION = ""
 # Results in one file are compared with one another, so they must share these.
 _MACHINE = "devices", "processor", "cores", "tuning"
 _SOFTWARE = "jax", "jaxlib", "xla_flags", "thread_limits", "matmul_precision", "optimised"
+# These may change between the commands that continue a file.
+_VERSIONS = "commit", "jaxlm", "flax", "optax", "numpy", "pyarrow", *PEER_PACKAGES
 
 
 @dataclass
@@ -80,7 +82,7 @@ def continued(earlier: Run, now: Run, path: Path) -> Run:
     for key in (*_MACHINE, *_SOFTWARE):
         _check_same(path, key, earlier.machine.get(key), now.machine.get(key))
     earlier.corpus = earlier.corpus or now.corpus
-    for key in "commit", *PACKAGES:  # a file names every version that it has measured
+    for key in _VERSIONS:  # a file names every version that it has measured
         known = [*(earlier.machine.get(key) or "").split(", "), now.machine.get(key)]
         earlier.machine[key] = ", ".join(dict.fromkeys(filter(None, known))) or None
     return earlier

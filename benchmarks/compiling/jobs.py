@@ -15,6 +15,7 @@ from benchmarks.compiling import blanks, internals
 from benchmarks.compiling.rehearsal import Rehearsal
 from benchmarks.compiling.targets import DEVICES
 from jaxlm import mixtures, neural, ngram, suffixes
+from jaxlm.bench.shapes import LARGE, SMALL, Shape
 
 TOKENS = 101_000_000
 # The 228 M n-grams are divided among the orders in the proportions of the 10 M-token corpus.
@@ -24,7 +25,7 @@ LONG_TOKENS = 140_000_000
 # With this budget the corpus is counted in four chunks.
 CHUNK_MEMORY = 3 << 30
 SENTENCES = 10_000
-NETWORKS = {"small": (workloads.SMALL, 2000), "large": (workloads.LARGE, 100)}
+NETWORKS = {"small": (SMALL, 2000), "large": (LARGE, 100)}
 LANES = 4096
 PHRASES = 200_000
 # The decoder's model of the Penn Treebank's characters, and the frames of its longest utterance.
@@ -109,7 +110,7 @@ def networks(rehearsal: Rehearsal) -> None:
             jaxlm.sample(model, jax.random.key(0), SENTENCES)
 
 
-def train(rehearsal: Rehearsal, job: str, shape: workloads.Shape, steps: int) -> None:
+def train(rehearsal: Rehearsal, job: str, shape: Shape, steps: int) -> None:
     def stop_at_the_end(progress: Any) -> None:
         if progress.step == progress.steps:
             raise _FinishedError

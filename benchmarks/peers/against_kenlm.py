@@ -14,6 +14,7 @@ import jaxlm
 from benchmarks import processes, workloads
 from benchmarks.baselines.kenlm_tools import KenLM, absence
 from benchmarks.bench import Bench
+from benchmarks.variants import counting, sampling, scoring
 from jaxlm.bench.corpus import Corpus
 from jaxlm.bench.variants import Absent, Timed, Variant
 from jaxlm.runtime.threads import cores
@@ -59,7 +60,7 @@ def estimate(bench: Bench) -> None:
     if not _has_time(bench, _ESTIMATE):
         return
     corpus, order = workloads.main_corpus(bench), workloads.order(bench)
-    variants: dict[str, Variant | Absent] = {"jaxlm": workloads.counting(corpus, order)}
+    variants: dict[str, Variant | Absent] = {"jaxlm": counting(corpus, order)}
     if _has_turn(bench, corpus):
         variants["lmplz, text to intermediate files"] = _main(bench).estimating()
     bench.race("ids to an indexed model", variants, order=order)
@@ -72,10 +73,10 @@ def score(bench: Bench) -> None:
     model = jaxlm.TextModel.load(_saved(bench, kenlm := _main(bench)))
     stream, cold = model.tokenizer.encode(jaxlm.read_text(kenlm.text)), bench.budget is not None
     variants: dict[str, Variant | Absent] = {
-        "jaxlm": workloads.scoring(model.model, stream, on_device=bench.accelerated)
+        "jaxlm": scoring(model.model, stream, on_device=bench.accelerated)
     }
     if bench.accelerated:
-        variants["jaxlm, host to host"] = workloads.scoring(model.model, stream)
+        variants["jaxlm, host to host"] = scoring(model.model, stream)
     if not bench.outline:
         variants["KenLM, one thread"] = kenlm.querying(1, cold)
     variants["KenLM, all threads"] = kenlm.querying(cores(), cold)
@@ -102,7 +103,7 @@ def sample(bench: Bench) -> None:
     tokenizer, stream = jaxlm.tokenize(kenlm.text)
     model = workloads.count_model(stream, tokenizer.alphabet, kenlm.order)
     ours = replace(
-        workloads.sampling(model, bench.pick(2, 1000, 10_000)),
+        sampling(model, bench.pick(2, 1000, 10_000)),
         answer=lambda _: jaxlm.evaluate(model, stream).log_likelihood,
     )
     variants = {"jaxlm": ours, "KenLM's queries, one thread": kenlm.querying(1)}

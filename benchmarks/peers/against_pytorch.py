@@ -10,6 +10,7 @@ import jax
 
 from benchmarks import workloads
 from benchmarks.bench import Bench
+from benchmarks.variants import training
 from jaxlm import neural
 from jaxlm.bench.corpus import SEED
 from jaxlm.bench.shapes import Shape
@@ -66,7 +67,7 @@ def _ours(bench: Bench, shape: Shape, steps: int) -> Variant:
         run = neural.train(shape.model(), stream[: shape.batch], jax.random.key(SEED), recipe)
         return run.train_loss[-1]
 
-    return replace(workloads.training(shape, bench.corpus, steps), answer=answer)
+    return replace(training(shape, bench.corpus, steps), answer=answer)
 
 
 def _theirs(bench: Bench, shape: Shape, steps: int, mode: str, threads: int) -> Variant | Absent:

@@ -18,7 +18,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks import workloads
+from benchmarks import variants, workloads
 from benchmarks.baselines import host, sampling, scoring, training
 from benchmarks.bench import Bench
 from jaxlm import ngram, suffixes
@@ -133,14 +133,14 @@ def _train_curve(bench: Bench, family: _Family) -> None:
             variant = _calls(count, stream, size)
         else:
             steps = min(max(sizes[-1] // size, 4), 2000)
-            variant = workloads.training(SMALL._replace(batch=size), bench.corpus, steps)
+            variant = variants.training(SMALL._replace(batch=size), bench.corpus, steps)
         bench.race(work, {"jaxlm": variant}, at=("tokens a call", size), **family.details)
 
 
 def _sample_curve(bench: Bench, family: _Family) -> None:
     work = f"{family.name}: sample by batch"
     for size in bench.pick([2], [1, 256], [1, 16, 256, 4096]):
-        variant = workloads.sampling(family.model, size)
+        variant = variants.sampling(family.model, size)
         bench.race(work, {"jaxlm": variant}, at=("sentences a call", size), **family.details)
 
 
@@ -183,9 +183,9 @@ def _phrase_curve(bench: Bench) -> None:
     sizes = _sizes(bench)
     index, phrases = _index(bench.corpus), workloads.phrases(bench.corpus, 4 * sizes[-1])
     for size in sizes:
-        variants = {"jaxlm": _calls(index.count, phrases, size)}
+        ways = {"jaxlm": _calls(index.count, phrases, size)}
         work, at = "suffix array: count by batch", ("phrases a call", size)
-        bench.race(work, variants, unit="phrase", at=at, tokens=len(bench.corpus))
+        bench.race(work, ways, unit="phrase", at=at, tokens=len(bench.corpus))
 
 
 PARTS: dict[str, Callable[[Bench], None]] = {

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 import jaxlm
-from benchmarks import workloads
 from benchmarks.bench import Bench
 from benchmarks.peers.against_kenlm import command, kenlm_on
+from benchmarks.variants import scoring
 from jaxlm.bench.corpus import Corpus
 from jaxlm.bench.variants import Absent, Variant
 from jaxlm.runtime.threads import cores
@@ -54,7 +54,7 @@ def run(bench: Bench) -> None:
 
 def _scoring(path: Path, text: Path) -> Variant:
     model = jaxlm.TextModel.load(path)
-    variant = workloads.scoring(model.model, model.tokenizer.encode(jaxlm.read_text(text)))
+    variant = scoring(model.model, model.tokenizer.encode(jaxlm.read_text(text)))
     return replace(variant, details={"file_bytes": path.stat().st_size})
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from benchmarks import workloads
 from benchmarks.baselines import host
 from benchmarks.bench import Bench
+from benchmarks.variants import counting
 from jaxlm import ngram
 from jaxlm.bench.corpus import Corpus
 from jaxlm.bench.variants import Variant
@@ -21,7 +22,7 @@ def run(bench: Bench) -> None:
     for share in bench.pick([0.1, 1], [0.1, 1, 10], [0.01, 0.1, 1, 10]):
         tokens = max(int(share * len(bench.corpus)), 1)
         with bench.part(f"{tokens:,} tokens"):
-            variant = workloads.counting(bench.corpus.sized(tokens), workloads.order(bench))
+            variant = counting(bench.corpus.sized(tokens), workloads.order(bench))
             bench.race("count and estimate, by size", {"jaxlm": variant}, at=("tokens", tokens))
 
     corpus = bench.corpus.sized(bench.pick(500, 100_000, 1_000_000))

@@ -13,8 +13,10 @@ import numpy as np
 
 from benchmarks import workloads
 from benchmarks.bench import Bench
+from benchmarks.variants import counting, sampling, scoring, training
 from jaxlm.bench import precision
 from jaxlm.bench.corpus import SEED
+from jaxlm.bench.shapes import SMALL
 from jaxlm.bench.variants import Variant
 
 BESIDE_CPU = True
@@ -30,22 +32,22 @@ def run(bench: Bench) -> None:
             bench.race("matrix product", variants, unit="FLOP", at=("rows", n), **details)
 
     for tokens in _some(bench, [2000], [200_000], [1000, 10_000, 100_000, 1_000_000]):
-        variants = {"jaxlm": workloads.counting(bench.corpus.sized(tokens), order)}
+        variants = {"jaxlm": counting(bench.corpus.sized(tokens), order)}
         bench.race("count and estimate", variants, at=("tokens", tokens))
 
     corpus = bench.sampling_corpus
     model = workloads.count_model(corpus.stream, corpus.alphabet, order)
     for tokens in bench.pick([100], [100, 100_000], [10**n for n in range(1, 8)]):
         stream = corpus.sized(max(tokens, len(corpus))).stream[:tokens]  # cutting would renumber
-        variants = {"jaxlm": workloads.scoring(model, stream)}
+        variants = {"jaxlm": scoring(model, stream)}
         bench.race("score", variants, at=("tokens", tokens), order=order, dtype="float32")
     for sentences in _some(bench, [2], [1, 1000], [1, 10, 100, 1000, 10_000]):
-        variants = {"jaxlm": workloads.sampling(model, sentences)}
+        variants = {"jaxlm": sampling(model, sentences)}
         bench.race("sample", variants, at=("sentences", sentences), order=order, dtype="float32")
 
     for hidden in _some(bench, [8], [16, 1024], [16, 64, 256, 1024, 4096]):
-        shape = workloads.SMALL._replace(hidden=hidden, batch=256)
-        variants = {"jaxlm": workloads.training(shape, bench.corpus, bench.pick(2, 10, 50))}
+        shape = SMALL._replace(hidden=hidden, batch=256)
+        variants = {"jaxlm": training(shape, bench.corpus, bench.pick(2, 10, 50))}
         bench.race("train a network", variants, at=("hidden units", hidden))
 
 

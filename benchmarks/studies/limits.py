@@ -14,6 +14,7 @@ import numpy as np
 
 from benchmarks import workloads
 from benchmarks.bench import Bench
+from benchmarks.variants import counting, sampling, scoring, training
 from jaxlm.bench import precision
 from jaxlm.bench.corpus import SEED
 from jaxlm.bench.variants import Variant
@@ -78,11 +79,11 @@ def _gather_and_sort(limits: _Limits) -> None:
 def _count_models(bench: Bench) -> None:
     _gather_and_sort(limits := _Limits(bench))
     corpus, order = workloads.main_corpus(bench), workloads.order(bench)
-    limits.race("count and estimate", workloads.counting(corpus, order), "sort", order)
+    limits.race("count and estimate", counting(corpus, order), "sort", order)
     model = workloads.count_model(corpus.stream, corpus.alphabet, order)
-    variant = workloads.scoring(model, corpus.stream, on_device=bench.accelerated)
+    variant = scoring(model, corpus.stream, on_device=bench.accelerated)
     limits.race("score", variant, "gather", order)
-    limits.race("sample", workloads.sampling(model, bench.pick(2, 1000, 10_000)), "gather", order)
+    limits.race("sample", sampling(model, bench.pick(2, 1000, 10_000)), "gather", order)
 
 
 def _networks(bench: Bench) -> None:
@@ -93,7 +94,7 @@ def _networks(bench: Bench) -> None:
         variant = Variant(jax.jit(jnp.matmul), 2 * rows**3, inputs)
         limits.measure(_matmul(dtype), "FLOP", variant, dtype=dtype, products=products)
     for name, (shape, steps) in workloads.networks(bench).items():
-        work, variant = f"train the {name} network", workloads.training(shape, bench.corpus, steps)
+        work, variant = f"train the {name} network", training(shape, bench.corpus, steps)
         limits.race(work, variant, _matmul(shape.dtype), shape.flops_per_token)
 
 

@@ -16,10 +16,10 @@ import numpy as np
 import pytest
 
 import jaxlm
-from benchmarks import workloads
 from benchmarks.compiling import blanks, hlo, jobs, results, table, targets
 from benchmarks.compiling.rehearsal import Plan, Rehearsal
 from jaxlm import mixtures, neural, ngram, suffixes
+from jaxlm.bench.shapes import LARGE
 from jaxlm.ngram.counting import counts
 from jaxlm.runtime import tuning
 
@@ -31,7 +31,7 @@ SAVED = ROOT / "benchmarks/compiled/h100.json"
 SHORT_ROW = 1 << 10
 KEYS = 1 << 20
 # One forward and two backward products for each layer.
-LARGE_FLOPS = workloads.LARGE.flops_per_token * workloads.LARGE.batch
+LARGE_FLOPS = LARGE.flops_per_token * LARGE.batch
 
 
 def command(*arguments, prelude="pass"):
@@ -107,7 +107,7 @@ def compile_controls():
         with rehearsal.job("held"), rehearsal.planning(Plan("the ids alone", ids.nbytes + 4096)):
             counts.histogram(ids, 100)
         del ids, other
-        jobs.train(rehearsal, "blocked", workloads.LARGE, 2)
+        jobs.train(rehearsal, "blocked", LARGE, 2)
     return found | {"held": rehearsal.programs[0], "blocked": rehearsal.programs[1:]}
 
 
@@ -138,7 +138,7 @@ def test_the_large_network_computes_its_logits_once(programs):
 
 
 def test_the_blocked_softmax_is_seen_to_compute_them_twice(controls):
-    shape = workloads.LARGE
+    shape = LARGE
     logits = 2 * shape.batch * shape.hidden * shape.vocabulary
     assert flops_of_steps(controls["blocked"]) == {LARGE_FLOPS + logits}
 

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks import workloads
 from benchmarks.bench import Bench
 from benchmarks.budget import Budget
+from benchmarks.variants import scoring
 from jaxlm import neural
 from jaxlm.bench import gauges, precision
 from jaxlm.bench.results import Process
@@ -200,7 +200,7 @@ def test_an_accelerator_has_its_own_sizes_in_a_full_run(tmp_path):
 
 
 def test_scoring_as_an_accelerator_does_it_agrees(race):
-    ways = {str(there): workloads.scoring(build("mle"), STREAM, there) for there in (False, True)}
+    ways = {str(there): scoring(build("mle"), STREAM, there) for there in (False, True)}
     assert [m.status for m in race(ways).values()] == ["ok", "ok"]
 
 

@@ -37,10 +37,27 @@ WORKS = {
 }
 OWN = '''"""Mine."""
 import os, signal
-from jaxlm.bench.variants import Variant
+from jaxlm.bench import Variant
 
 def run(bench):
     bench.race("add", {"sum": Variant(lambda x: x.sum(), 5, (bench.corpus.stream,))})
+'''
+# The example of the first release's docs, which must keep working as it is.
+RELEASED = '''"""Two ways to count the sentences of a stream."""
+
+import jax
+
+from benchmarks.variants import Variant
+
+
+def run(bench):
+    for tokens in bench.pick(tiny=[100], quick=[10_000], full=[10_000, 1_000_000]):
+        stream = bench.corpus.sized(tokens).stream
+        variants = {
+            "NumPy": Variant(lambda: (stream == 0).sum(), len(stream)),
+            "JAX": Variant(jax.jit(lambda ids: (ids == 0).sum()), len(stream), inputs=(stream,)),
+        }
+        bench.race("count sentences", variants, at=("tokens", tokens), dtype="int32")
 '''
 
 
@@ -113,15 +130,33 @@ def test_an_interrupted_run_keeps_what_it_measured(tmp_path):
     assert [m.status for m in results.load(tmp_path / "run.json").results] == ["ok"]
 
 
-def test_the_study_in_the_docs(tmp_path):
-    (code,) = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/benchmark-suite.md").read_text(), re.S
+def test_the_study_in_the_docs_and_in_the_released_docs(tmp_path):
+    manual = (ROOT / "docs/benchmark-suite.md").read_text()
+    (code,) = re.findall(r"```python\n(.*?)```", manual, re.S)
+    (mine := tmp_path / "mine.py").write_text(code)
+    (released := tmp_path / "released.py").write_text(RELEASED)
+    done = command("run", mine, released, "--tiny", "--out", tmp_path / "run.json")
+    assert done.returncode == 0, done.stderr
+    found = results.load(tmp_path / "run.json").results
+    assert [(m.study, m.race, m.system, m.status) for m in found] == [
+        (study, "count sentences, tokens: 100", system, "ok")
+        for study in ("mine", "released")
+        for system in ("NumPy", "JAX")
+    ]
+    assert "times NumPy" in done.stdout
+
+
+def test_the_parent_process_starts_no_backend(tmp_path):
+    """It would take an accelerator from the studies. Here, starting a backend is an error."""
+    (tmp_path / "mine.py").write_text(OWN)
+    program = (
+        "import jax, runpy; jax.config.update('jax_platforms', 'none');"
+        "runpy.run_module('benchmarks', run_name='__main__')"
     )
-    (tmp_path / "mine.py").write_text(code)
-    done = command("run", tmp_path / "mine.py", "--tiny", "--out", tmp_path / "run.json")
-    assert re.search(r"count sentences . tokens: 100 . JAX .* times NumPy", done.stdout), (
-        done.stderr
-    )
+    arguments = "run", tmp_path / "mine.py", "--tiny", "--out", tmp_path / "run.json"
+    line = [sys.executable, "-c", program, *arguments]
+    done = subprocess.run(line, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_missing_device_is_not_measured(tmp_path, monkeypatch):
