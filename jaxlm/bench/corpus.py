@@ -94,8 +94,8 @@ class Corpus:
         return {"name": name, "md5": digest.hexdigest(), **sizes}
 
 
-def read(path: Path) -> Corpus:
-    tokenizer, stream = tokenize(read_text(path))
+def read(path: str | Path, **reading: Any) -> Corpus:
+    tokenizer, stream = tokenize(read_text(path, **reading))
     words = np.array(tokenizer.tokens(range(tokenizer.alphabet.size)), object)
     # KenLM refuses <unk> in a corpus. It also splits words at a vertical tab or form feed.
     for n, word in enumerate(words):

@@ -30,12 +30,14 @@ class Cost:
         bytes: The bytes that the call must read and write.
         product_flops: The part of `flops` that is in matrix products.
         dtype: The dtype of most of the arithmetic.
+        lookups: The number of separate reads from tables, at computed positions.
     """
 
     flops: float
     bytes: float
     product_flops: float = 0
     dtype: str = "float32"
+    lookups: float = 0
 
 
 @dataclass(frozen=True)
@@ -47,19 +49,22 @@ class Roofline:
         dispatch_seconds: The time of a call that does nothing.
         bytes_per_second: The memory bandwidth, on as much data as the call moves.
         flops_per_second: The rate of a large matrix product in the cost's dtype.
+        lookups_per_second: The rate of reads from a table in the cache, if the call makes any.
     """
 
     cost: Cost
     dispatch_seconds: float
     bytes_per_second: float
     flops_per_second: float
+    lookups_per_second: float | None = None
 
     @property
     def floors(self) -> dict[str, float]:
         """The fewest seconds that each limit allows for a call."""
+        lookups = self.cost.lookups / (self.lookups_per_second or math.inf)
         return {
             "dispatch": self.dispatch_seconds,
-            "memory": self.cost.bytes / self.bytes_per_second,
+            "memory": max(self.cost.bytes / self.bytes_per_second, lookups),
             "arithmetic": self.cost.flops / self.flops_per_second,
         }
 

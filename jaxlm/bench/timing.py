@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxlm.bench.limits import Limits
 from jaxlm.bench.results import FAILED, NOT_MEASURED, OUT_OF_MEMORY, Measurement
 from jaxlm.bench.variants import Absent, Trial, Variant, check_same, flatten
 
@@ -86,10 +87,13 @@ def measure(
     each(partial(_check, [], tolerance))
     if platform == "cpu" and effort.memory:
         each(Trial.weigh)
+    limits = Limits((t.variant.cost for t in trials.values() if t.variant.cost), platform)
+    limits.sample()
     deadline = time.perf_counter() + effort.race_seconds
     for taken in range(max(effort.max_samples, effort.min_samples)):
         if taken < effort.min_samples or time.perf_counter() < deadline:
             each(partial(sample, taken))
+            limits.sample()
     if trace:
         with jax.profiler.trace(trace):
             each(lambda trial: trial.variant.cold or trial.once())
@@ -99,6 +103,10 @@ def measure(
         result.items, result.calls, result.padded = trial.items, variant.calls, variant.padded
         result.details, result.processes = blank.details | variant.details, [trial.process]
         result.floor = variant.floor
+        fastest = min(result.samples) / result.calls
+        if roofline := variant.cost and limits.roofline(variant.cost, fastest):
+            result.floor = roofline.floors[roofline.limit] * result.calls / result.items
+            result.details |= {"roofline": asdict(roofline), "limit": roofline.limit}
     return found
 
 

@@ -29,6 +29,7 @@ from jaxlm.runtime import devices, forks, meshes, tuning
 
 M = TypeVar("M", bound=Trainable)
 Optimizer: TypeAlias = optax.GradientTransformation
+_Options: TypeAlias = tuple[tuple[str, str], ...]
 
 # The largest number of losses that `train` records for one epoch.
 MAX_HISTORY = 1 << 20
@@ -80,16 +81,24 @@ def take_steps(
 
 
 @cache
-def take_steps_with(options: tuple[tuple[str, str], ...]) -> Callable[..., Any]:
-    """Return `take_steps` with compiler options, which JAX accepts only outside any other `jit`.
+def take_steps_with(options: _Options) -> Callable[..., Any]:
+    """Return `take_steps` with compiler options, which JAX accepts only outside any other `jit`."""
+    return _jit_steps(take_steps, compiler_options=dict(options)) if options else take_steps
 
-    The options change only the speed, so training must survive a release of XLA that drops one.
-    """
+
+def compiler_options(model: Trainable, recipe: Recipe) -> _Options:
+    """Return the options with which XLA compiles this model's step best."""
+    return supported(tuning.current().large_step_options) if is_large_step(model, recipe) else ()
+
+
+@cache
+def supported(options: _Options) -> _Options:
+    """The options change only the speed, so training must survive an XLA that drops one."""
     try:
         jax.jit(lambda: 0, compiler_options=dict(options)).lower().compile()
     except jax.errors.JaxRuntimeError:
-        return take_steps
-    return _jit_steps(take_steps, compiler_options=dict(options))
+        return ()
+    return options
 
 
 def is_large_step(model: Trainable, recipe: Recipe) -> bool:

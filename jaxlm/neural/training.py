@@ -31,13 +31,13 @@ from jaxlm.neural.steps import (
     MAX_HISTORY,
     M,
     check_memory,
-    is_large_step,
+    compiler_options,
     make_optimizer,
     steps_per_call,
     take_steps,
     take_steps_with,
 )
-from jaxlm.runtime import cluster, meshes, tuning
+from jaxlm.runtime import cluster, meshes
 from jaxlm.runtime.transfers import checked_corpus
 from jaxlm.text.encode import histogram
 
@@ -210,9 +210,7 @@ def _run_calls(
     steps, group = rounds.steps_per_epoch, _steps_per_entry(rounds)
     group_sizes = np.diff(np.arange(0, steps, group), append=steps).astype(np.float32)
     valid = meshes.replicate(valid, mesh)
-    is_large = is_large_step(combine(params, constants), recipe)
-    options = tuning.current().large_step_options if is_large else ()
-    program = take_steps_with(options) if options else take_steps
+    program = take_steps_with(compiler_options(combine(params, constants), recipe))
     while should_continue(run, recipe):
         inputs = next(data)
         if mesh is not None:

@@ -85,5 +85,5 @@ def test_devices_share_a_large_step_without_gathering_its_logits(tune, mesh, mon
 
 
 def test_an_option_is_left_out_only_if_xla_does_not_know_it():
-    assert steps.take_steps_with((("xla_cpu_no_such_option", "1"),)) is steps.take_steps
-    assert steps.take_steps_with(tuning.CPU.large_step_options) is not steps.take_steps
+    assert steps.supported((("xla_cpu_no_such_option", "1"),)) == ()
+    assert steps.supported(tuning.CPU.large_step_options) == tuning.CPU.large_step_options

@@ -1,0 +1,166 @@
+"""The work that the lab times: scoring, training and building, in loops and in batches."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from jaxlm import neural, ngram
+from jaxlm.bench.corpus import Corpus
+from jaxlm.bench.costs import cost
+from jaxlm.bench.results import Cost
+from jaxlm.bench.shapes import ADAM, Shape
+from jaxlm.bench.variants import Variant
+from jaxlm.model import Model
+from jaxlm.neural import steps
+from jaxlm.neural.batches import examples_at
+from jaxlm.runtime import devices
+from jaxlm.streams import PAD
+
+# A run makes up to this many calls, each on other tokens, and fewer if they would exceed this work.
+_MAX_CALLS, _RUN_FLOPS, _RUN_BYTES = 64, 2e9, 1e8
+
+
+class _Program:
+    """A function that is compiled at its first call, and refused if its buffers would not fit.
+
+    Linux would grant the memory and then kill the process.
+    """
+
+    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
+        self._jitted, self._compiled = jax.jit(function, **options), None
+        self.details: dict[str, Any] = {}
+
+    def __call__(self, *inputs: Any) -> Any:
+        if self._compiled is None:
+            compiled: Any = self._jitted.lower(*inputs).compile()
+            plan = compiled.memory_analysis()
+            added = plan.temp_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
+            devices.require_memory(added, "one call", "Use a smaller batch or model.")
+            self._compiled, self.details["planned_bytes"] = compiled, added + _bytes(inputs)
+        return jax.block_until_ready(self._compiled(*inputs))  # type: ignore[misc]
+
+
+def windows(model: Model, stream: np.ndarray) -> np.ndarray:
+    """Return each token after its context, as a loop over tokens reads them."""
+    size = model.context_size
+    return sliding_window_view(np.pad(stream, (size, 0), constant_values=PAD), size + 1)
+
+
+def score_one(model: Model, window: Any) -> jax.Array:
+    """Score the last token of a window, with whichever query is cheaper for this kind of model."""
+    if isinstance(model, neural.FeedForward):
+        return model.next_log_probs(window[:-1])[window[-1]]
+    return model.log_probs(window)[-1]
+
+
+def python_loop(score: Callable[..., Any], model: Any, rows: np.ndarray) -> Variant:
+    """Call `score(model, window)` for each row. The windows are already on the device."""
+
+    def run(*rows: jax.Array) -> list[jax.Array]:
+        return [score(model, row) for row in rows]
+
+    return Variant(run, len(rows), tuple(rows), calls=len(rows))
+
+
+def compiled_loop(model: Model, rows: np.ndarray) -> Variant:
+    """Score one token in each step of a single compiled loop."""
+    scan = jax.jit(lambda model, rows: jax.lax.map(partial(score_one, model), rows))
+    return Variant(scan, len(rows), (model, rows))
+
+
+def scoring(model: Model, stream: np.ndarray, batch: int) -> Variant:
+    """Call `log_probs` on `batch` tokens at a time, and wait for each call."""
+    program = _Program(_log_probs)
+    each = cost(_log_probs, model, jax.ShapeDtypeStruct((batch,), np.int32))
+    return _calls(partial(program, model), stream, batch, each, program.details)
+
+
+def training(shape: Shape, stream: np.ndarray, batches: Sequence[int]) -> list[Variant]:
+    """Take one step of Adam a call, at each batch size. The variants share the model's buffers."""
+    held: list[Any] = []
+    abstract = jax.eval_shape(partial(_initial_state, shape))
+
+    def call(program: _Program, tokens: jax.Array) -> jax.Array:
+        if not held:  # A step that runs out of memory has consumed them.
+            work = "a model with Adam's moments"
+            devices.require_memory(_bytes(abstract), work, "Use a smaller model.")
+            held.append(_initial_state(shape))
+        state, loss = program(held.pop(), tokens)
+        held.append(state)
+        return loss
+
+    variants = []
+    for batch in batches:
+        sized = shape._replace(batch=batch)
+        options = steps.compiler_options(abstract[0], sized.recipe())
+        program = _Program(partial(_step, sized), donate_argnums=0, compiler_options=dict(options))
+        each = training_cost(sized)
+        variants.append(_calls(partial(call, program), stream, batch, each, program.details))
+    return variants
+
+
+def training_cost(shape: Shape) -> Cost:
+    """Return the cost of one step."""
+    state = jax.eval_shape(partial(_initial_state, shape))
+    return cost(partial(_step, shape), state, jax.ShapeDtypeStruct((shape.batch,), np.int32))
+
+
+def building(corpus: Corpus, order: int) -> Variant:
+    """Turn ids on the device into an indexed model, and report the n-grams of orders 2 and up."""
+    details: dict[str, Any] = {"order": order, "tokens": len(corpus), "dtype": "int32"}
+
+    def build(stream: jax.Array) -> ngram.BackoffModel:
+        return ngram.estimate(ngram.count(stream, corpus.alphabet, order))
+
+    def answer(model: ngram.BackoffModel) -> list[int]:
+        details["ngrams"] = model.sizes.tolist()
+        return details["ngrams"][1:] or details["ngrams"]
+
+    return Variant(build, len(corpus), (corpus.stream,), answer=answer, details=details)
+
+
+def building_cost(model: ngram.BackoffModel, tokens: int) -> Cost:
+    """Return the cost of building `model`, which takes many programs and so is counted by hand.
+
+    It reads the ids, reads and writes an 8-byte key for each token at each order above the first,
+    puts each key in its place once, and writes the model. An n-gram's probability takes a
+    subtraction, a division, a multiplication, an addition and a logarithm.
+    """
+    moved = tokens * (4 + 16 * (len(model.sizes) - 1)) + _bytes(model)
+    return Cost(5 * sum(model.sizes.tolist()), moved, lookups=tokens * (len(model.sizes) - 1))
+
+
+def _calls(
+    call: Callable[[jax.Array], Any], stream: np.ndarray, batch: int, each: Cost, details: Any
+) -> Variant:
+    affordable = int(min(_RUN_FLOPS / max(each.flops, 1), _RUN_BYTES / each.bytes))
+    count = max(min(affordable, len(stream) // batch, _MAX_CALLS), 1)
+    blocks = tuple(np.resize(stream[: count * batch], (count, batch)))
+    variant = Variant(lambda *blocks: [*map(call, blocks)], count * batch, blocks, calls=count)
+    return replace(variant, cost=each, details=details, compare=False)
+
+
+def _log_probs(model: Model, tokens: jax.Array) -> jax.Array:
+    return model.log_probs(tokens)
+
+
+def _initial_state(shape: Shape) -> tuple[neural.FeedForward, Any]:
+    return (model := shape.model()), ADAM.init(model)
+
+
+def _step(shape: Shape, state: Any, tokens: jax.Array) -> tuple[Any, jax.Array]:
+    """Take the step that `neural.train` takes, on the examples of a run of tokens."""
+    model, moments = state
+    update = steps.choose_step(model, None, shape.recipe(), 1)
+    batch = examples_at(model, tokens, jax.numpy.arange(len(tokens)))
+    model, moments, loss = update(model, moments, batch, None)
+    return (model, moments), loss
+
+
+def _bytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
