@@ -131,7 +131,8 @@ class Bench:
             self.announce("race", blank.race)
             try:
                 effort, trace = self._effort(), self._trace_of(blank)
-                found = measure(blank, variants, self.device, effort, tolerance, trace)
+                blanks = {name: replace(blank, system=name) for name in variants}
+                found = measure(blanks, variants, self.device, effort, tolerance, trace)
                 for result in found.values():
                     self.record(result)
             finally:

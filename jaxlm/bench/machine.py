@@ -3,6 +3,7 @@
 import contextlib
 import os
 import platform
+from datetime import date
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 import jax
 import psutil
 
+from jaxlm.bench.corpus import SEED
+from jaxlm.bench.results import Run
 from jaxlm.runtime.threads import cores
 
 PLATFORMS = "cpu", "gpu", "tpu"
@@ -34,9 +37,16 @@ def describe() -> dict[str, Any]:
         "thread_limits": {k: v for k, v in os.environ.items() if k.endswith("_NUM_THREADS")},
         "matmul_precision": jax.config.jax_default_matmul_precision or "default",
         "optimised": not jax.config.read("jax_disable_most_optimizations"),
-        "compilation_cache": jax.config.jax_compilation_cache_dir is not None,
+        "compilation_cache": jax.config.jax_compilation_cache_dir is not None
+        and jax.config.jax_enable_compilation_cache,
         "tuning": os.environ.get("JAXLM_TUNING") or None,
     }
+
+
+def new_run(study: str, about: str) -> Run:
+    """Return an empty run of this machine."""
+    settings = {"scale": "full", "seed": SEED, "date": str(date.today())}
+    return Run(describe(), {}, settings, {study: about})
 
 
 def version(package: str) -> str | None:

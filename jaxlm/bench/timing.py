@@ -1,5 +1,6 @@
 """Race several ways of doing one piece of work: check that they agree, then time them in turns."""
 
+import math
 import re
 import time
 from collections.abc import Callable, Mapping
@@ -9,12 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxlm.bench.limits import Limits
 from jaxlm.bench.results import FAILED, NOT_MEASURED, OUT_OF_MEMORY, Measurement
 from jaxlm.bench.variants import Absent, Trial, Variant, check_same, flatten
+from jaxlm.errors import InputError, check_integer, check_interval
 
+# An answer in a coarse dtype, such as bfloat16, may be off by this many of its rounding steps.
+_ROUNDINGS = 4
 _EXHAUSTED = re.compile("out of memory|resource_exhausted|bad_alloc|cannot allocate", re.I)
 
 
@@ -36,6 +41,12 @@ class Effort:
     sample_seconds: float = 0.05
     memory: bool = True
 
+    def __post_init__(self) -> None:
+        check_integer("`min_samples`", self.min_samples, 1)
+        check_integer("`max_samples`", self.max_samples, 1)
+        check_interval("`race_seconds`", self.race_seconds, 0, math.inf, "[]")
+        check_interval("`sample_seconds`", self.sample_seconds, 0, math.inf, "[)")
+
     def can_afford(self, last_sample: float, elapsed: float) -> bool:
         """Whether a variant gets another sample, in a race that has run for `elapsed` seconds."""
         return True
@@ -46,16 +57,16 @@ class Effort:
 
 
 def measure(
-    blank: Measurement,
+    blanks: Mapping[str, Measurement],
     variants: Mapping[str, Variant | Absent],
     platform: str,
     effort: Effort,
     tolerance: float,
     trace: Path | None = None,
 ) -> dict[str, Measurement]:
-    """Return a copy of `blank` for each variant, with its samples or with the reason for none."""
+    """Return a copy of each variant's blank, with its samples or with the reason for none."""
     start = time.perf_counter()
-    found = {name: replace(blank, system=name, details={}) for name in variants}
+    found = {name: replace(blanks[name]) for name in variants}
     trials = {}
     for name, variant in variants.items():
         if isinstance(variant, Absent):
@@ -87,7 +98,7 @@ def measure(
     each(partial(_check, [], tolerance))
     if platform == "cpu" and effort.memory:
         each(Trial.weigh)
-    limits = Limits((t.variant.cost for t in trials.values() if t.variant.cost), platform)
+    limits = Limits((trial.cost for trial in trials.values() if trial.cost), platform)
     limits.sample()
     deadline = time.perf_counter() + effort.race_seconds
     for taken in range(max(effort.max_samples, effort.min_samples)):
@@ -101,10 +112,10 @@ def measure(
     for name, trial in trials.items():
         variant, result = trial.variant, found[name]
         result.items, result.calls, result.padded = trial.items, variant.calls, variant.padded
-        result.details, result.processes = blank.details | variant.details, [trial.process]
+        result.details, result.processes = result.details | variant.details, [trial.process]
         result.floor = variant.floor
         fastest = min(result.samples) / result.calls
-        if roofline := variant.cost and limits.roofline(variant.cost, fastest):
+        if roofline := trial.cost and limits.roofline(trial.cost, fastest):
             result.floor = roofline.floors[roofline.limit] * result.calls / result.items
             result.details |= {"roofline": asdict(roofline), "limit": roofline.limit}
     return found
@@ -112,14 +123,18 @@ def measure(
 
 def failure(result: Measurement, error: Exception) -> Measurement:
     exhausted = isinstance(error, MemoryError) or _EXHAUSTED.search(str(error))
-    reason = " ".join(f"{type(error).__name__}: {error}".split())[:400]
+    said = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+    reason = " ".join(said.split())[:400]
     return replace(result, status=OUT_OF_MEMORY if exhausted else FAILED, reason=reason)
 
 
 def _check(answers: list[tuple[np.ndarray, Any]], tolerance: float, trial: Trial) -> None:
     """Start a trial, and compare its answer with the expected one or with the earlier answers."""
     variant, answer = trial.variant, trial.start()
-    tolerance = tolerance if variant.tolerance is None else variant.tolerance
+    if variant.tolerance is not None:
+        tolerance = variant.tolerance
+    elif jnp.issubdtype(answer.dtype, jnp.floating):
+        tolerance = max(tolerance, _ROUNDINGS * float(jnp.finfo(answer.dtype).eps))
     if variant.expected is not None:
         check_same(answer, flatten(variant.expected), tolerance)
     elif variant.compare:

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxlm.bench import gauges
 from jaxlm.bench.results import Cost, Process
+from jaxlm.errors import InputError, check_integer
 
 _LONG_SECONDS = 3
 
@@ -34,8 +35,8 @@ class Variant:
         tolerance: This variant's own tolerance, if its precision is lower than the others'.
         compare: False if the variant does different work, such as at another shape, so that its
             answer is not compared with the others'.
-        cost: The arithmetic and memory traffic of one call. With it, the race also measures the
-            machine's limits, and the result has a `roofline`.
+        cost: The arithmetic and memory traffic of one call, or a function of the result that
+            gives them. With it, the race also measures the machine's limits.
     """
 
     run: Callable[..., Any]
@@ -50,7 +51,7 @@ class Variant:
     details: dict[str, Any] = field(default_factory=dict)
     tolerance: float | None = None
     compare: bool = True
-    cost: Cost | None = None
+    cost: Cost | Callable[[Any], Cost] | None = None
 
 
 class Absent(NamedTuple):
@@ -73,6 +74,7 @@ class Trial:
     def __init__(self, variant: Variant, platform: str) -> None:
         self.variant, self.platform, self.process = variant, platform, Process()
         self.inputs, self.items = variant.inputs, 0
+        self.cost: Cost | None = None
 
     def start(self) -> np.ndarray:
         """Transfer and compile, and return the answer."""
@@ -87,6 +89,9 @@ class Trial:
             with gauges.device_memory(process, self.platform), gauges.compilation(process):
                 result, process.first_run = self.once()
         self.items = int(variant.items(result) if callable(variant.items) else variant.items)
+        check_integer("`items`", self.items, 1, 2**63)
+        check_integer("`calls`", variant.calls, 1, 2**63)
+        self.cost = variant.cost(result) if callable(variant.cost) else variant.cost
         if variant.answer:
             return flatten(variant.answer(result))
         if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(result)):
@@ -121,22 +126,23 @@ class Trial:
 def flatten(result: Any) -> np.ndarray:
     leaves = [np.ravel(leaf) for leaf in jax.tree.leaves(result)]
     if not sum(leaf.size for leaf in leaves):
-        raise ValueError(
-            "it returns nothing; return the result, so that the work cannot be skipped"
-        )
+        raise InputError("It returns nothing; return the result, so that no work can be skipped.")
     return leaves[0] if len(leaves) == 1 else np.concatenate(leaves)
 
 
 def check_same(answer: np.ndarray, expected: np.ndarray, tolerance: float) -> None:
-    """Integers must be equal, and floats within `tolerance` of the largest."""
+    """Integers must be equal, and floats within `tolerance` of the largest finite one."""
     if answer.shape != expected.shape:
-        raise ValueError(f"it gives {answer.size} values, where {expected.size} are expected")
+        raise InputError(f"It gives {answer.size} values, where {expected.size} are expected.")
     exact = answer.dtype.kind in "iub" and expected.dtype.kind in "iub"
     answer, expected = answer.astype(np.float64), expected.astype(np.float64)
-    close = np.abs(answer - expected) <= (0 if exact else tolerance * np.abs(expected).max())
-    if not close.all():
+    allowed = 0 if exact else tolerance * np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    if not (close := np.isclose(answer, expected, rtol=0, atol=allowed)).all():
         n = int(close.argmin())
-        raise ValueError(f"its value {n} is {answer[n]:.9g}, where {expected[n]:.9g} is expected")
+        raise InputError(
+            f"Its value {n} is {answer[n]:.9g}, where {expected[n]:.9g} is expected. If it has a "
+            "lower precision, give it a `tolerance`; if it does other work, `compare=False`."
+        )
 
 
 def _clocked(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:

@@ -23,6 +23,7 @@ from jaxlm.streams import PAD
 
 # A run makes up to this many calls, each on other tokens, and fewer if they would exceed this work.
 _MAX_CALLS, _RUN_FLOPS, _RUN_BYTES = 64, 2e9, 1e8
+_MAX_LOOP = 1024
 
 
 class _Program:
@@ -32,7 +33,8 @@ class _Program:
     """
 
     def __init__(self, function: Callable[..., Any], **options: Any) -> None:
-        self._jitted, self._compiled = jax.jit(function, **options), None
+        self._jitted = jax.jit(function, **options)
+        self._compiled: Any = None
         self.details: dict[str, Any] = {}
 
     def __call__(self, *inputs: Any) -> Any:
@@ -42,7 +44,7 @@ class _Program:
             added = plan.temp_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
             devices.require_memory(added, "one call", "Use a smaller batch or model.")
             self._compiled, self.details["planned_bytes"] = compiled, added + _bytes(inputs)
-        return jax.block_until_ready(self._compiled(*inputs))  # type: ignore[misc]
+        return jax.block_until_ready(self._compiled(*inputs))
 
 
 def windows(model: Model, stream: np.ndarray) -> np.ndarray:
@@ -65,6 +67,19 @@ def python_loop(score: Callable[..., Any], model: Any, rows: np.ndarray) -> Vari
         return [score(model, row) for row in rows]
 
     return Variant(run, len(rows), tuple(rows), calls=len(rows))
+
+
+def loops(model: Model, stream: np.ndarray) -> list[Variant]:
+    """Return the jitted loop and the compiled loop, on as many tokens as suit the model's size."""
+    each = cost(score_one, model, windows(model, stream[:1])[0])
+    count = min(max(4 * _affordable(each), 4), _MAX_LOOP)
+    rows, score = windows(model, np.resize(stream[:count], count)), jax.jit(score_one)
+
+    def run(model: Model, *rows: jax.Array) -> list[jax.Array]:
+        return [score(model, row) for row in rows]
+
+    jitted = Variant(run, count, (model, *rows), calls=count, cost=each)
+    return [jitted, compiled_loop(model, rows)]
 
 
 def compiled_loop(model: Model, rows: np.ndarray) -> Variant:
@@ -121,7 +136,8 @@ def building(corpus: Corpus, order: int) -> Variant:
         details["ngrams"] = model.sizes.tolist()
         return details["ngrams"][1:] or details["ngrams"]
 
-    return Variant(build, len(corpus), (corpus.stream,), answer=answer, details=details)
+    each = partial(building_cost, tokens=len(corpus))
+    return Variant(build, len(corpus), (corpus.stream,), answer=answer, details=details, cost=each)
 
 
 def building_cost(model: ngram.BackoffModel, tokens: int) -> Cost:
@@ -138,11 +154,14 @@ def building_cost(model: ngram.BackoffModel, tokens: int) -> Cost:
 def _calls(
     call: Callable[[jax.Array], Any], stream: np.ndarray, batch: int, each: Cost, details: Any
 ) -> Variant:
-    affordable = int(min(_RUN_FLOPS / max(each.flops, 1), _RUN_BYTES / each.bytes))
-    count = max(min(affordable, len(stream) // batch, _MAX_CALLS), 1)
+    count = max(min(_affordable(each), len(stream) // batch, _MAX_CALLS), 1)
     blocks = tuple(np.resize(stream[: count * batch], (count, batch)))
     variant = Variant(lambda *blocks: [*map(call, blocks)], count * batch, blocks, calls=count)
     return replace(variant, cost=each, details=details, compare=False)
+
+
+def _affordable(each: Cost) -> int:
+    return int(min(_RUN_FLOPS / max(each.flops, 1), _RUN_BYTES / each.bytes))
 
 
 def _log_probs(model: Model, tokens: jax.Array) -> jax.Array:

@@ -19,6 +19,7 @@ import typer
 import jaxlm
 from jaxlm.cli import (
     applications,
+    bench,
     generation,
     model_files,
     scoring,
@@ -65,6 +66,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "split": train_ngram.split,
     "info": model_files.info,
     "profile": model_files.profile,
+    "bench": bench.bench,
 }
 # The status that a shell reports for a program that SIGPIPE ended.
 _CLOSED_PIPE = 141

@@ -32,7 +32,7 @@ _watcher: Any = None
 _aborting = threading.Lock()
 
 
-def start_jax(name: str) -> str:
+def start_jax(name: str, cache: bool = True) -> str:
     """Make the named device JAX's default, and return its description."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
@@ -41,7 +41,8 @@ def start_jax(name: str) -> str:
 
     if name == "cpu":
         jax.config.update("jax_platforms", "cpu")  # This leaves a GPU's memory to others.
-    _start_cache()
+    if cache:
+        _start_cache()
 
     device = devices.find(name)
     if name == "auto" and device.platform == "cpu" and devices.has_nvidia_gpu():
