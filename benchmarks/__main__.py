@@ -11,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 import jaxlm
-from benchmarks import runner, studies
+from benchmarks import publish, runner, studies
 from benchmarks.children import OutOfTime
 from benchmarks.compiling.command import compile_programs
 from benchmarks.schedule import Step
@@ -112,10 +112,10 @@ def _remains(steps: list[Step], out: Path) -> str:
 def report(
     files: Annotated[list[Path], Argument(metavar="FILE", help="Files that `run` wrote.")],
     out: Annotated[
-        Path | None, Option(metavar="DIR", help="Where the page and its plots go. Default: print.")
+        Path | None, Option(metavar="DIR", help="For the page and its figures. Default: print.")
     ] = None,
 ) -> None:
-    """Merge runs into one page of tables and plots."""
+    """Merge runs into one page of findings, figures and tables."""
     unique = len({file.stem for file in files}) == len(files)
     runs = {file.stem if unique else str(file): results.load(file) for file in files}
     print(page.write(runs, out) if out else page.markdown(runs))
@@ -125,6 +125,12 @@ def report(
 def compare(before: Path, after: Path) -> None:
     """Show how much faster each measurement is in the second run."""
     print(comparison.markdown(results.load(before), results.load(after)))
+
+
+@app.command("publish")
+def publish_docs() -> None:
+    """Update the benchmark pages of docs/ and their figures from benchmarks/runs/."""
+    print(*publish.write(Path(__file__).parent.parent), sep="\n")
 
 
 app.command("compile")(compile_programs)

@@ -8,7 +8,8 @@ from jaxlm.bench.results import OK, Measurement, Run
 from jaxlm.errors import InputError
 
 _HARDWARE = "processor", "cores"
-_SOFTWARE = "jax", "jaxlib", "torch", "kenlm", "xla_flags", "thread_limits"
+_PEERS = "torch", "kenlm", "nltk", "pyctcdecode"
+_SOFTWARE = "jax", "jaxlib", "xla_flags", "thread_limits"
 _OPTIONS = "matmul_precision", "optimised", "compilation_cache", "tuning"
 
 
@@ -21,13 +22,19 @@ def differences(runs: Mapping[str, Run], *also: str) -> list[str]:
         values = values if run.corpus else {}  # its studies read none
         values |= {key: run.settings.get(key) for key in ("scale", "seed")}
         values |= {key: run.machine.get(key) for key in (*_SOFTWARE, *_OPTIONS, *also)}
+        values |= {key: run.machine[key] for key in _PEERS if run.machine.get(key)}
         for key, value in values.items():
             conditions.setdefault(key, {})[name] = value
     return [
-        f"- **Not comparable**: {key} is {', '.join(f'`{v}` in {n}' for n, v in values.items())}."
+        f"- **Not comparable**: {key} is {_values(values)}."
         for key, values in conditions.items()
         if len(set(map(str, values.values()))) > 1
     ]
+
+
+def _values(by_run: dict[str, Any]) -> str:
+    groups = series.grouped(by_run, lambda name: str(by_run[name]))
+    return "; ".join(f"`{value}` in {', '.join(names)}" for value, names in groups.items())
 
 
 def markdown(before: Run, after: Run) -> str:
@@ -49,7 +56,7 @@ def _row(old: Measurement | None, new: Measurement | None, across: bool) -> dict
     m = old or new
     assert m
     cells = {"Study": m.study, **tables.identity(m), "On": "" if across else m.device}
-    shown = scores.on_test if (scored := scores.is_scored(m)) else tables.rate
+    shown = scores.on_test if (scored := series.is_scored(m)) else tables.rate
     for name, side in ("Before", old), ("After", new):
         cells[name] = "not measured" if side is None else shown(side)
     if old and new and not scored and old.status == new.status == OK and old.unit == new.unit:

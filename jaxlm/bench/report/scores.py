@@ -3,23 +3,31 @@
 from typing import Any
 
 from jaxlm.bench.report import tables
-from jaxlm.bench.report.series import Row
+from jaxlm.bench.report.series import Row, is_scored
 from jaxlm.bench.results import OK, Measurement
-
-
-def is_scored(m: Measurement) -> bool:
-    return isinstance(m.details.get("score"), dict)
 
 
 def markdown(found: list[Row]) -> str:
     """A table, then the command of each row."""
-    several = len({row.place for row in found}) > 1
-    blocks = [tables.table([_cells(row, several) for row in found])]
+    blocks = [table(found)]
     for title, ran in ("The commands:", True), ("Those that were not run:", False):
         commands = (_score(row.result).get("command") for row in found if row.measured == ran)
         if listing := "".join(f"jaxlm {each}\n" for each in dict.fromkeys(commands) if each):
             blocks += [title, f"```sh\n{listing}```"]
     return "\n\n".join(blocks)
+
+
+def table(found: list[Row]) -> str:
+    several = len({row.place for row in found}) > 1
+    return tables.table([_cells(row, several) for row in found])
+
+
+def meets_target(m: Measurement) -> bool | None:
+    """Return `None` if there is no target or no result."""
+    test, target = _score(m).get("test"), _score(m).get("target")
+    if test is None or target is None:
+        return None
+    return bool(test >= target if _score(m).get("at_least") else test <= target)
 
 
 def on_test(m: Measurement) -> str:
@@ -37,19 +45,19 @@ def _cells(row: Row, several: bool) -> dict[str, str]:
         "Validation": _number(score.get("valid")),
         "Test": on_test(m),
         "Published or baseline": _number(score.get("reference")),
-        "Target": _target(score),
+        "Target": _target(m),
         "Time": f"{m.seconds:,.0f} s" if row.measured else "",
         "Memory": tables.scaled("B", m.typical("peak_bytes")),
     }
 
 
-def _target(score: dict[str, Any]) -> str:
+def _target(m: Measurement) -> str:
+    score = _score(m)
     if (target := score.get("target")) is None:
         return ""
     wanted = f"{target:g} or {'more' if score.get('at_least') else 'less'}"
-    if (test := score.get("test")) is None:
+    if (met := meets_target(m)) is None:
         return wanted
-    met = test >= target if score.get("at_least") else test <= target
     return f"{wanted}: {'met' if met else '**missed**'}"
 
 
