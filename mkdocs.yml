@@ -36,6 +36,7 @@ nav:
       - compression.md
       - scaling.md
       - accelerators.md
+      - bench.md
       - benchmark-suite.md
   - Reference:
       - cli.md
@@ -45,6 +46,7 @@ nav:
           - api-neural.md
           - api-mixtures.md
           - api-suffixes.md
+          - api-bench.md
       - text.md
       - arpa.md
       - formats.md
@@ -96,7 +98,7 @@ plugins:
               - "!^(from_host|peek_model|scorer|score_part|classify_batches|check_numbering)$"
               - "!^(from_strings|encode_documents|encode_marking_unknown|encode_sentence|complete|normalizer)$"
               - "!^(documents|fixed_tokenizer|id_tokenizer|can_infer_size|given)$"
-              - "!^(divide_by_totals|log_totals|is_packed)$"
+              - "!^(divide_by_totals|log_totals|is_packed|can_afford|reason_to_drop)$"
               - "!^(indexes|levels|stored_log_probs|log_backoffs|network|ngrams|suffixes|has_optax_optimizer)$"
             heading_level: 3
             members_order: [__all__, source]

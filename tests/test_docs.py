@@ -47,6 +47,6 @@ def test_examples(page, tmp_path, monkeypatch):
 
 def test_every_public_name_is_mentioned_outside_the_api_reference():
     manual = "".join(page.read_text() for page in PAGES if not page.name.startswith("api"))
-    packages = jaxlm, jaxlm.ngram, jaxlm.neural, jaxlm.mixtures, jaxlm.suffixes
+    packages = jaxlm, jaxlm.ngram, jaxlm.neural, jaxlm.mixtures, jaxlm.suffixes, jaxlm.bench
     for name in (name for package in packages for name in package.__all__):
         assert re.search(rf"[`.]{name}\b", manual), name

@@ -3,7 +3,6 @@
 import inspect
 
 import jax
-import jaxtyping
 import numpy as np
 import pytest
 
@@ -53,12 +52,7 @@ def host_functions():
 CASES = [*host_functions()]
 
 
-@pytest.fixture(autouse=True)
-def without_type_checks():
-    """Users have no run-time type checker to refuse the call first."""
-    jaxtyping.config.update("jaxtyping_disable", True)
-    yield
-    jaxtyping.config.update("jaxtyping_disable", False)
+pytestmark = pytest.mark.usefixtures("without_type_checks")
 
 
 def call(function, change, swap_kind=False):

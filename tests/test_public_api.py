@@ -9,7 +9,7 @@ import typing
 from pathlib import Path
 
 import jaxlm
-from jaxlm import mixtures, neural, ngram, suffixes
+from jaxlm import bench, mixtures, neural, ngram, suffixes
 
 ROOT = Path(__file__).parent.parent
 # The members that the API reference leaves out.
@@ -18,7 +18,7 @@ INTERNAL = re.compile("|".join(re.findall(r'- "!(.*)"', (ROOT / "mkdocs.yml").re
 OF_EVERY_MODEL = {"alphabet", "context_size", "scoring_width", "log_probs", "next_log_probs"}
 PUBLIC = {
     f"{package.__name__}.{name}": getattr(package, name)
-    for package in (jaxlm, ngram, neural, mixtures, suffixes)
+    for package in (jaxlm, ngram, neural, mixtures, suffixes, bench)
     for name in package.__all__
 }
 CLASSES = {name: value for name, value in PUBLIC.items() if inspect.isclass(value)}

@@ -31,7 +31,7 @@ _CALLS = {"jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "cust
 
 
 def cost(function: Callable[..., Any], *inputs: Any) -> Cost:
-    """Count the least work of `function(*inputs)`. This traces the function, on the host.
+    """Count the least work of `function(*inputs)`. This function runs on the host.
 
     A matrix product of `m` by `k` and `k` by `n` is `2 * m * k * n` operations, and any other
     floating-point operation is one for each element. The bytes are those of every input and result,

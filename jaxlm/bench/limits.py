@@ -68,7 +68,7 @@ class Limits:
         self._lookups = _LOOKUPS_ON_CPU if platform == "cpu" else _LOOKUPS
         # On an accelerator, starting each sweep of a small buffer takes longer than the sweep.
         self._also = () if platform == "cpu" else _BUFFERS
-        self._needed = dict.fromkeys(key for cost in costs for key in self._keys(cost))
+        self._needed = dict.fromkeys(key for cost in costs for key in sorted(self._keys(cost)))
         self._probes: dict[tuple[str, Any], _Probe] = {}
 
     def sample(self) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -76,7 +77,16 @@ class Roofline:
 
 @dataclass
 class Process:
-    """What one process saw, in seconds and bytes. A sample is one blocked run of the work."""
+    """What one process measured of a variant, in seconds and bytes.
+
+    Attributes:
+        samples: The time of one run in each round, including the wait for its result.
+        first_run: The time of the first run, which is not a sample.
+        compilation: The part of the first run that JAX spent on tracing and compiling.
+        to_device: The time to put the inputs on the device.
+        to_host: The time to fetch the result.
+        peak_bytes: The peak memory.
+    """
 
     samples: list[float] = field(default_factory=list)
     first_run: float | None = None
@@ -88,7 +98,26 @@ class Process:
 
 @dataclass
 class Measurement:
-    """One system's cost for `items` of some `unit`, done in `calls` calls."""
+    """The result of one variant in one race.
+
+    Attributes:
+        study: The group of races that it belongs to.
+        work: The name of the work.
+        system: The name of the variant.
+        device: `"cpu"`, `"gpu"` or `"tpu"`.
+        status: `"ok"`, `"failed"`, `"out of memory"` or `"not measured"`. Only the first has times.
+        reason: The reason for any other status.
+        baseline: The variant that it is compared with.
+        axis: For a point of a curve, what is varied.
+        size: The point's value on that axis.
+        unit: What the items are.
+        items: The number of items in a run.
+        padded: The number of items including padding.
+        calls: The number of calls in a run.
+        floor: The fewest seconds for one item that the machine's limits allow.
+        details: Further facts, such as shapes.
+        processes: What each process that ran the variant measured.
+    """
 
     study: str
     work: str
@@ -97,20 +126,19 @@ class Measurement:
     status: str = OK
     reason: str = ""
     baseline: str | None = None
-    # For a point of a curve: what is varied, and its value.
     axis: str | None = None
     size: int | None = None
     unit: str = "token"
     items: int = 1
     padded: int | None = None
     calls: int = 1
-    # The seconds for one item that the machine's measured rates allow.
     floor: float | None = None
     details: dict[str, Any] = field(default_factory=dict)
     processes: list[Process] = field(default_factory=list)
 
     @property
     def key(self) -> tuple[str, str, int | None, str, str]:
+        """What tells it from the other results of a run."""
         return self.study, self.work, self.size, self.system, self.device
 
     @property
@@ -120,19 +148,22 @@ class Measurement:
 
     @property
     def samples(self) -> list[float]:
+        """The seconds of each timed run."""
         return [sample for process in self.processes for sample in process.samples]
 
     @property
     def seconds(self) -> float:
+        """The median time of a run."""
         return median(self.samples)
 
     @property
     def rate(self) -> float:
+        """The median number of items a second."""
         return self.items / self.seconds
 
     @property
     def rates(self) -> tuple[float, float]:
-        """The slowest sample's and the fastest's."""
+        """The rates of the slowest and of the fastest sample."""
         return self.items / max(self.samples), self.items / min(self.samples)
 
     @property
@@ -152,22 +183,43 @@ class Measurement:
         return record and Roofline(**record | {"cost": Cost(**record["cost"])})
 
     def typical(self, name: str) -> float | None:
-        """The median of a field of `Process`, over the processes that have it."""
+        """Summarise a field of `Process`. This method runs on the host.
+
+        Args:
+            name: The field, such as `"compilation"`.
+
+        Returns:
+            Its median over the processes that measured it, or `None`.
+        """
         values = [value for each in self.processes if (value := getattr(each, name)) is not None]
         return median(values) if values else None
 
 
 @dataclass
 class Run:
+    """Measurements, and the conditions under which they were made.
+
+    Attributes:
+        machine: The hardware, and the versions and settings of the software.
+        corpus: The name, size and checksum of the text, if one was read.
+        settings: The scale, the seed and the date.
+        studies: The description of each study.
+        results: The measurements.
+    """
+
     machine: dict[str, Any]
     corpus: dict[str, Any]
     settings: dict[str, Any]
-    # What each study says of itself.
     studies: dict[str, str] = field(default_factory=dict)
     results: list[Measurement] = field(default_factory=list)
 
     def add(self, found: Iterable[Measurement]) -> None:
-        """Pool a process's samples with those before. A failure stands beside them."""
+        """Add measurements. This method runs on the host.
+
+        Args:
+            found: The new results. The samples of a repeated one are pooled with the earlier
+                samples, and a failure stands beside them.
+        """
         known = {(old.key, old.status): old for old in self.results}
         for new in found:
             if (old := known.setdefault((new.key, new.status), new)) is new:
@@ -200,14 +252,24 @@ def save(run: Run, path: Path) -> None:
         scratch.write_text(f'{json.dumps(record, indent=1)[:-2]},\n "results": [\n{lines}\n]}}\n')
 
 
-def load(path: Path) -> Run:
+def load(path: str | os.PathLike[str]) -> Run:
+    """Read a result file. This function runs on the host.
+
+    Args:
+        path: A file that `export` or the benchmark suite wrote.
+
+    Returns:
+        The run.
+    """
     try:
-        record = json.loads(path.read_bytes())
+        record = json.loads(Path(path).read_bytes())
         if record["version"] <= FORMAT_VERSION:
             parts = (dict(record[name]) for name in ("machine", "corpus", "settings", "studies"))
             machine, corpus, settings, studies = parts
             found = [parse_measurement(result) for result in record["results"]]
             return Run(machine, corpus, settings, studies, found)
     except (OSError, ValueError, LookupError, TypeError) as error:
-        raise InputError(f"Cannot read {path} ({error}); give a file that `run` wrote.") from None
+        raise InputError(
+            f"Cannot read {path} ({error}); give the JSON file of a benchmark run."
+        ) from None
     raise InputError(f"{path} comes from a newer jaxlm; upgrade to read it.")

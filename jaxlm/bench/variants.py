@@ -55,13 +55,23 @@ class Variant:
 
 
 class Absent(NamedTuple):
-    """Stands for a variant that cannot be measured here."""
+    """Stands for a variant that cannot be measured here.
+
+    Attributes:
+        reason: Why not, as the report will show it.
+    """
 
     reason: str
 
 
 class Timed(NamedTuple):
-    """What `run` returns if it keeps its own clock, as another process does."""
+    """What `run` returns if it keeps its own clock, as another process does.
+
+    Attributes:
+        result: The result of the work.
+        seconds: The time that the work took.
+        peak_bytes: Its peak memory, if that is known.
+    """
 
     result: Any
     seconds: float

@@ -1,8 +1,7 @@
 """The work that the lab times: scoring, training and building, in loops and in batches."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -24,27 +23,6 @@ from jaxlm.streams import PAD
 # A run makes up to this many calls, each on other tokens, and fewer if they would exceed this work.
 _MAX_CALLS, _RUN_FLOPS, _RUN_BYTES = 64, 2e9, 1e8
 _MAX_LOOP = 1024
-
-
-class _Program:
-    """A function that is compiled at its first call, and refused if its buffers would not fit.
-
-    Linux would grant the memory and then kill the process.
-    """
-
-    def __init__(self, function: Callable[..., Any], **options: Any) -> None:
-        self._jitted = jax.jit(function, **options)
-        self._compiled: Any = None
-        self.details: dict[str, Any] = {}
-
-    def __call__(self, *inputs: Any) -> Any:
-        if self._compiled is None:
-            compiled: Any = self._jitted.lower(*inputs).compile()
-            plan = compiled.memory_analysis()
-            added = plan.temp_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
-            devices.require_memory(added, "one call", "Use a smaller batch or model.")
-            self._compiled, self.details["planned_bytes"] = compiled, added + _bytes(inputs)
-        return jax.block_until_ready(self._compiled(*inputs))
 
 
 def windows(model: Model, stream: np.ndarray) -> np.ndarray:
@@ -75,7 +53,7 @@ def loops(model: Model, stream: np.ndarray) -> list[Variant]:
     count = min(max(4 * _affordable(each), 4), _MAX_LOOP)
     rows, score = windows(model, np.resize(stream[:count], count)), jax.jit(score_one)
 
-    def run(model: Model, *rows: jax.Array) -> list[jax.Array]:
+    def run(model: Model, *rows: Any) -> list[jax.Array]:
         return [score(model, row) for row in rows]
 
     jitted = Variant(run, count, (model, *rows), calls=count, cost=each)
@@ -90,33 +68,27 @@ def compiled_loop(model: Model, rows: np.ndarray) -> Variant:
 
 def scoring(model: Model, stream: np.ndarray, batch: int) -> Variant:
     """Call `log_probs` on `batch` tokens at a time, and wait for each call."""
-    program = _Program(_log_probs)
-    each = cost(_log_probs, model, jax.ShapeDtypeStruct((batch,), np.int32))
-    return _calls(partial(program, model), stream, batch, each, program.details)
+    # A new function has no compiled program yet, so its compilation is measured.
+    score = jax.jit(lambda model, tokens: model.log_probs(tokens))
+    return _calls(score, model, lambda program, tokens: program(model, tokens), stream, batch)
 
 
 def training(shape: Shape, stream: np.ndarray, batches: Sequence[int]) -> list[Variant]:
     """Take one step of Adam a call, at each batch size. The variants share the model's buffers."""
-    held: list[Any] = []
-    abstract = jax.eval_shape(partial(_initial_state, shape))
+    abstract, held = jax.eval_shape(partial(_initial_state, shape)), list[Any]()
 
-    def call(program: _Program, tokens: jax.Array) -> jax.Array:
-        if not held:  # A step that runs out of memory has consumed them.
-            work = "a model with Adam's moments"
-            devices.require_memory(_bytes(abstract), work, "Use a smaller model.")
-            held.append(_initial_state(shape))
-        state, loss = program(held.pop(), tokens)
+    def call(program: Any, tokens: jax.Array) -> jax.Array:
+        # A step that runs out of memory has consumed the state.
+        state, loss = program(held.pop() if held else _initial_state(shape), tokens)
         held.append(state)
         return loss
 
-    variants = []
-    for batch in batches:
-        sized = shape._replace(batch=batch)
-        options = steps.compiler_options(abstract[0], sized.recipe())
-        program = _Program(partial(_step, sized), donate_argnums=0, compiler_options=dict(options))
-        each = training_cost(sized)
-        variants.append(_calls(partial(call, program), stream, batch, each, program.details))
-    return variants
+    def variant(sized: Shape) -> Variant:
+        options = dict(steps.compiler_options(abstract[0], sized.recipe()))
+        step = jax.jit(partial(_step, sized), donate_argnums=0, compiler_options=options)
+        return _calls(step, abstract, call, stream, sized.batch, lambda: not held)
+
+    return [variant(shape._replace(batch=batch)) for batch in batches]
 
 
 def training_cost(shape: Shape) -> Cost:
@@ -152,20 +124,42 @@ def building_cost(model: ngram.BackoffModel, tokens: int) -> Cost:
 
 
 def _calls(
-    call: Callable[[jax.Array], Any], stream: np.ndarray, batch: int, each: Cost, details: Any
+    function: Any,
+    state: Any,
+    call: Callable[[Any, jax.Array], Any],
+    stream: np.ndarray,
+    batch: int,
+    lacks_state: Callable[[], bool] = lambda: False,
 ) -> Variant:
+    """Time `call(program, tokens)`, where the program is the jitted `function(state, tokens)`.
+
+    The first run compiles it, and allocates nothing unless all its buffers fit. Linux would grant
+    the memory and then kill the process.
+    """
+    tokens = jax.ShapeDtypeStruct((batch,), np.int32)
+    each, details = cost(function, state, tokens), dict[str, Any]()
     count = max(min(_affordable(each), len(stream) // batch, _MAX_CALLS), 1)
-    blocks = tuple(np.resize(stream[: count * batch], (count, batch)))
-    variant = Variant(lambda *blocks: [*map(call, blocks)], count * batch, blocks, calls=count)
-    return replace(variant, cost=each, details=details, compare=False)
+
+    @cache
+    def prepared() -> tuple[Any, list[jax.Array]]:
+        program = function.lower(state, tokens).compile()
+        plan = program.memory_analysis()
+        added = plan.temp_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
+        added += _bytes(tokens)
+        details["planned_bytes"] = added + _bytes(state)
+        needed = details["planned_bytes"] if lacks_state() else added
+        devices.require_memory(needed, "one call", "Use a smaller batch or model.")
+        return program, jax.device_put([*np.resize(stream[: count * batch], (count, batch))])
+
+    def run() -> list[jax.Array]:
+        program, blocks = prepared()
+        return [jax.block_until_ready(call(program, block)) for block in blocks]
+
+    return Variant(run, count * batch, calls=count, cost=each, details=details, compare=False)
 
 
 def _affordable(each: Cost) -> int:
     return int(min(_RUN_FLOPS / max(each.flops, 1), _RUN_BYTES / each.bytes))
-
-
-def _log_probs(model: Model, tokens: jax.Array) -> jax.Array:
-    return model.log_probs(tokens)
 
 
 def _initial_state(shape: Shape) -> tuple[neural.FeedForward, Any]:

@@ -1,5 +1,6 @@
 """The command that measures throughput."""
 
+import os
 from functools import partial
 from typing import Annotated, Any
 
@@ -65,6 +66,8 @@ def bench(
     given |= {k: text.replace(",", " ").split() for k, text in names.items() if text is not None}
     kind = target if target in (None, "mlp", "ngram") else "MODEL"
     _check_flags(kind, [*given, *(["corpus"] if corpus else [])], reading, tokens)
+    if kind == "MODEL" and target != "-" and not os.path.exists(target or ""):
+        raise InputError(f"There is no file {target}; give mlp, ngram, or a model's file.")
     if as_json and as_csv:
         raise InputError("--json does not go with --csv; choose one, or get both with --out.")
     start_jax(device or "auto", cache=False)  # The cache would hide the time of compilation.

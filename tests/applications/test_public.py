@@ -7,7 +7,6 @@ from dataclasses import asdict
 
 import jax
 import jax.numpy as jnp
-import jaxtyping
 import numpy as np
 import pytest
 
@@ -33,16 +32,8 @@ CALLS = {
 }
 
 
-@pytest.fixture
-def unchecked_types():
-    """Turn off the tests' checks of annotations, which users do not have."""
-    jaxtyping.config.update("jaxtyping_disable", True)
-    yield
-    jaxtyping.config.update("jaxtyping_disable", False)
-
-
 @pytest.mark.parametrize(("name", "call"), CALLS.items())
-def test_a_function_of_text_needs_a_text_model_on_the_host(name, call, unchecked_types):
+def test_a_function_of_text_needs_a_text_model_on_the_host(name, call, without_type_checks):
     with pytest.raises(InputError, match=f"`{name}` needs a TextModel"):
         call(UNIFORM)
     with pytest.raises(InputError, match=r"TextModel\.load"):
@@ -55,7 +46,7 @@ MODEL, TEXT = TextModel(UNIFORM, TOKENIZER), jaxlm.split_text(["a"] * 3)[0]
 
 
 @pytest.mark.parametrize("transform", [jax.jit, jax.vmap])
-def test_traced_settings_are_refused(transform, unchecked_types):
+def test_traced_settings_are_refused(transform, without_type_checks):
     with pytest.raises(InputError, match="`prune` runs on the host"):
         transform(lambda threshold: jaxlm.prune(MODEL, threshold))(np.ones(1))
     with pytest.raises(InputError, match="`mix` runs on the host"):
@@ -88,7 +79,7 @@ def test_traced_settings_are_refused(transform, unchecked_types):
         (lambda: jaxlm.neural.plan_training("loglinear", ALPHABET, 9, {}), "`neural.Recipe("),
     ],
 )
-def test_a_wrong_argument_gets_a_short_remedy(call, remedy, unchecked_types):
+def test_a_wrong_argument_gets_a_short_remedy(call, remedy, without_type_checks):
     with pytest.raises(InputError) as caught:
         call()
     assert remedy in str(caught.value)
@@ -110,7 +101,7 @@ def test_paths_may_come_from_any_iterable(tmp_path):
         assert "valid_perplexity" in model.notes
 
 
-def test_profile_needs_a_model_on_the_host(unchecked_types):
+def test_profile_needs_a_model_on_the_host(without_type_checks):
     with pytest.raises(InputError, match=r"\.model"):
         jaxlm.profile(TextModel(UNIFORM, TOKENIZER))
     with pytest.raises(InputError, match="`profile` runs on the host"):
@@ -125,7 +116,7 @@ def test_a_user_defined_model_can_be_profiled(tune):
     assert result.model_bytes == 4 * ALPHABET.size**2
 
 
-def test_compare_takes_text_in_memory(unchecked_types):
+def test_compare_takes_text_in_memory(without_type_checks):
     model = TextModel(UNIFORM, TOKENIZER)
     result = jaxlm.compare({"a": model, "b": model}, ["the  cat", ""])
     assert (result.bytes, result.words, result.comparable) == (8, 3, True)
