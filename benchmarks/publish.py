@@ -15,7 +15,7 @@ _FIGURES = {
     "peers": "headline",
     "loops": "batching-(count-model|network)-score",
     "batch sizes": "batching-(count-model|network)-score-(throughput|latency)",
-    "roofline": "batching-(roofline-.*|devices-tokens)",
+    "roofline": "(batching|limits)-roofline-.*|batching-devices-tokens",
 }
 
 
@@ -31,8 +31,8 @@ def write(root: Path) -> list[Path]:
     # The manual shows SVG, and the README shows one PNG.
     kept = {name: data for name, data in drawn.items() if re.search(r"\.svg$|^headline", name)}
     page.save(kept, folder)
-    for path in folder.glob("batching-*.svg"):
-        if path.name not in kept:
+    for path in folder.glob("*.svg"):  # Remove the figures that earlier runs had.
+        if path.name not in kept and re.fullmatch("|".join(_FIGURES.values()), path.stem):
             path.unlink()
     for path, text in texts.items():
         path.write_text(text, "utf-8")

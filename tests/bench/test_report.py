@@ -65,8 +65,8 @@ def test_findings_give_the_gain_the_level_and_the_reason():
         "200 k tokens/s at 100,000 tokens a call",
         "200 times as fast as the jitted loop and 4.00 times as fast as the compiled loop",
         "levels off at 10,000 tokens a call",
-        "At 1 token a call, it is bound by dispatch, at 80%",
-        "only 20% of its tightest limit, arithmetic",
+        "dispatch at 1 token a call (80% reached) and arithmetic at 100,000 tokens a call (20%",
+        "so most of the time at 100,000 tokens a call goes to other costs",
     ):
         assert part in batching
     assert devices == "No GPU or TPU was measured."

@@ -98,7 +98,7 @@ def _work(work: list[Row], all_curves: list[Curve], found: list[Row]) -> Iterato
     name, rate = first.work.removesuffix(" by batch"), f"{tables.plural(first.unit)} per second"
     swept = len({row.result.size for row in work}) > 1
     axis = (first.axis or "size") if swept else ""
-    title = first.work if swept or first.size is None else f"{name}, {first.axis}: {first.size:,}"
+    title = name if swept or first.size is None else f"{name}, {first.axis}: {first.size:,}"
 
     def points(values: Callable[[Measurement], tuple[float, ...]]) -> list[Point]:
         return [Point(c.system, c.place, values(m), m.size or 0) for c in curves for m in c.points]
@@ -106,9 +106,18 @@ def _work(work: list[Row], all_curves: list[Curve], found: list[Row]) -> Iterato
     if series.is_batched(first):
         against = " against batch size" if swept else ""
         caption = f"Throughput{against} in “{name}”. {_RANGE}"
-        yield Chart(f"{name} throughput", title, caption, points(_rates), rate, axis)
+        yield Chart(
+            f"{name} throughput", f"Throughput of {title}", caption, points(_rates), rate, axis
+        )
         caption = f"The latency of one call{against} in “{name}”. {_RANGE}"
-        yield Chart(f"{name} latency", title, caption, points(_latencies), "seconds a call", axis)
+        yield Chart(
+            f"{name} latency",
+            f"Latency of {title}",
+            caption,
+            points(_latencies),
+            "seconds a call",
+            axis,
+        )
         return
     batches = [
         Point(_best_batch(curve), curve.place, _rates(curve.best))
@@ -150,7 +159,7 @@ def _rooflines(curves: list[Curve]) -> Iterator[Chart]:
         if any(roof.cost.lookups for *_, roof in group):
             caption += " Dispatch and the rate of lookups are limits too, but are not drawn."
         if any(point.note for point in points):
-            caption += " Numbers give the smallest and the fastest size of each workload."
+            caption += " Where there is room, numbers give a workload's smallest and fastest size."
         name, title = f"roofline {place} {dtype}", f"Roofline: {place}, {dtype}"
         yield Chart(name, title, caption, points, "FLOP per second", "FLOP per byte", roofs=roofs)
 

@@ -10,7 +10,7 @@ from jaxlm.bench.results import REHEARSAL, Run
 _VERSIONS = "python", "jaxlm", "jax", "torch", "kenlm", "nltk", "pyctcdecode"
 # Details that are results, or that a table shows, rather than parts of a shape.
 _RESULTS = {"limit", "on_host", "threads", "perplexity", "word_error_rate"}
-_RESULTS |= {"file_bytes", "exchanged_bytes"}
+_RESULTS |= {"file_bytes", "exchanged_bytes", "planned_bytes"}
 
 
 def warnings(runs: Mapping[str, Run]) -> Iterator[str]:

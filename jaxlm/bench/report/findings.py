@@ -77,9 +77,10 @@ def _batching(curve: Curve, found: list[Row]) -> str:
         level = "Larger batches gain little or nothing."
     else:
         level = f"The rate levels off at {_at(curve.level)}."
+    why = _why(curve.points[0], curve.points[-1] if best is curve.points[0] else best)
     return (
         f"{_subject(best, curve.place)} reaches {per_second(best)} at {_at(best)}{gain}. "
-        f"{level}{_why(curve.points[0], best)}"
+        f"{level}{why}"
     )
 
 
@@ -91,6 +92,10 @@ def _sweep(curves: list[Curve], found: list[Row]) -> str:
         f"{per_second(fastest.best)} and {_at(fastest.best)}. The slowest of the {len(curves)} "
         f"variants, “{slowest.system}”, reaches {per_second(slowest.best)}."
     )
+
+    def some(count: int) -> str:
+        return "all of them" if count == len(curves) else f"{count} of them"
+
     if long := [curve for curve in curves if len(curve.points) > 1]:
         loop = series.loops(fastest, found).get("jitted loop")
         gains = _range(figure, [c.best.rate / (loop or c.points[0]).rate for c in long])
@@ -100,38 +105,42 @@ def _sweep(curves: list[Curve], found: list[Row]) -> str:
         rising, ends = len(long) - len(levels), []
         if levels:
             sizes = _range("{:,}".format, levels)
-            ends.append(f"levels off at {sizes} {fastest.best.axis} for {len(levels)} of them")
+            ends.append(f"levels off at {sizes} {fastest.best.axis} for {some(len(levels))}")
         if rising:
-            ends.append(f"is still rising at the largest size for {rising} of them")
+            ends.append(f"is still rising at the largest size for {some(rising)}")
         text += f" The rate {_listed(ends)}."
-    why = _why(fastest.points[0], fastest.best)
-    return text + (why and f" For the fastest variant, a{why[2:]}")
+    return text + _why(fastest.points[0], fastest.best, whose="The fastest variant's")
 
 
-def _why(first: Measurement, best: Measurement) -> str:
-    """Name the limit at the smallest and at the best size, after a space."""
-    points = [m for m in ([first] if first is best else [first, best]) if m.roofline and m.share]
-    if not points:
+def _why(*points: Measurement, whose: str = "Its") -> str:
+    """Return a space and a sentence that names the limit at each point, if they have rooflines."""
+    known = {m.size: m for m in points if m.roofline and m.share}
+    if not known:
         return ""
-    return "".join(f" At {_at(m)}, {_limit(m)}." for m in points)
+    clauses = [
+        f"{_limit(m)}{f' at {_at(m)}' if len(known) > 1 else ''} ({percent(m.share or 0)} reached)"
+        for m in known.values()
+    ]
+    low = [m for m in known.values() if round(m.share or 0, 2) < _BOUND]
+    where = "" if len(low) in (0, len(known)) else f" at {_at(low[0])}"
+    caution = f", so most of the time{where} goes to other costs" if low else ""
+    return f" {whose} tightest limit is {_listed(clauses)}{caution}."
 
 
 def _limit(m: Measurement) -> str:
-    assert m.roofline
-    limit, share = m.roofline.limit, m.share or 0
-    if limit == "memory":
-        streaming = m.roofline.cost.bytes / m.roofline.bytes_per_second
-        limit += " lookups" if m.roofline.floors[limit] > streaming else " bandwidth"
-    if share >= _BOUND:
-        return f"it is bound by {limit}, at {percent(share)} of that limit"
-    return f"it reaches only {percent(share)} of its tightest limit, {limit}, so other costs matter"
+    roofline = m.roofline
+    assert roofline
+    if roofline.limit != "memory":
+        return roofline.limit
+    streaming = roofline.cost.bytes / roofline.bytes_per_second
+    return "memory lookups" if roofline.floors["memory"] > streaming else "memory bandwidth"
 
 
 def _race(rows: list[Row]) -> str:
     fastest, *others = sorted(rows, key=lambda row: -row.result.rate)
     m, subject = fastest.result, _subject(fastest.result, fastest.place)
     at = "" if m.size is None else f" at {_at(m)}"
-    why = f" There {_limit(m)}." if m.roofline and m.share else ""
+    why = _why(m)
     if not others:
         return f"{subject} runs at {per_second(m)}{at}.{why}"
     rival, role = fastest.baseline, "the baseline"
@@ -171,6 +180,7 @@ def _devices(chosen: list[list[Row]], found: list[Row]) -> Iterator[str]:
     if not any(row.measured and row.result.device not in ("cpu", REHEARSAL) for row in found):
         yield "No GPU or TPU was measured."
     for work in chosen or series.works(found)[:_FEW]:
+        swept = len({row.result.size for row in work}) > 1
         pairs = series.grouped(
             series.crossovers(work), lambda c: (c.accelerator.place, c.cpu.place)
         )
@@ -181,10 +191,10 @@ def _devices(chosen: list[list[Row]], found: list[Row]) -> Iterator[str]:
             sizes = [each.start.size for each in group if each.start]
             text = f"In “{work[0].result.work}”, the {accelerator} is ahead of the {cpu} for "
             text += f"{len(sizes)} of {len(group)} variants"
-            if sizes and sizes[0] is not None:
+            if sizes and swept:
                 text += f", starting at {_range('{:,}'.format, sizes)} {work[0].result.axis}"
             ratios = _range(figure, [each.ratio for each in group])
-            end = "" if work[0].result.size is None else " at the largest size"
+            end = " at the largest size" if swept else ""
             yield f"{text}. It is {ratios} times as fast{end}."
 
 
@@ -197,6 +207,8 @@ def _crossover(each: Crossover) -> str:
         return f"{subject} is {speed} as the {cpu}."
     if each.start is None:
         return f"{subject} is behind the {cpu} at {_at(last)}, where it is {speed}."
+    if each.start is last:
+        return f"{subject} is ahead of the {cpu} at {_at(last)}, the largest size, and {speed}."
     return f"{subject} is ahead of the {cpu} from {_at(each.start)} on, and {speed} at {_at(last)}."
 
 
@@ -209,7 +221,8 @@ def _peers(found: list[Row]) -> Iterator[str]:
             for row, (middle, _, high) in sorted(pairs, key=lambda pair: pair[1])
             if high < 1
         ]
-        text = f"On the {place}, jaxlm beats the fastest peer in {len(wins)} of {len(pairs)} races"
+        races = f"{len(wins)} of {len(pairs)} {'races' if len(pairs) > 1 else 'race'}"
+        text = f"On the {place}, jaxlm beats the fastest peer in {races}"
         text += f", where it is {_range(figure, wins)} times as fast." if wins else "."
         if ties := len(pairs) - len(wins) - len(losses):
             text += f" The samples are too close to tell in {ties}."
@@ -243,9 +256,9 @@ def _subject(m: Measurement, place: str) -> str:
 
 
 def _at(m: Measurement) -> str:
-    """Return "16 tokens a call", "1 token a call" or "order 5"."""
+    """Return a phrase such as `16 tokens a call`, `64 hidden units` or `order 5`."""
     noun, space, rest = (m.axis or "size").partition(" ")
-    if not noun.endswith("s") and not rest.endswith("s"):
+    if not noun.endswith("s") and (" " in rest or not rest.endswith("s")):
         return f"{m.axis or 'size'} {m.size:,}"
     return f"{m.size:,} {noun.removesuffix('s') if m.size == 1 else noun}{space}{rest}"
 

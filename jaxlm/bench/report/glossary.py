@@ -2,7 +2,7 @@
 
 from jaxlm.bench.report.series import Row
 
-_SYSTEMS = {
+_LOOPS = {
     "eager loop": "A Python loop handles one token at a time without `jit`, so JAX dispatches "
     "every operation separately.",
     "jitted loop": "A Python loop calls a function compiled with `jit` once for each token or "
@@ -17,6 +17,21 @@ _SYSTEMS = {
     "flat stream": "The text is one array of ids without padding, which is handled in large "
     "blocks. This is how jaxlm works. For scoring, the time includes the transfers.",
     "one batch": "One compiled call handles all the phrases at once.",
+}
+# These describe the suite's rows. A study of one's own may mean something else by such a name.
+_SUITE = [
+    "peers",
+    "arpa",
+    "sharing",
+    "calls",
+    "compact",
+    "decoding",
+    "suffixes",
+    "counting",
+    "sweeps",
+    "classify",
+]
+_PEERS = {
     "lmplz + build_binary": "KenLM's two programs turn text into an ARPA file, and that file into "
     "a binary model.",
     "lmplz, text to intermediate files": "KenLM estimates the model but writes no ARPA file. Its "
@@ -33,7 +48,7 @@ _SYSTEMS = {
     "PyTorch eager": "The same network trains with Adam in PyTorch's default mode.",
     "PyTorch eager, one thread": "PyTorch uses one thread, which can suit a small network.",
     "PyTorch eager, fused Adam": "PyTorch uses its fused implementation of Adam.",
-    "PyTorch compiled": "PyTorch trains under `torch.compile`.",
+    "PyTorch compiled": "PyTorch computes the loss under `torch.compile`, with fused Adam.",
     "PyTorch as a CUDA graph": "PyTorch replays a captured training step on a GPU.",
     "NLTK": "`nltk.lm` fits a maximum-likelihood trigram and scores the same lines.",
     "pyctcdecode": "Its beam search uses a KenLM trigram of words and the default pruning.",
@@ -49,7 +64,8 @@ _SYSTEMS = {
 _COLUMNS = (
     "A rate is the median over the samples, with the slowest and the fastest sample as its range. "
     "The variants of a race take turns, after a warm-up that includes compilation. **A call** is "
-    "the latency of one call, and **Memory** is the most that the work adds to the memory in use."
+    "the latency of one call, and **Memory** is the most that the work adds to the memory in use. "
+    "In the rows of `jaxlm bench`, it also includes the model and the inputs."
 )
 _BATCHES = (
     "A curve **levels off** at the smallest batch size that reaches 80% of its best rate. If that "
@@ -80,4 +96,6 @@ def markdown(found: list[Row]) -> str:
 
 def systems(found: list[Row]) -> str:
     names = {row.result.system for row in found}
-    return "\n".join(f"- **{name}**: {text}" for name, text in _SYSTEMS.items() if name in names)
+    peers = {row.result.system for row in found if row.result.study in _SUITE}
+    shown = (names & _LOOPS.keys()) | (peers & _PEERS.keys())
+    return "\n".join(f"- **{n}**: {text}" for n, text in (_LOOPS | _PEERS).items() if n in shown)

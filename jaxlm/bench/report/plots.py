@@ -150,14 +150,19 @@ def _lines(axes: Axes, chart: Chart) -> tuple[dict[str, Line2D], float, float, f
     xs, ys = [p.x for p in chart.points], [value for p in chart.points for value in p.values]
     if chart.roofs:
         low, high, peak = chart.roofs
-        xs += [min(*xs, peak / high) / 2, 2 * max(*xs, peak / low)]
-        ys += [min(ys) / 2, 1.3 * peak]
+        xs += [min(*xs, peak / high) / 2, 6 * max(*xs, peak / low)]
+        ys += [min(min(ys) / 2, peak / _NARROW), 1.3 * peak]
         keys |= _roofs(axes, chart.roofs, min(xs) / 10, 10 * max(xs))
     _scale(axes, "y", ys, 7, chart.value_label)
     _sizes(axes, xs, exact=not chart.roofs)
     axes.set_ylabel(y_label := _wrapped(chart.value_label, 1.9, 8), labelpad=2)
     ticks = axes.yaxis.get_major_formatter().format_ticks([*axes.get_yticks()])
-    return keys, max(map(_width, ticks)) + _LINE * _count(y_label) + 0.2, 0.18, 1.9
+    return (
+        keys,
+        max(map(_width, ticks)) + _LINE * _count(y_label) + 0.2,
+        0.18,
+        2.4 if chart.roofs else 1.9,
+    )
 
 
 def _roofs(
@@ -175,17 +180,25 @@ def _roofs(
 def _sizes(axes: Axes, xs: list[float], exact: bool) -> None:
     """Put the horizontal ticks at measured sizes, as many of them as have room."""
     if min(xs) > 0 and max(xs) >= _NARROW * min(xs):
-        _scale(axes, "x", xs, 6)
+        _scale(axes, "x", xs, 7)
     if not exact:
         return
-    start, end = axes.xaxis.get_transform().transform(axes.get_xlim())
-    ticks, reached = {}, -math.inf
-    for x in sorted({*xs}):
-        text = f"{x:,.0f}" if x < 100_000 else EngFormatter(sep="")(float(f"{x:.3g}"))
-        inches = 2.4 * (axes.xaxis.get_transform().transform([x])[0] - start) / (end - start)
-        if inches - _width(text) / 2 > reached:
-            ticks[x], reached = text, inches + _width(text) / 2 + 0.05
-    axes.set_xticks([*ticks], [*ticks.values()])
+    sizes = sorted({*xs})
+    texts = [f"{x:,.0f}" if x < 1e5 else EngFormatter(sep="")(float(f"{x:.3g}")) for x in sizes]
+    start, end, *scaled = axes.xaxis.get_transform().transform([*axes.get_xlim(), *sizes])
+    centres, widths = [2.4 * (x - start) / (end - start) for x in scaled], [*map(_width, texts)]
+
+    def fitting(candidates: range) -> list[int]:
+        kept = [0]
+        for n in candidates[1:]:
+            if centres[n] - centres[kept[-1]] > (widths[n] + widths[kept[-1]]) / 2 + 0.05:
+                kept.append(n)
+        return kept
+
+    # On a long curve, every second or third size is easier to read than all those that fit.
+    even = (range(0, len(sizes), step) for step in (1, 2, 3) if len(sizes) > 7)
+    shown = next((r for r in even if len(fitting(r)) == len(r)), None) or fitting(range(len(sizes)))
+    axes.set_xticks([sizes[n] for n in shown], [texts[n] for n in shown])
 
 
 def _scale(axes: Axes, name: str, values: list[float], most: int, label: str = "") -> None:
@@ -215,20 +228,23 @@ def _scale(axes: Axes, name: str, values: list[float], most: int, label: str = "
 
 
 def _annotate(axes: Axes, points: list[Point]) -> None:
-    """Write each note beside its point, unless every position would cover a marker or a note."""
+    """Write each note beside its point, unless every position would cover something."""
     if not any(point.note for point in points):
         return
     unit = axes.figure.dpi / 72
     centres = axes.transData.transform([(point.x, point.values[0]) for point in points]) / unit
     taken = [Bbox.from_bounds(x - 2, y - 2, 4, 4) for x, y in centres]
+    paths = [axes.transData.transform_path(line.get_path()) for line in axes.lines]
     labels, frame = [*dict.fromkeys(point.label for point in points)], axes.get_window_extent()
     for point, (x, y) in reversed([*zip(points, centres, strict=True)]):
         width = 72 * _width(point.note)
-        beside = (4, -3), (-width - 4, -3), (-width / 2, -10), (-width / 2, 4), (3, -9), (3, 3)
+        beside = (-width - 4, -3), (4, -3), (-width / 2, -10), (-width / 2, 4), (3, -9), (3, 3)
         for dx, dy in beside if point.note else ():
             box = Bbox.from_bounds(x + dx, y + dy, width, 6).padded(0.5)
-            inside = all(frame.contains(*corner) for corner in box.get_points() * unit)
-            if inside and not box.count_overlaps(taken):
+            pixels = Bbox(box.get_points() * unit)
+            inside = all(frame.contains(*corner) for corner in pixels.get_points())
+            crossed = any(path.intersects_bbox(pixels, filled=False) for path in paths)
+            if inside and not crossed and not box.count_overlaps(taken):
                 color, at = _style(labels.index(point.label))["color"], (point.x, point.values[0])
                 axes.annotate(
                     point.note, at, (dx, dy), textcoords="offset points", size=_SMALL, color=color
