@@ -19,18 +19,8 @@ _LOOPS = {
     "one batch": "One compiled call handles all the phrases at once.",
 }
 # These describe the suite's rows. A study of one's own may mean something else by such a name.
-_SUITE = [
-    "peers",
-    "arpa",
-    "sharing",
-    "calls",
-    "compact",
-    "decoding",
-    "suffixes",
-    "counting",
-    "sweeps",
-    "classify",
-]
+_SUITE = {"peers", "arpa", "sharing", "calls", "compact", "decoding", "suffixes"}
+_SUITE |= {"counting", "limits", "sweeps", "classify"}
 _PEERS = {
     "lmplz + build_binary": "KenLM's two programs turn text into an ARPA file, and that file into "
     "a binary model.",
@@ -58,6 +48,8 @@ _PEERS = {
     "tokengrams on all cores": "A forked worker on each core counts one phrase a call.",
     "Counter": "Python's `collections.Counter` counts tuples of ids.",
     "np.unique": "NumPy sorts and counts integer keys, one order at a time. It builds no index.",
+    "bare sort": "A compiled sort of one 64-bit key for each token and order does nothing else.",
+    "bare gather": "One random entry of a large table is read for each token and order.",
     "one after another": "One compiled program runs once for each model.",
     "all scores at once": "Every label's score for every token is kept before they are added up.",
 }
