@@ -147,5 +147,5 @@ def _count(equation: Any, times: int, tally: _Tally) -> None:
     tally.products += Counter({inputs[0].dtype.name: times * products})
 
 
-def _bytes(var: Any) -> int:
+def _bytes(var: Any) -> float:
     return var.aval.size * var.aval.dtype.itemsize if hasattr(var.aval, "dtype") else 0

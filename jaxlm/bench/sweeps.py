@@ -3,7 +3,7 @@
 import itertools
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, TypeAlias
@@ -110,7 +110,7 @@ def sweep_mlp(
     Returns:
         The results, with a row for each device, work, shape and batch size.
     """
-    settings = {
+    settings: dict[str, list[Any]] = {
         "vocabulary": _sizes("`vocab`", vocab, low=2),
         "context": _sizes("`context`", context, high=MAX_CONTEXT),
         "embedding": _sizes("`embedding`", embedding),
@@ -191,7 +191,7 @@ def sweep_ngram(
             found.append(_labelled(race, label, values))
         return found
 
-    described = whole and whole.describe(os.path.basename(corpus or ""))
+    described = None if whole is None else whole.describe(os.path.basename(corpus or ""))
     return lab.run("ngram", _ABOUT, races, device, effort, out, progress, described)
 
 
@@ -346,7 +346,7 @@ def _sizes(name: str, given: Any, low: int = 1, high: int = 2**31 - 1) -> list[i
     return [*dict.fromkeys(map(int, values))]
 
 
-def _names(name: str, given: Names, choices: Sequence[str]) -> list[str]:
+def _names(name: str, given: Names, choices: Collection[str]) -> list[str]:
     for value in (values := _listed(name, given)):
         check_choice(name, value, choices)
     return [*dict.fromkeys(values)]
