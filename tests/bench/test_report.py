@@ -138,7 +138,7 @@ def on_both(accelerator, **machine):
 
 def test_an_accelerator_is_set_against_its_own_host():
     text = page.markdown({"a": CPU, "b": on_both("gpu")})
-    assert re.findall(r"GPU \(b\) is (.*) tokens on", text) == ["ahead of the CPU (b) from 1,000"]
+    assert re.findall(r"GPU \(b\) is (.*) at 1,000 tokens", text) == ["ahead of the CPU (b)"]
 
 
 def test_a_rehearsal_passes_for_no_measurement():
