@@ -31,7 +31,7 @@ _KINDS = {
     ".svg": starting_with("a figure of `report`", rb"<\?xml[^\n]*\n<!-- jaxlm benchmarks -->"),
 }
 RATIOS = (
-    "Each figure is jaxlm's median speed divided by the peer's in the same race, so jaxlm is "
+    "Each ratio is jaxlm's median speed divided by the peer's in the same race, so jaxlm is "
     "faster where it is above 1. The range compares the slowest sample of each system with the "
     "fastest sample of the other."
 )
