@@ -52,6 +52,7 @@ nav:
       - formats.md
       - glossary.md
       - benchmarks.md
+      - benchmark-tables.md
       - CHANGELOG.md
   - Design: design.md
 

@@ -77,6 +77,7 @@ def check_folder(folder: str | os.PathLike[str]) -> None:
     Path(folder).mkdir(parents=True, exist_ok=True)
     results.check_output(Path(folder, _JSON), [])
     outputs.guard(Path(folder, _CSV), _TABLE)
+    page.check_folder(Path(folder))
 
 
 def save_tables(run: Run, folder: str | os.PathLike[str]) -> None:

@@ -8,7 +8,7 @@ from jaxlm.bench.report import charts, conditions, findings, glossary, scores, s
 from jaxlm.bench.report.charts import Chart
 from jaxlm.bench.results import Run
 from jaxlm.io.formats import starting_with
-from jaxlm.io.outputs import replacing
+from jaxlm.io.outputs import guard, replacing
 
 _HEAD = """<!doctype html><meta charset="utf-8"><title>jaxlm benchmarks</title>
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -47,6 +47,12 @@ def write(runs: Mapping[str, Run], folder: Path) -> Path:
     groups = charts.charts(series.rows(runs)).values()
     save(files | pictures(chart for group in groups for chart in group), folder)
     return folder / "index.html"
+
+
+def check_folder(folder: Path) -> None:
+    """Refuse a folder whose pages are not those of a report."""
+    for name in "index.md", "index.html":
+        guard(folder / name, _PAGE)
 
 
 def pictures(chosen: Iterable[Chart]) -> dict[str, bytes]:
