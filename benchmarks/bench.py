@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -70,10 +70,6 @@ class Bench:
     def outline(self) -> bool:
         """Whether to leave out the variants and sizes that matter least, until a later step."""
         return self.budget is not None and self.budget.outline
-
-    def afresh(self) -> "Bench":
-        """Return a bench that repeats the races of earlier runs, which dependent races need."""
-        return replace(self, budget=self.budget and replace(self.budget, earlier={}))
 
     def has_time(self, seconds: float) -> bool:
         """Whether to start work that should take `seconds`. If not, the step is put off."""

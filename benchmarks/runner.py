@@ -24,6 +24,19 @@ from jaxlm.bench import results
 from jaxlm.bench.corpus import SEED
 from jaxlm.bench.results import FAILED, NOT_MEASURED, OUT_OF_MEMORY, REHEARSAL, Measurement, Run
 
+# What the studies give up in a shorter run, for the report.
+_REDUCED = {
+    "quick": (
+        "A quick run uses at most 200,000 tokens of the corpus and the first lines of any other "
+        "data, lower n-gram orders, smaller batches and matrices, and fewer steps, points and "
+        "samples, but it keeps whole sentences and the shapes of the networks."
+    ),
+    "tiny": (
+        "A tiny run only checks that the studies work: it uses 2,000 tokens, bigrams, toy networks "
+        "and one sample, and the batching study cuts every sentence to two tokens."
+    ),
+}
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -213,7 +226,10 @@ def _start(plan: Plan, folder: Path, reads_corpus: bool) -> Run:
                 f"JAX cannot start ({reason}); check XLA_FLAGS and JAX_PLATFORMS."
             )
     described["tuning"] = os.environ.get("JAXLM_TUNING") or None  # which a CPU's child lacks
-    return Run(described, corpora, {"scale": plan.scale, "seed": SEED, "date": str(date.today())})
+    settings = {"scale": plan.scale, "seed": SEED, "date": str(date.today())}
+    if plan.scale in _REDUCED:
+        settings["sizes"] = _REDUCED[plan.scale]
+    return Run(described, corpora, settings)
 
 
 def _corpora(plan: Plan, folder: Path) -> dict[str, Any]:

@@ -3,32 +3,16 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxlm
-from benchmarks.workloads import count_model
-from jaxlm import neural, ngram
+from benchmarks.bench import Bench
+from jaxlm import neural
 from jaxlm.bench import precision
 from jaxlm.bench.corpus import SEED, Corpus
 from jaxlm.bench.shapes import Shape
 from jaxlm.bench.variants import Variant
-
-
-def counting(corpus: Corpus, order: int) -> Variant:
-    """Time ids on the device to an indexed model, and report the n-grams of orders 2 and up."""
-    details: dict[str, Any] = {"order": order, "dtype": "int32"}
-
-    def answer(model: ngram.BackoffModel) -> list[int]:
-        details["ngrams"] = model.sizes.tolist()
-        return details["ngrams"][1:]
-
-    return Variant(
-        lambda stream: count_model(stream, corpus.alphabet, order),
-        len(corpus),
-        (corpus.stream,),
-        answer=answer,
-        details=details,
-    )
 
 
 def scoring(model: jaxlm.Model, stream: np.ndarray, on_device: bool = False) -> Variant:
@@ -37,9 +21,12 @@ def scoring(model: jaxlm.Model, stream: np.ndarray, on_device: bool = False) -> 
     def total(scores: Any) -> float:
         return float(np.asarray(scores).sum(dtype=np.float64))
 
+    details = {"dtype": "float32"}
     if on_device:
-        return Variant(model.log_probs, len(stream), (stream,), answer=total)
-    return Variant(lambda: jaxlm.score_tokens(model, stream), len(stream), answer=total)
+        return Variant(model.log_probs, len(stream), (stream,), answer=total, details=details)
+    return Variant(
+        lambda: jaxlm.score_tokens(model, stream), len(stream), answer=total, details=details
+    )
 
 
 def sampling(model: jaxlm.Model, sentences: int, max_length: int = 200) -> Variant:
@@ -52,7 +39,8 @@ def sampling(model: jaxlm.Model, sentences: int, max_length: int = 200) -> Varia
     def real(ids: np.ndarray) -> int:
         return int((ids != jaxlm.PAD).sum())
 
-    return Variant(draw, real, details={"sentences": sentences, "max_length": max_length})
+    details = {"sentences": sentences, "max_length": max_length, "dtype": "float32"}
+    return Variant(draw, real, details=details)
 
 
 def training(shape: Shape, corpus: Corpus, steps: int) -> Variant:
@@ -64,5 +52,23 @@ def training(shape: Shape, corpus: Corpus, steps: int) -> Variant:
         (shape.model(), shape.stream(corpus, steps)),
         calls=steps,
         answer=lambda run: run.train_loss,
-        details=shape._asdict() | {"products": precision.products(shape.dtype)},
+        details=shape._asdict() | {"steps": steps, "products": precision.products(shape.dtype)},
     )
+
+
+def large_table(bench: Bench) -> jax.Array:
+    """Return a table far larger than any cache. Its values do not matter."""
+    return jnp.arange(bench.pick(1000, 2**26, 10**8, 10**9), dtype=jnp.int32)
+
+
+def copying(bench: Bench) -> Variant:
+    """Copy a large table, and count the bytes that are read and those that are written."""
+    # Into a buffer that exists, because a CPU would otherwise spend the time on page faults.
+    overwrite = jax.jit(lambda old, new: old.at[:].set(new + 1), donate_argnums=0, keep_unused=True)
+    target = [jnp.zeros_like(table := large_table(bench))]
+
+    def copy(table: jax.Array) -> jax.Array:
+        target.append(overwrite(target.pop(), table))
+        return target[0]
+
+    return Variant(copy, 2 * table.nbytes, (table,), answer=lambda result: result[:1])

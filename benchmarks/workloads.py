@@ -32,10 +32,25 @@ _grown = lru_cache(1)(Corpus.sized)
 def networks(bench: Bench) -> dict[str, tuple[Shape, int]]:
     """The small model and one that fills the device, with the steps to time."""
     name = bench.pick("medium", "medium", "medium", "large")
-    shape = bench.pick(Shape(50, 2, 8, 8, 64), MEDIUM._replace(batch=256), MEDIUM, LARGE)
+    shape = bench.pick(Shape(50, 2, 8, 8, 64), MEDIUM, MEDIUM, LARGE)
     if bench.accelerated and bench.scale == "tiny":
         name, shape = "large", shape._replace(dtype=LARGE.dtype)
-    return {"small": (SMALL, bench.pick(4, 200, 2000)), name: (shape, bench.pick(2, 2, 16, 100))}
+    return {"small": (SMALL, bench.pick(4, 200, 2000)), name: (shape, bench.pick(2, 4, 16, 100))}
+
+
+def sentence_counts(bench: Bench) -> list[int]:
+    """The numbers of sentences that a curve of sampling draws in a call."""
+    return bench.pick([2], powers(4, 1024), powers(4, 16_384))
+
+
+def powers(base: int, largest: int) -> list[int]:
+    return [base**n for n in range(largest.bit_length()) if base**n <= largest]
+
+
+def sizes(corpus: Corpus, order: int | None = None) -> dict[str, Any]:
+    """The details of a race on this corpus, or on its count model of this order."""
+    found = {"tokens": len(corpus), "vocabulary": corpus.alphabet.size}
+    return found if order is None else found | {"order": order}
 
 
 def count_model(stream: Any, alphabet: jaxlm.Alphabet, order: int) -> ngram.BackoffModel:

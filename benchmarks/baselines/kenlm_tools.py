@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
@@ -28,6 +29,13 @@ class KenLM:
     order: int
     # The arguments of `build_binary`. Without any, it makes a probing table.
     structure: str = ""
+    # The number of ids in the text, which is only recorded.
+    vocabulary: int | None = None
+
+    @property
+    def sizes(self) -> dict[str, Any]:
+        """The details of a race on this text."""
+        return {"tokens": self.tokens, "vocabulary": self.vocabulary, "order": self.order}
 
     @property
     def binary(self) -> Path:

@@ -12,7 +12,7 @@ import numpy as np
 
 import jaxlm
 from benchmarks.baselines.host import CountModel, Network
-from benchmarks.baselines.loops import Eager
+from benchmarks.baselines.loops import eager
 from jaxlm.bench.corpus import SEED
 from jaxlm.bench.variants import Variant
 
@@ -59,7 +59,7 @@ def ways(
     jitted = jax.jit(sequence)
     scan = jax.jit(lambda model, noise: jax.lax.map(partial(sequence, model), noise))
     return {
-        "eager loop": loop(draw, Eager(model), noise[:1, : length // 4 + 1]),
+        "eager loop": loop(draw, eager(model), noise[:1, : length // 4 + 1]),
         "jitted loop": loop(jax.jit(draw), model, some),
         "NumPy loop": Variant(on_host, tokens, calls=tokens),
         "compiled loop": Variant(scan, tokens, (model, some)),
@@ -67,6 +67,9 @@ def ways(
             lambda *rows: [jitted(model, row) for row in rows], tokens, tuple(some), calls=len(some)
         ),
         "vmap over sentences": Variant(
-            jax.jit(jax.vmap(sequence, (None, 0))), rows * length, (model, noise)
+            jax.jit(jax.vmap(sequence, (None, 0))),
+            rows * length,
+            (model, noise),
+            details={"sentences_a_call": rows},
         ),
     }

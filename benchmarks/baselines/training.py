@@ -10,7 +10,7 @@ import numpy as np
 
 import jaxlm
 from benchmarks.baselines.host import Network
-from benchmarks.baselines.loops import shares
+from benchmarks.baselines.loops import bucketed, shares
 from jaxlm import neural
 from jaxlm.bench.corpus import Corpus
 from jaxlm.bench.variants import Variant
@@ -88,8 +88,9 @@ def ways(
         return add(model, total, neural.examples(model, ids))  # which maps over the rows
 
     def padded(tokens: int, sentences: int) -> Variant:
-        batches = [b.ids for b in jaxlm.batches(stream[:tokens], model.alphabet, sentences)]
-        return replace(loop(add_sentences, tokens, batches), padded=sum(b.size for b in batches))
+        batches, _ = bucketed(corpus, tokens, sentences)
+        size, details = sum(ids.size for ids in batches), {"sentences_a_call": sentences}
+        return replace(loop(add_sentences, tokens, batches), padded=size, details=details)
 
     def checked(variant: Variant) -> Variant:
         tokens: Any = variant.items

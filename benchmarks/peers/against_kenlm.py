@@ -14,9 +14,10 @@ import jaxlm
 from benchmarks import processes, workloads
 from benchmarks.baselines.kenlm_tools import KenLM, absence
 from benchmarks.bench import Bench
-from benchmarks.variants import counting, sampling, scoring
+from benchmarks.variants import sampling, scoring
 from jaxlm.bench.corpus import Corpus
 from jaxlm.bench.variants import Absent, Timed, Variant
+from jaxlm.bench.workloads import building
 from jaxlm.runtime.threads import cores
 
 # On more tokens than this KenLM takes minutes, so only the first process has it build.
@@ -52,18 +53,18 @@ def build_small(bench: Bench) -> None:
 
 
 def load(bench: Bench) -> None:
-    variant = _loading(bench, _saved(bench, _main(bench)))
-    bench.race("load and score a line", {"jaxlm": variant}, unit="run")
+    variant = _loading(bench, _saved(bench, kenlm := _main(bench)))
+    bench.race("load and score a line", {"jaxlm": variant}, unit="run", **kenlm.sizes)
 
 
 def estimate(bench: Bench) -> None:
     if not _has_time(bench, _ESTIMATE):
         return
     corpus, order = workloads.main_corpus(bench), workloads.order(bench)
-    variants: dict[str, Variant | Absent] = {"jaxlm": counting(corpus, order)}
+    variants: dict[str, Variant | Absent] = {"jaxlm": building(corpus, order)}
     if _has_turn(bench, corpus):
         variants["lmplz, text to intermediate files"] = _main(bench).estimating()
-    bench.race("ids to an indexed model", variants, order=order)
+    bench.race("ids to an indexed model", variants, **workloads.sizes(corpus, order))
 
 
 def score(bench: Bench) -> None:
@@ -81,7 +82,7 @@ def score(bench: Bench) -> None:
         variants["KenLM, one thread"] = kenlm.querying(1, cold)
     variants["KenLM, all threads"] = kenlm.querying(cores(), cold)
     ids = "on the device" if bench.accelerated else "on the host"
-    bench.race("score ids", variants, order=kenlm.order, dtype="float32", ids=ids)
+    bench.race("score ids", variants, **kenlm.sizes, dtype="float32", ids=ids)
 
 
 def score_text(bench: Bench) -> None:
@@ -94,7 +95,7 @@ def score_text(bench: Bench) -> None:
         "jaxlm, from a list of lines": Variant(lambda: model.score(lines).log_prob, kenlm.tokens),
         "KenLM's Python module": kenlm.scoring_lines(lines),
     }
-    bench.race("text to sentence scores", variants, order=kenlm.order, dtype="float32")
+    bench.race("text to sentence scores", variants, **kenlm.sizes, dtype="float32")
 
 
 def sample(bench: Bench) -> None:
@@ -107,7 +108,7 @@ def sample(bench: Bench) -> None:
         answer=lambda _: jaxlm.evaluate(model, stream).log_likelihood,
     )
     variants = {"jaxlm": ours, "KenLM's queries, one thread": kenlm.querying(1)}
-    bench.race("sample", variants, order=kenlm.order, ngrams=model.sizes.tolist())
+    bench.race("sample", variants, **kenlm.sizes, ngrams=model.sizes.tolist())
 
 
 def _has_time(bench: Bench, seconds_a_token: float) -> bool:
@@ -132,7 +133,7 @@ def kenlm_on(bench: Bench, name: str, corpus: Corpus) -> KenLM:
     if not (text := _text(bench, name)).exists():
         text.parent.mkdir(exist_ok=True)
         corpus.write(text.with_suffix(".unfinished")).replace(text)
-    return KenLM(text, len(corpus), workloads.order(bench))
+    return KenLM(text, len(corpus), workloads.order(bench), vocabulary=corpus.alphabet.size)
 
 
 def _main(bench: Bench) -> KenLM:
@@ -195,7 +196,7 @@ def _building(
         variants["jaxlm, after a similar text"] = ours(partial(build_after, similar))
     if _has_turn(bench, corpus):
         variants["lmplz + build_binary"] = kenlm.building(probe)
-    bench.race(work, variants, order=kenlm.order)
+    bench.race(work, variants, **kenlm.sizes)
 
 
 def _loading(bench: Bench, path: Path) -> Variant:

@@ -3,6 +3,7 @@
 import importlib.util
 
 import jaxlm
+from benchmarks import workloads
 from benchmarks.bench import Bench
 from jaxlm import ngram
 from jaxlm.bench.variants import Absent, Variant
@@ -23,4 +24,4 @@ def run(bench: Bench) -> None:
 
         theirs = Variant(lambda: nltk_models.score(nltk_models.train(lines), lines), tokens)
     variants = {"jaxlm": Variant(ours, tokens), "NLTK": theirs}
-    bench.race("train and score a trigram", variants, order=3, dtype="float32")
+    bench.race("train and score a trigram", variants, **workloads.sizes(corpus, 3), dtype="float32")

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import jaxlm
-from benchmarks import workloads
 from benchmarks.bench import Bench
 from benchmarks.peers.against_kenlm import command, kenlm_on, probe_of
 from jaxlm.bench.variants import Timed, Variant
@@ -49,7 +48,7 @@ def run(bench: Bench) -> None:
         loaded().save(own := saved.with_name("written-here.arpa"))
         return own
 
-    options: dict[str, Any] = {"unit": "n-gram", "order": workloads.order(bench)}
+    options: dict[str, Any] = {"unit": "n-gram", **kenlm.sizes}
     try:
         variants = {
             "jaxlm": Variant(save, ngrams, answer=likelihood, cold=True),

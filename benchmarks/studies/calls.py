@@ -34,7 +34,7 @@ def run(bench: Bench) -> None:
         "jaxlm": Variant(one_at_a_time, len(lines)),
         "KenLM's Python module": replace(kenlm, tokens=len(lines)).scoring_lines(lines),
     }
-    bench.race("score one sentence a call", variants, unit="sentence", order=kenlm.order)
+    bench.race("score one sentence a call", variants, unit="sentence", **kenlm.sizes)
 
     (folder := saved.with_name("one-line-files")).mkdir(exist_ok=True)
     paths = [folder / f"{n:04}.txt" for n in range(len(lines))]
@@ -53,4 +53,4 @@ def run(bench: Bench) -> None:
         "a folder of files": scoring(folder),
         "a list of files": scoring(paths),
     }
-    bench.race("score one-line files", variants, unit="sentence", order=kenlm.order)
+    bench.race("score one-line files", variants, unit="sentence", **kenlm.sizes)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 import jaxlm
+from benchmarks import workloads
 from benchmarks.bench import Bench
 from jaxlm.bench.variants import Variant
 
@@ -29,7 +30,8 @@ def run(bench: Bench) -> None:
             "all scores at once": Variant(partial(_all_at_once, classifier, texts), tokens),
             "jaxlm": Variant(partial(_predict, classifier, texts), tokens),
         }
-        bench.race("classify", variants, at=("labels", labels), texts=len(texts))
+        sizes = workloads.sizes(corpus, classifier.text_model.model.context_size + 1)
+        bench.race("classify", variants, at=("labels", labels), texts=len(texts), **sizes)
 
 
 def _predict(classifier: jaxlm.Classifier, texts: list[str]) -> np.ndarray:

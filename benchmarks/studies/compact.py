@@ -49,7 +49,7 @@ def run(bench: Bench) -> None:
             variants[f"KenLM, {trie.structure}"] = trie.querying_text(text, tokens, cores())
         if name == "held-out":
             variants = {system: _with_perplexity(v, tokens) for system, v in variants.items()}
-        bench.race(f"score {name} ids, packed", variants, tolerance=_TOLERANCE, order=kenlm.order)
+        bench.race(f"score {name} ids, packed", variants, tolerance=_TOLERANCE, **kenlm.sizes)
 
 
 def _scoring(path: Path, text: Path) -> Variant:

@@ -11,10 +11,10 @@ from typing import Any
 from benchmarks import workloads
 from benchmarks.baselines import host
 from benchmarks.bench import Bench
-from benchmarks.variants import counting
 from jaxlm import ngram
 from jaxlm.bench.corpus import Corpus
 from jaxlm.bench.variants import Variant
+from jaxlm.bench.workloads import building
 
 
 def run(bench: Bench) -> None:
@@ -22,12 +22,14 @@ def run(bench: Bench) -> None:
     for share in bench.pick([0.1, 1], [0.1, 1, 10], [0.01, 0.1, 1, 10]):
         tokens = max(int(share * len(bench.corpus)), 1)
         with bench.part(f"{tokens:,} tokens"):
-            variant = counting(bench.corpus.sized(tokens), workloads.order(bench))
-            bench.race("count and estimate, by size", {"jaxlm": variant}, at=("tokens", tokens))
+            corpus, at = bench.corpus.sized(tokens), ("tokens", tokens)
+            variants = {"jaxlm": building(corpus, workloads.order(bench))}
+            bench.race("count and estimate, by size", variants, at=at, **workloads.sizes(corpus))
 
     corpus = bench.corpus.sized(bench.pick(500, 100_000, 1_000_000))
     for order in bench.pick([3], [2, 3], [2, 3, 4, 5, 6]):
-        bench.race("count, by order", _counters(corpus, order), at=("order", order))
+        sizes = workloads.sizes(corpus, order)
+        bench.race("count, by order", _counters(corpus, order), at=("order", order), **sizes)
 
 
 def _counters(corpus: Corpus, order: int) -> dict[str, Variant]:

@@ -5,7 +5,8 @@ all cores. jaxlm fuses an 8-gram model of characters, and pyctcdecode a KenLM tr
 from the same text. Each system's weights are tuned on 128 other utterances, for each level of
 noise. Both are faster on clearer frames, where the example skips more frames and pyctcdecode prunes
 more prefixes. By default pyctcdecode ignores the labels whose log-probability is below -5. That
-causes most of its errors here, so a second row lowers the limit to -10.
+causes most of its errors here, so a second row lowers the limit to -10. An utterance has at most
+the first 100 words of its sentence.
 
 The last race compares `score_next` with a plain copy. Both rates count the bytes that are written.
 The `limits` study times the same copy but also counts the bytes that it reads, so its figure is
@@ -29,7 +30,7 @@ from benchmarks.baselines import ctc_decoder
 from benchmarks.baselines.kenlm_tools import KenLM
 from benchmarks.bench import Bench
 from benchmarks.speech import Utterances, example
-from benchmarks.studies.limits import copying
+from benchmarks.variants import copying
 from jaxlm.bench.corpus import SEED
 from jaxlm.bench.variants import Absent, Variant
 
@@ -93,6 +94,7 @@ def _ctc(bench: Bench) -> None:
                 "greedy, no model": _variant(greedy, test),
             }
             sizes: dict[str, Any] = {"utterances": len(test.texts), "beam": speech.WIDTH}
+            sizes |= {"tokens": len(stream), "vocabulary": alphabet.size, "order": order}
             bench.race(f"CTC, {noise} noise", variants, unit="frame", **sizes)
 
 
@@ -166,5 +168,5 @@ def _next_token(bench: Bench) -> None:
     )
     copy = copying(bench)
     written = replace(copy, items=copy.inputs[0].nbytes)
-    details: dict[str, Any] = {"order": order, "hypotheses": count, "vocabulary": size}
+    details: dict[str, Any] = workloads.sizes(corpus, order) | {"hypotheses": count}
     bench.race("next-token distributions", {"copy": written, "jaxlm": ours}, unit="byte", **details)

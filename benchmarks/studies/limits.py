@@ -1,106 +1,98 @@
-"""This study measures the machine's basic rates, and the share of them that each workload reaches.
+"""This study places each workload on the machine's roofline, and names the limit that binds it.
 
-Counting must sort every token once for each order. Scoring and sampling need one random read for
-each token and order, although a model that fits in the cache can beat that rate. Training is
-compared with a bare matrix product in the same precision.
+The limits of dispatch, memory bandwidth and arithmetic are measured in turns with each workload. A
+workload's cost is the least work that it must do. An epoch of training is one call, whose steps run
+in a compiled loop, so its cost has every step's arithmetic but moves the weights only once.
+
+Count models spend their time on comparisons and random reads, which a roofline leaves out. They are
+therefore also raced against a bare sort of one 64-bit key, or a bare gather of one random entry of
+a large table, for each token and order. These are baselines and not limits: a model that fits in
+the cache can beat the gather.
 """
 
 from dataclasses import replace
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import workloads
+from benchmarks import variants, workloads
 from benchmarks.bench import Bench
-from benchmarks.variants import counting, sampling, scoring, training
-from jaxlm.bench import precision
+from jaxlm import ngram
 from jaxlm.bench.corpus import SEED
+from jaxlm.bench.costs import cost
+from jaxlm.bench.results import Cost
 from jaxlm.bench.variants import Variant
+from jaxlm.bench.workloads import building, building_cost, training_cost
+from jaxlm.streams import PAD
 
 
 def run(bench: Bench) -> None:
     bench.run_parts(PARTS)
 
 
-class _Limits:
-    """Rates, and the workloads that they limit. A continued run measures both again."""
-
-    def __init__(self, bench: Bench) -> None:
-        self.bench, self.rates = bench.afresh(), dict[str, float]()
-
-    def measure(self, work: str, unit: str, variant: Variant, **details: Any) -> None:
-        """Measure a rate. Only the first row of the result is copied to the host."""
-        shapes = [np.shape(array) for array in variant.inputs]
-        variants = {"JAX": replace(variant, answer=lambda result: result[:1])}
-        for result in self.bench.race(work, variants, unit=unit, shapes=shapes, **details).values():
-            self.rates[work] = result.rate
-
-    def race(self, work: str, variant: Variant, limit: str, each: float) -> None:
-        """Measure a workload, one token of which needs `each` units of the `limit`."""
-        floor = each / self.rates[limit] if limit in self.rates else None
-        self.bench.race(work, {"jaxlm": replace(variant, floor=floor)}, limit=limit)
-
-
-def _table(bench: Bench) -> jax.Array:
-    """Return a table far larger than any cache. Its values do not matter."""
-    return jnp.arange(bench.pick(1000, 2**24, 10**8, 10**9), dtype=jnp.int32)
-
-
-def copying(bench: Bench) -> Variant:
-    """Copy a large table, and count the bytes that are read and those that are written."""
-    # Into a buffer that exists, because a CPU would otherwise spend the time on page faults.
-    overwrite = jax.jit(lambda old, new: old.at[:].set(new + 1), donate_argnums=0, keep_unused=True)
-    target = [jnp.zeros_like(table := _table(bench))]
-
-    def copy(table: jax.Array) -> jax.Array:
-        target.append(overwrite(target.pop(), table))
-        return target[0]
-
-    return Variant(copy, 2 * table.nbytes, (table,), answer=lambda result: result[:1])
-
-
 def _copy(bench: Bench) -> None:
-    _Limits(bench).measure("copy", "byte", copying(bench), dtype="int32")
-
-
-def _gather_and_sort(limits: _Limits) -> None:
-    random, size = np.random.default_rng(SEED), limits.bench.pick(1000, 2**22, 10**7, 10**8)
-    places = random.integers(len(table := _table(limits.bench)), size=size, dtype=np.int32)
-    gather = jax.jit(lambda table, places: table[places])
-    limits.measure("gather", "read", Variant(gather, size, (table, places)), dtype="int32")
-    with jax.enable_x64(True):
-        keys = random.integers(2**63, size=size, dtype=np.uint64)
-        sort = jax.jit(lambda keys: jax.lax.sort(keys, is_stable=False))
-        limits.measure("sort", "key", Variant(sort, size, (keys,)), dtype="uint64")
+    copy = variants.copying(bench)
+    bench.race("copy", {"JAX": copy}, unit="byte", entries=len(copy.inputs[0]), dtype="int32")
 
 
 def _count_models(bench: Bench) -> None:
-    _gather_and_sort(limits := _Limits(bench))
     corpus, order = workloads.main_corpus(bench), workloads.order(bench)
-    limits.race("count and estimate", counting(corpus, order), "sort", order)
     model = workloads.count_model(corpus.stream, corpus.alphabet, order)
-    variant = scoring(model, corpus.stream, on_device=bench.accelerated)
-    limits.race("score", variant, "gather", order)
-    limits.race("sample", sampling(model, bench.pick(2, 1000, 10_000)), "gather", order)
+    tokens = bench.pick(1000, 2**22, 10**7, 10**8) // order
+
+    def race(work: str, ours: Variant, each: Cost, name: str, bare: Variant) -> None:
+        jax.clear_caches()  # Finding the cost may have compiled the work.
+        both = {"jaxlm": replace(ours, cost=each), name: bare}
+        bench.race(work, both, baseline=name, **workloads.sizes(corpus, order))
+
+    each = building_cost(model, len(corpus))
+    race("count and estimate", building(corpus, order), each, "bare sort", _sort(tokens, order))
+
+    gather = _gather(variants.large_table(bench), tokens, order)
+    scoring = variants.scoring(model, corpus.stream, on_device=bench.accelerated)
+    each = cost(ngram.BackoffModel.log_probs, model, corpus.stream)
+    race("score", scoring, each, "bare gather", gather)
+
+    sampling = variants.sampling(model, bench.pick(2, 1000, 10_000))
+    race("sample", sampling, _sampling_cost(sampling.run(), order), "bare gather", gather)
+
+
+def _sampling_cost(rows: np.ndarray, order: int) -> Cost:
+    """Count by hand, because the sampler loops until its sentences end.
+
+    A token takes at least one proposal. At each order, that reads a cumulative sum, a token and a
+    back-off weight, and takes an exponential, a multiplication and an addition.
+    """
+    offers = order * int(np.count_nonzero(rows != PAD))
+    return Cost(flops=3 * offers, bytes=12 * offers + rows.nbytes)
+
+
+def _sort(tokens: int, order: int) -> Variant:
+    sort = jax.jit(lambda keys: jax.lax.sort(keys, is_stable=False))
+    random = np.random.default_rng(SEED)
+    with jax.enable_x64(True):  # As an input, the keys would be narrowed to 32 bits.
+        keys = jax.device_put(random.integers(2**63, size=tokens * order, dtype=np.uint64))
+
+    def run() -> jax.Array:
+        with jax.enable_x64(True):
+            return sort(keys)
+
+    return Variant(run, tokens, compare=False, details={"keys": len(keys), "dtype": "uint64"})
+
+
+def _gather(table: jax.Array, tokens: int, order: int) -> Variant:
+    places = np.random.default_rng(SEED).integers(len(table), size=tokens * order, dtype=np.int32)
+    details = {"entries": len(table), "reads": len(places), "dtype": "int32"}
+    gather = jax.jit(lambda table, places: table[places])
+    return Variant(gather, tokens, (table, places), compare=False, details=details)
 
 
 def _networks(bench: Bench) -> None:
-    limits, rows = _Limits(bench), bench.pick(16, 1024, 2048, 8192)
-    matrices = np.random.default_rng(SEED).standard_normal((2, rows, rows), np.float32)
-    for dtype in ["float32", "bfloat16"] if bench.accelerated else ["float32"]:
-        inputs, products = tuple(matrices.astype(jnp.dtype(dtype))), precision.products(dtype)
-        variant = Variant(jax.jit(jnp.matmul), 2 * rows**3, inputs)
-        limits.measure(_matmul(dtype), "FLOP", variant, dtype=dtype, products=products)
     for name, (shape, steps) in workloads.networks(bench).items():
-        work, variant = f"train the {name} network", training(shape, bench.corpus, steps)
-        limits.race(work, variant, _matmul(shape.dtype), shape.flops_per_token)
-
-
-def _matmul(dtype: str) -> str:
-    products = precision.products(dtype)
-    return f"matmul, {dtype}" if products == dtype else f"matmul, {dtype} as {products}"
+        step = training_cost(shape)
+        epoch = replace(step, flops=steps * step.flops, product_flops=steps * step.product_flops)
+        variant = replace(variants.training(shape, bench.corpus, steps), calls=1, cost=epoch)
+        bench.race(f"train the {name} network", {"jaxlm": variant})
 
 
 PARTS = {"copy": _copy, "count-models": _count_models, "networks": _networks}

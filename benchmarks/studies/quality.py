@@ -59,7 +59,7 @@ def run(bench: Bench) -> None:
 
 def _treebank(shop: Workshop) -> None:
     bench, made = shop.bench, dict[str, _Made]()
-    order, low_order = bench.pick(2, 3, 5), bench.pick(1, 2, 3)
+    order, low_order = bench.pick(2, 5, 5), bench.pick(1, 3, 3)
 
     def row(name: str, file: str, command: str, goal: Goal) -> None:
         with bench.part(f"Penn Treebank, {name}"):

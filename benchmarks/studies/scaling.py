@@ -43,7 +43,7 @@ def _budgets(bench: Bench) -> None:
         "no budget": training(once, len(corpus)),
         f"--memory {small}": training(once, len(corpus), small),
     }
-    bench.race("train on the corpus", variants, order=order)
+    bench.race("train on the corpus", variants, **workloads.sizes(corpus, order))
     if bench.scale != "full":  # the rest are the same commands, and on little text time JAX's start
         return
     tenfold.write_bytes(once.read_bytes() * 10)
@@ -51,7 +51,7 @@ def _budgets(bench: Bench) -> None:
         "one copy": training(once, len(corpus), whole=False),
         f"ten copies, --memory {large}": training(tenfold, 10 * len(corpus), large, whole=False),
     }
-    bench.race("train on copies of it", variants, order=order)
+    bench.race("train on copies of it", variants, **workloads.sizes(corpus, order))
     # Ten copies with words redrawn, and so without the first, which has none.
     grown = Corpus(corpus.sized(11 * len(corpus)).stream[len(corpus) :], corpus.words)
     tokens = len(grown)
@@ -61,7 +61,8 @@ def _budgets(bench: Bench) -> None:
         "no budget": training(tenfold, tokens),
         f"--memory {large}": training(tenfold, tokens, large),
     }
-    bench.race("train on it grown tenfold", variants, order=order)
+    sizes = workloads.sizes(corpus, order) | {"tokens": tokens}
+    bench.race("train on it grown tenfold", variants, **sizes)
     tenfold.unlink()
 
 
@@ -72,14 +73,19 @@ def _a_billion(bench: Bench) -> None:
     if tokens := bench.pick(0, 0, 0, accelerator=10**9):
         np.save(ids, bench.corpus.sized(tokens).stream)
         variant = _training(bench, ids, len(np.load(ids, "r")), "--order", 4, whole=False)
-    bench.race("train on a billion ids", {"no budget": variant}, order=4)
+    bench.race(
+        "train on a billion ids",
+        {"no budget": variant},
+        order=4,
+        vocabulary=bench.corpus.alphabet.size,
+    )
     ids.unlink(missing_ok=True)
 
 
 def _training(bench: Bench, text: Path, tokens: int, *flags: object, whole: bool) -> Variant:
     """Return a variant that reports the file's digest if `whole`, and else its n-gram counts."""
     path = bench.folder / "scaling.jaxlm"
-    details: dict[str, Any] = {}
+    details: dict[str, Any] = {"tokens": tokens}
 
     def train() -> Timed:
         try:
@@ -108,7 +114,7 @@ def _devices(bench: Bench) -> None:
     sizes = [n for n in bench.pick((1, 2), (1, 4), (1, 2, 4, 8)) if n <= len(found)]
     for work, text in texts.items():
         variants = {f"{n} device{'s' * (n > 1)}": _counting(text, order, found[:n]) for n in sizes}
-        bench.race(work, variants, order=order)
+        bench.race(work, variants, **workloads.sizes(text, order))
 
 
 def _counting(corpus: Corpus, order: int, devices: list[jax.Device]) -> Variant:

@@ -68,7 +68,7 @@ def run(bench: Bench) -> None:
         "jaxlm": scoring(_JAXLM, lambda: saved),
         "KenLM's Python module": absence() or missing or scoring(_KENLM, kenlm.built),
     }
-    bench.race("three processes score with one model", variants, order=kenlm.order)
+    bench.race("three processes score with one model", variants, **kenlm.sizes)
 
 
 def _together(program: list[str | Path]) -> Timed:

@@ -48,7 +48,7 @@ def run(bench: Bench) -> None:
 
     def race(work: str, stage: Callable[[], Any], answer: Any = None, cold: bool = False) -> None:
         variant = Variant(stage, 1, answer=answer, cold=cold)
-        bench.race(work, _on_cores(variant), unit="run", order=order)
+        bench.race(work, _on_cores(variant), unit="run", **workloads.sizes(bench.corpus, order))
 
     def whole() -> Timed:
         saved.unlink(missing_ok=True)

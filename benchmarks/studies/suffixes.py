@@ -38,7 +38,8 @@ def _against_tokengrams(bench: Bench) -> None:
     peer, probes = _Tokengrams(bench, corpus), workloads.phrases(corpus, 1000, 2)
     ours = _building(corpus.stream, corpus.alphabet, probes)
     theirs = peer.variant("building", probes, len(corpus))
-    bench.race("build from ids", {"jaxlm": ours, "tokengrams": theirs}, baseline="tokengrams")
+    sizes, both = workloads.sizes(corpus), {"jaxlm": ours, "tokengrams": theirs}
+    bench.race("build from ids", both, baseline="tokengrams", **sizes)
 
     index = suffixes.build(corpus.stream, corpus.alphabet)
     phrases = workloads.phrases(corpus, bench.pick(1000, 20_000, 200_000))
@@ -47,7 +48,7 @@ def _against_tokengrams(bench: Bench) -> None:
         "tokengrams": peer.variant("counting", phrases, len(phrases)),
         "tokengrams on all cores": peer.variant("counting", phrases, len(phrases), cores()),
     }
-    bench.race("count 8-grams", variants, unit="phrase", baseline="tokengrams")
+    bench.race("count 8-grams", variants, unit="phrase", baseline="tokengrams", order=8, **sizes)
 
     size = min(len(corpus), bench.pick(64, 1 << 14, 1 << 17))
     texts = {
@@ -56,7 +57,7 @@ def _against_tokengrams(bench: Bench) -> None:
     }
     for at, text in texts.items():
         variant = Variant(index.match_lengths, size, (text,))
-        bench.race(f"longest matches of {at}", {"jaxlm": variant})
+        bench.race(f"longest matches of {at}", {"jaxlm": variant}, batch=size, **sizes)
 
 
 def _texts(bench: Bench) -> None:
@@ -74,7 +75,7 @@ def _texts(bench: Bench) -> None:
         probe = stream[:2]
         expected = np.count_nonzero((stream[:-1] == probe[0]) & (stream[1:] == probe[1]))
         variants[name] = _building(stream, corpus.alphabet, probe, expected)
-    bench.race("build from other texts", variants)
+    bench.race("build from other texts", variants, vocabulary=corpus.alphabet.size)
 
 
 def _command(bench: Bench) -> None:
@@ -89,7 +90,7 @@ def _command(bench: Bench) -> None:
 
     tokens = len(bench.corpus)
     variant = Variant(index, tokens, expected=tokens, cold=True, details=details)
-    bench.race("text to a saved index", {"jaxlm": variant})
+    bench.race("text to a saved index", {"jaxlm": variant}, **workloads.sizes(bench.corpus))
 
 
 def _building(
@@ -98,8 +99,8 @@ def _building(
     def count(index: suffixes.SuffixArray) -> Any:
         return index.count(probes)
 
-    build = partial(suffixes.build, alphabet=alphabet)
-    return Variant(build, len(stream), (stream,), answer=count, expected=expected)
+    build, details = partial(suffixes.build, alphabet=alphabet), {"tokens": len(stream)}
+    return Variant(build, len(stream), (stream,), answer=count, expected=expected, details=details)
 
 
 class _Tokengrams:

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from benchmarks import workloads
 from benchmarks.bench import Bench
 from jaxlm import neural, ngram
 from jaxlm.bench import precision
@@ -20,7 +21,7 @@ from jaxlm.bench.variants import Variant
 
 def run(bench: Bench) -> None:
     corpus = bench.corpus.sized(bench.pick(200, 20_000, 100_000))
-    counts = ngram.count(corpus.stream, corpus.alphabet, bench.pick(2, 3, 3))
+    counts = ngram.count(corpus.stream, corpus.alphabet, order := bench.pick(2, 3, 3))
     steps = bench.pick(2, 20, 100)
 
     def smooth(discount: jax.Array, counts: ngram.Counts, stream: jax.Array) -> jax.Array:
@@ -30,11 +31,12 @@ def run(bench: Bench) -> None:
         done = neural.train_pure(SMALL.model(seed), stream, jax.random.key(SEED), SMALL.recipe())
         return done.train_loss.mean()
 
-    for size in bench.pick([2], [16], [1, 8, 64], [1, 8, 64, 512]):
+    for size in bench.pick([2], [1, 4, 16], [1, 8, 64], [1, 8, 64, 512]):
         settings: dict[str, Any] = {"unit": "model", "at": ("models", size)}
         discounts = np.linspace(0.3, 0.9, size, dtype=np.float32)
         variants = _both(smooth, discounts, counts, corpus.stream)
-        bench.race("count models", variants, **settings, tokens=len(corpus), dtype="float32")
+        sizes = workloads.sizes(corpus, order)
+        bench.race("count models", variants, **settings, **sizes, dtype="float32")
         variants = _both(train, np.arange(size, dtype=np.int32), SMALL.stream(corpus, steps))
         settings |= SMALL._asdict() | {"products": precision.products()}
         # TF32 keeps three digits, and one model's products need not be rounded as many models' are.

@@ -19,7 +19,7 @@ def run(bench: Bench) -> None:
     logits = random.standard_normal((size, size), np.float32)
     stream = bench.corpus.sized(tokens + 1).folded(size).stream[: tokens + 1]
     pairs = np.stack([stream[:-1], stream[1:]], axis=1)
-    details: dict[str, Any] = {"matrix": [size, size], "dtype": "float32"}
+    details: dict[str, Any] = {"matrix": [size, size], "tokens": tokens, "dtype": "float32"}
 
     bench.race("hoist repeated work", _hoisting(logits, pairs), **details)
     with jax.default_matmul_precision("float32"):  # or only the large product would use TF32

@@ -7,13 +7,14 @@ import jax
 import numpy as np
 import pytest
 
+from benchmarks.baselines import loops
 from benchmarks.bench import Bench
 from benchmarks.budget import Budget
 from benchmarks.variants import scoring
-from jaxlm import neural
-from jaxlm.bench import gauges, precision
+from jaxlm import PAD, neural
+from jaxlm.bench import corpus, gauges, precision
 from jaxlm.bench.results import Process
-from jaxlm.bench.shapes import LARGE
+from jaxlm.bench.shapes import LARGE, SMALL
 from jaxlm.bench.variants import Absent, Timed, Variant
 from jaxlm.runtime import transfers
 from tests.models import STREAM, build
@@ -202,6 +203,30 @@ def test_an_accelerator_has_its_own_sizes_in_a_full_run(tmp_path):
 def test_scoring_as_an_accelerator_does_it_agrees(race):
     ways = {str(there): scoring(build("mle"), STREAM, there) for there in (False, True)}
     assert [m.status for m in race(ways).values()] == ["ok", "ok"]
+
+
+@pytest.mark.parametrize("rows", [1, 7])
+def test_batches_of_sentences_keep_every_sentence_whole(rows):
+    text = corpus.generate(2000)
+    lengths = text.lengths[:60]
+    batches, places = loops.bucketed(text, lengths.sum(), rows)
+    np.testing.assert_array_equal(
+        np.concatenate(batches, None)[places], text.stream[: sum(lengths)]
+    )
+    real = [(int((row != PAD).sum()), len(row)) for batch in batches for row in batch]
+    assert sorted(length for length, _ in real if length) == sorted(lengths)
+    assert all(width < 2 * length for length, width in real if length)
+    assert max(map(len, batches)) == rows
+
+
+def test_an_eager_model_runs_its_queries_an_operation_at_a_time():
+    model, ids = jax.eval_shape(SMALL.model), np.zeros(5, np.int32)
+
+    def operations(query):
+        return len(jax.make_jaxpr(query)(model).eqns)
+
+    jitted = operations(lambda model: model.next_log_probs(ids))
+    assert operations(lambda model: loops.eager(model).next_log_probs(ids)) > jitted + 5
 
 
 def test_the_large_network_lowers_for_a_gpu_with_its_products_in_bfloat16():

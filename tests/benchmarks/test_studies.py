@@ -26,7 +26,7 @@ WORKS = {
     "counting": 2,
     "decoding": 2,
     "devices": 5,
-    "limits": 9,
+    "limits": 6,
     "peers": 9,
     "scaling": 3,
     "sharing": 1,
@@ -81,6 +81,10 @@ def test_a_built_in_study(study, scale, tmp_path):
     peers = "arpa", "calls", "compact", "decoding", "peers", "sharing", "suffixes"
     may_be_absent = *peers, "scaling", "stages"
     assert all(m.study in may_be_absent and m.reason for m in absent)
+    assert run.settings["sizes"].startswith(f"A {scale[2:]} run")
+    assert all({"tokens", "vocabulary", "dtype"} & {*m.details} for m in measured)
+    if study == "limits":
+        assert all(m.roofline for m in measured if m.system == "jaxlm")
     if study == "peers":
         systems = {m.system for m in measured}
         assert ("NLTK" in systems) == bool(importlib.util.find_spec("nltk"))
