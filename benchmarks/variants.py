@@ -1,5 +1,6 @@
 """The variants that several studies share."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -13,6 +14,12 @@ from jaxlm.bench import precision
 from jaxlm.bench.corpus import SEED, Corpus
 from jaxlm.bench.shapes import Shape
 from jaxlm.bench.variants import Variant
+from jaxlm.bench.workloads import building
+
+
+def counting(corpus: Corpus, order: int) -> Variant:
+    """Time a build without its roofline, whose probes would add to a device's peak memory."""
+    return replace(building(corpus, order), cost=None)
 
 
 def scoring(model: jaxlm.Model, stream: np.ndarray, on_device: bool = False) -> Variant:

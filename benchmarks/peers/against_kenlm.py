@@ -14,10 +14,9 @@ import jaxlm
 from benchmarks import processes, workloads
 from benchmarks.baselines.kenlm_tools import KenLM, absence
 from benchmarks.bench import Bench
-from benchmarks.variants import sampling, scoring
+from benchmarks.variants import counting, sampling, scoring
 from jaxlm.bench.corpus import Corpus
 from jaxlm.bench.variants import Absent, Timed, Variant
-from jaxlm.bench.workloads import building
 from jaxlm.runtime.threads import cores
 
 # On more tokens than this KenLM takes minutes, so only the first process has it build.
@@ -61,7 +60,7 @@ def estimate(bench: Bench) -> None:
     if not _has_time(bench, _ESTIMATE):
         return
     corpus, order = workloads.main_corpus(bench), workloads.order(bench)
-    variants: dict[str, Variant | Absent] = {"jaxlm": building(corpus, order)}
+    variants: dict[str, Variant | Absent] = {"jaxlm": counting(corpus, order)}
     if _has_turn(bench, corpus):
         variants["lmplz, text to intermediate files"] = _main(bench).estimating()
     bench.race("ids to an indexed model", variants, **workloads.sizes(corpus, order))

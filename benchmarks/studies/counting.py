@@ -11,10 +11,10 @@ from typing import Any
 from benchmarks import workloads
 from benchmarks.baselines import host
 from benchmarks.bench import Bench
+from benchmarks.variants import counting
 from jaxlm import ngram
 from jaxlm.bench.corpus import Corpus
 from jaxlm.bench.variants import Variant
-from jaxlm.bench.workloads import building
 
 
 def run(bench: Bench) -> None:
@@ -23,7 +23,7 @@ def run(bench: Bench) -> None:
         tokens = max(int(share * len(bench.corpus)), 1)
         with bench.part(f"{tokens:,} tokens"):
             corpus, at = bench.corpus.sized(tokens), ("tokens", tokens)
-            variants = {"jaxlm": building(corpus, workloads.order(bench))}
+            variants = {"jaxlm": counting(corpus, workloads.order(bench))}
             bench.race("count and estimate, by size", variants, at=at, **workloads.sizes(corpus))
 
     corpus = bench.corpus.sized(bench.pick(500, 100_000, 1_000_000))

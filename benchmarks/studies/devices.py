@@ -13,12 +13,11 @@ import numpy as np
 
 from benchmarks import workloads
 from benchmarks.bench import Bench
-from benchmarks.variants import sampling, scoring, training
+from benchmarks.variants import counting, sampling, scoring, training
 from jaxlm.bench import precision
 from jaxlm.bench.corpus import SEED
 from jaxlm.bench.shapes import SMALL
 from jaxlm.bench.variants import Variant
-from jaxlm.bench.workloads import building
 
 BESIDE_CPU = True
 
@@ -36,7 +35,7 @@ def run(bench: Bench) -> None:
     lengths = [250 * 4**n for n in range(7)]
     for tokens in _outlined(bench, bench.pick([2000], lengths[:5], lengths)):
         text = bench.corpus.sized(tokens)
-        variants = {"jaxlm": building(text, order)}
+        variants = {"jaxlm": counting(text, order)}
         bench.race("count and estimate", variants, at=("tokens", tokens), **workloads.sizes(text))
 
     corpus = bench.sampling_corpus

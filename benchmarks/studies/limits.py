@@ -4,13 +4,14 @@ The limits of dispatch, memory bandwidth and arithmetic are measured in turns wi
 workload's cost is the least work that it must do. An epoch of training is one call, whose steps run
 in a compiled loop, so its cost has every step's arithmetic but moves the weights only once.
 
-Count models spend their time on comparisons and random reads, which a roofline leaves out. They are
-therefore also raced against a bare sort of one 64-bit key, or a bare gather of one random entry of
-a large table, for each token and order. These are baselines and not limits: a model that fits in
-the cache can beat the gather.
+Count models spend much of their time on comparisons and cache misses, which a roofline leaves out.
+They are therefore also raced against a bare sort of one 64-bit key, or a bare gather of one random
+entry of a large table, for each token and order. These are baselines and not limits: a model that
+fits in the cache can beat the gather.
 """
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import numpy as np
@@ -22,7 +23,7 @@ from jaxlm.bench.corpus import SEED
 from jaxlm.bench.costs import cost
 from jaxlm.bench.results import Cost
 from jaxlm.bench.variants import Variant
-from jaxlm.bench.workloads import building, building_cost, training_cost
+from jaxlm.bench.workloads import building, training_cost
 from jaxlm.streams import PAD
 
 
@@ -37,24 +38,23 @@ def _copy(bench: Bench) -> None:
 
 def _count_models(bench: Bench) -> None:
     corpus, order = workloads.main_corpus(bench), workloads.order(bench)
-    model = workloads.count_model(corpus.stream, corpus.alphabet, order)
     tokens = bench.pick(1000, 2**22, 10**7, 10**8) // order
 
-    def race(work: str, ours: Variant, each: Cost, name: str, bare: Variant) -> None:
-        jax.clear_caches()  # Finding the cost may have compiled the work.
-        both = {"jaxlm": replace(ours, cost=each), name: bare}
+    def race(work: str, ours: Variant, name: str, bare: Variant) -> None:
+        both = {"jaxlm": ours, name: bare}
         bench.race(work, both, baseline=name, **workloads.sizes(corpus, order))
 
-    each = building_cost(model, len(corpus))
-    race("count and estimate", building(corpus, order), each, "bare sort", _sort(tokens, order))
+    race("count and estimate", building(corpus, order), "bare sort", _sort(tokens, order))
 
+    model = workloads.count_model(corpus.stream, corpus.alphabet, order)
     gather = _gather(variants.large_table(bench), tokens, order)
     scoring = variants.scoring(model, corpus.stream, on_device=bench.accelerated)
     each = cost(ngram.BackoffModel.log_probs, model, corpus.stream)
-    race("score", scoring, each, "bare gather", gather)
+    race("score", replace(scoring, cost=each), "bare gather", gather)
 
     sampling = variants.sampling(model, bench.pick(2, 1000, 10_000))
-    race("sample", sampling, _sampling_cost(sampling.run(), order), "bare gather", gather)
+    sampling = replace(sampling, cost=partial(_sampling_cost, order=order))
+    race("sample", sampling, "bare gather", gather)
 
 
 def _sampling_cost(rows: np.ndarray, order: int) -> Cost:
@@ -64,7 +64,7 @@ def _sampling_cost(rows: np.ndarray, order: int) -> Cost:
     back-off weight, and takes an exponential, a multiplication and an addition.
     """
     offers = order * int(np.count_nonzero(rows != PAD))
-    return Cost(flops=3 * offers, bytes=12 * offers + rows.nbytes)
+    return Cost(flops=3 * offers, bytes=12 * offers + rows.nbytes, lookups=3 * offers)
 
 
 def _sort(tokens: int, order: int) -> Variant:

@@ -61,7 +61,7 @@ def _budgets(bench: Bench) -> None:
         "no budget": training(tenfold, tokens),
         f"--memory {large}": training(tenfold, tokens, large),
     }
-    sizes = workloads.sizes(corpus, order) | {"tokens": tokens}
+    sizes: dict[str, Any] = workloads.sizes(corpus, order) | {"tokens": tokens}
     bench.race("train on it grown tenfold", variants, **sizes)
     tenfold.unlink()
 
