@@ -5,6 +5,7 @@ differs between devices.
 """
 
 import math
+import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -27,6 +28,11 @@ _REDUCTIONS = {"reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "cumsum"
 # These read only as much of their first input as is read of their result.
 _VIEWS = {"reshape", "squeeze", "transpose", "convert_element_type", "bitcast_convert_type"}
 _LOOKUPS = {"gather", "dynamic_slice", "slice"}
+_PRODUCTS = {"dot_general", "conv_general_dilated"}
+_UNCOUNTED = {
+    *("pallas_call", "ffi_call", "pure_callback", "ragged_dot_general", "scaled_dot", "fft"),
+    *("lu", "qr", "svd", "eigh", "cholesky", "triangular_solve", "custom_linear_solve"),
+}
 _CALLS = {"jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call"}
 
 
@@ -58,6 +64,12 @@ def cost(function: Callable[..., Any], *inputs: Any) -> Cost:
         ) from error
     tally, results = _Tally(), [_bytes(var) for var in traced.jaxpr.outvars]
     reads = _visit(traced, results, 1, tally)
+    if tally.uncounted:
+        warnings.warn(
+            f"The arithmetic of {', '.join(sorted(tally.uncounted))} is not counted; count it by "
+            "hand, and give Cost(flops, bytes).",
+            stacklevel=2,
+        )
     moved = sum(map(min, reads, map(_bytes, traced.jaxpr.invars))) + tally.constants + sum(results)
     dtype = max(tally.products or tally.flops, key=tally.flops.__getitem__, default="float32")
     return Cost(tally.flops.total(), round(moved), tally.products.total(), dtype, tally.lookups)
@@ -69,6 +81,7 @@ class _Tally:
 
     flops: Counter[str] = field(default_factory=Counter)
     products: Counter[str] = field(default_factory=Counter)
+    uncounted: set[str] = field(default_factory=set)
     lookups: int = 0
     constants: float = 0
 
@@ -98,6 +111,9 @@ def _visit_equation(equation: Any, used: list[float], times: int, tally: _Tally)
     whole, results = ([*map(_bytes, side)] for side in (equation.invars, equation.outvars))
     if name in _CALLS:
         return _visit(params.get("jaxpr") or params["call_jaxpr"], used, times, tally)
+    if name == "shard_map":
+        shards = math.prod(params["mesh"].shape[axis] for axis in params["manual_axes"])
+        return [shards * size for size in _visit_body(params["jaxpr"], times * shards, tally)]
     if name == "scan":
         length = params["length"]
         return [length * size for size in _visit_body(params["jaxpr"], times * length, tally)]
@@ -117,7 +133,7 @@ def _visit_equation(equation: Any, used: list[float], times: int, tally: _Tally)
 
 
 def _visit_body(body: Any, times: int, tally: _Tally) -> list[float]:
-    return _visit(body, [*map(_bytes, body.jaxpr.outvars)], times, tally)
+    return _visit(body, [*map(_bytes, getattr(body, "jaxpr", body).outvars)], times, tally)
 
 
 def _flops_of(branch: Any) -> int:
@@ -128,7 +144,9 @@ def _flops_of(branch: Any) -> int:
 def _count(equation: Any, times: int, tally: _Tally) -> None:
     name, params = equation.primitive.name, equation.params
     inputs, result = [var.aval for var in equation.invars], equation.outvars[0].aval
-    if not inputs or not jnp.issubdtype(inputs[0].dtype, jnp.floating):
+    if name in _UNCOUNTED:
+        tally.uncounted.add(name)
+    if not inputs or not (name in _PRODUCTS or jnp.issubdtype(inputs[0].dtype, jnp.inexact)):
         return
     products = others = 0
     if name == "dot_general":

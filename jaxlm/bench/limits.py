@@ -61,14 +61,14 @@ class _Probe:
 
 
 class Limits:
-    """The probes that some costs need, on the current device."""
+    """The probes for some calls on the current device. Each has a cost, and may be waited for."""
 
-    def __init__(self, costs: Iterable[Cost], platform: str) -> None:
+    def __init__(self, calls: Iterable[tuple[Cost, bool]], platform: str) -> None:
         self._rows = _ROWS_ON_CPU if platform == "cpu" else _ROWS
         self._lookups = _LOOKUPS_ON_CPU if platform == "cpu" else _LOOKUPS
         # On an accelerator, starting each sweep of a small buffer takes longer than the sweep.
         self._also = () if platform == "cpu" else _BUFFERS
-        self._needed = dict.fromkeys(key for cost in costs for key in sorted(self._keys(cost)))
+        self._needed = dict.fromkeys(key for call in calls for key in sorted(self._keys(*call)))
         self._probes: dict[tuple[str, Any], _Probe] = {}
 
     def sample(self) -> None:
@@ -80,7 +80,7 @@ class Limits:
                 for _ in range(_RUNS_A_ROUND):
                     self._probes[key].sample()
 
-    def roofline(self, cost: Cost, fastest: float) -> Roofline | None:
+    def roofline(self, cost: Cost, waits: bool, fastest: float) -> Roofline | None:
         """Return the limits of a call that once took only `fastest` seconds.
 
         A probe can only show that a limit is at least some rate, and the call shows that too.
@@ -88,7 +88,7 @@ class Limits:
         needs = {"dispatch": 1, "memory": cost.bytes, "arithmetic": cost.flops}
         needs |= {"lookups": cost.lookups} if cost.lookups else {}
         rates = dict.fromkeys(needs, 0.0)
-        for key in self._keys(cost) & self._probes.keys():
+        for key in self._keys(cost, waits) & self._probes.keys():
             rates[key[0]] = max(rates[key[0]], self._probes[key].rate)
         if not all(rates.values()):
             return None
@@ -103,16 +103,16 @@ class Limits:
         seconds = 1 / rates["dispatch"]
         return Roofline(cost, seconds, rates["memory"], rates["arithmetic"], rates.get("lookups"))
 
-    def _keys(self, cost: Cost) -> set[tuple[str, Any]]:
+    def _keys(self, cost: Cost, waits: bool) -> set[tuple[str, Any]]:
         """Data that fits in a cache moves faster, so a call is held to a buffer of its own size."""
         size = max((size for size in _BUFFERS if 2 * size <= cost.bytes), default=_BUFFERS[0])
         buffers = {size, *(larger for larger in self._also if larger > size)}
-        keys = {("dispatch", None), ("arithmetic", cost.dtype), *(("memory", n) for n in buffers)}
+        keys = {("dispatch", waits), ("arithmetic", cost.dtype), *(("memory", n) for n in buffers)}
         return keys | {("lookups", None)} if cost.lookups else keys
 
     def _prepare(self, limit: str, setting: Any) -> _Probe:
         if limit == "dispatch":
-            return _Probe(_call_repeatedly, jnp.zeros(()), _CALLS)
+            return _Probe(partial(_call_repeatedly, setting), jnp.zeros(()), _CALLS)
         if limit == "memory":
             times = math.ceil(_SWEPT / setting)
             buffer = jnp.ones(setting // 4, jnp.float32)
@@ -125,9 +125,9 @@ class Limits:
         return _Probe(lambda _: _multiply(matrix, matrix), None, 2 * self._rows**3)
 
 
-def _call_repeatedly(x: jax.Array) -> jax.Array:
+def _call_repeatedly(waits: bool, x: jax.Array) -> jax.Array:
     for _ in range(_CALLS):
-        x = _increment(x)
+        x = _increment(x).block_until_ready() if waits else _increment(x)
     return x
 
 

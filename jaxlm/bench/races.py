@@ -27,7 +27,7 @@ def race(
     at: tuple[str, int] | None = None,
     baseline: str | None = None,
     tolerance: float = 1e-4,
-    device: str | None = None,
+    device: str | jax.Device | None = None,
     effort: Effort | None = None,
     trace: str | os.PathLike[str] | None = None,
     into: Run | None = None,
@@ -46,7 +46,7 @@ def race(
             `work` at several values make a curve.
         baseline: The variant that the others are compared with, by default the first.
         tolerance: How far floats may differ, as a fraction of the largest. Integers must be equal.
-        device: The device, such as `"cpu"` or `"gpu:1"`. The default is JAX's current device.
+        device: A device, or a name such as `"cpu"` or `"gpu:1"`. The default is the current one.
         effort: How long the race measures.
         trace: A folder for a profiler trace of one more run of each variant.
         into: An earlier run to add the results to.
@@ -62,16 +62,25 @@ def race(
         ['ok']
     """
     _check(variants, details)
+    if not (at is None or (isinstance(at, tuple) and len(at) == 2 and isinstance(at[0], str))):
+        raise InputError(f'`at` is {at!r}; give a name and a value, such as ("rows", 64).')
+    if not isinstance(effort, Effort | None):
+        raise InputError(f"`effort` is {effort!r}; give an Effort, such as Effort(max_samples=3).")
     axis, size = at or (None, None)
     if at is not None:
         check_integer("The value in `at`", size, 1, 2**63)
     check_choice("`baseline`", baseline := baseline or next(iter(variants)), variants)
     check_interval("`tolerance`", tolerance, 0, math.inf, "[)")
-    place = devices.current() if device is None else devices.find(device)
+    place = devices.find(device) if isinstance(device, str) else device or devices.current()
     run = into or machine.new_run("races", "")
     blank = Measurement("races", work, "", place.platform, baseline=baseline, unit=unit)
     blank.axis, blank.size, blank.details = axis, size and int(size), details
     blanks = {name: replace(blank, system=name) for name in variants}
+    if {m.key for m in run.results} & {m.key for m in blanks.values()}:
+        raise InputError(
+            f"`into` already has results for {work!r} with these variants; give this race another "
+            "name or another `at`, or leave `into` out."
+        )
     with jax.default_device(place):
         folder = None if trace is None else Path(trace)
         found = measure(blanks, variants, place.platform, effort or Effort(), tolerance, folder)

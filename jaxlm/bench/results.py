@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from jaxlm.errors import InputError
+from jaxlm.errors import InputError, check_interval
 from jaxlm.io import outputs
 from jaxlm.io.formats import starting_with
 
@@ -39,6 +39,10 @@ class Cost:
     product_flops: float = 0
     dtype: str = "float32"
     lookups: float = 0
+
+    def __post_init__(self) -> None:
+        for name in "flops", "bytes", "product_flops", "lookups":
+            check_interval(f"`{name}`", getattr(self, name), 0, math.inf, "[)")
 
 
 @dataclass(frozen=True)

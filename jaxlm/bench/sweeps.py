@@ -226,7 +226,7 @@ def sweep_model(
     check_host_call("sweep_model", "call it outside the transformation", model, stream)
     given = _given_batches(batch)
     if stream is None:
-        ids = np.asarray(sample(model, jax.random.key(SEED), 128, max_length=64, warn=False))
+        ids = np.asarray(sample(model, jax.random.key(SEED), 32, max_length=32, warn=False))
         stream = ids[ids != PAD]
     stream = as_corpus(stream, model.alphabet)
 

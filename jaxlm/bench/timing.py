@@ -7,19 +7,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
+from jaxlm.bench.answers import Answer
 from jaxlm.bench.limits import Limits
 from jaxlm.bench.results import FAILED, NOT_MEASURED, OUT_OF_MEMORY, Measurement
-from jaxlm.bench.variants import Absent, Trial, Variant, check_same, flatten
+from jaxlm.bench.variants import Absent, Trial, Variant
 from jaxlm.errors import InputError, check_integer, check_interval
 
-# An answer in a coarse dtype, such as bfloat16, may be off by this many of its rounding steps.
-_ROUNDINGS = 4
 _EXHAUSTED = re.compile("out of memory|resource_exhausted|bad_alloc|cannot allocate", re.I)
 
 
@@ -98,7 +94,7 @@ def measure(
     each(partial(_check, [], tolerance))
     if platform == "cpu" and effort.memory:
         each(Trial.weigh)
-    limits = Limits((trial.cost for trial in trials.values() if trial.cost), platform)
+    limits = Limits([(t.cost, t.waits) for t in trials.values() if t.cost], platform)
     limits.sample()
     deadline = time.perf_counter() + effort.race_seconds
     for taken in range(max(effort.max_samples, effort.min_samples)):
@@ -115,7 +111,7 @@ def measure(
         result.details, result.processes = result.details | variant.details, [trial.process]
         result.floor = variant.floor
         fastest = min(result.samples) / result.calls
-        if roofline := trial.cost and limits.roofline(trial.cost, fastest):
+        if roofline := trial.cost and limits.roofline(trial.cost, trial.waits, fastest):
             result.floor = roofline.floors[roofline.limit] * result.calls / result.items
             result.details |= {"roofline": asdict(roofline), "limit": roofline.limit}
     return found
@@ -124,22 +120,21 @@ def measure(
 def failure(result: Measurement, error: Exception) -> Measurement:
     exhausted = isinstance(error, MemoryError) or _EXHAUSTED.search(str(error))
     said = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-    reason = " ".join(said.split())[:400]
+    reason = " ".join(said.removeprefix("Out of memory: ").split())[:400]
     return replace(result, status=OUT_OF_MEMORY if exhausted else FAILED, reason=reason)
 
 
-def _check(answers: list[tuple[np.ndarray, Any]], tolerance: float, trial: Trial) -> None:
-    """Start a trial, and compare its answer with the expected one or with the earlier answers."""
-    variant, answer = trial.variant, trial.start()
-    if variant.tolerance is not None:
-        tolerance = variant.tolerance
-    elif jnp.issubdtype(answer.dtype, jnp.floating):
-        tolerance = max(tolerance, _ROUNDINGS * float(jnp.finfo(answer.dtype).eps))
+def _check(earlier: list[tuple[Answer, int]], tolerance: float, trial: Trial) -> None:
+    """Start a trial, and compare its answer with the expected one or with the longest so far."""
+    variant = trial.variant
+    answer = Answer.of(trial.start(), tolerance if variant.tolerance is None else variant.tolerance)
     if variant.expected is not None:
-        check_same(answer, flatten(variant.expected), tolerance)
+        answer.check(Answer.of(variant.expected, 0))
     elif variant.compare:
-        if answers:
-            longest, its_tolerance = max(answers, key=lambda pair: len(pair[0]))
-            shared = min(len(answer), len(longest))
-            check_same(answer[:shared], longest[:shared], max(tolerance, its_tolerance))
-        answers.append((answer, tolerance))
+        if earlier:
+            longest, items = max(earlier, key=lambda pair: len(pair[0].values))
+            if items == trial.items:
+                answer.check(longest)
+            else:
+                answer.start(len(longest.values)).check(longest.start(len(answer.values)))
+        earlier.append((answer, trial.items))

@@ -11,6 +11,7 @@ import numpy as np
 from jaxlm.bench import gauges
 from jaxlm.bench.results import Cost, Process
 from jaxlm.errors import InputError, check_integer
+from jaxlm.runtime import devices
 
 _LONG_SECONDS = 3
 
@@ -23,7 +24,8 @@ class Variant:
         run: Does the work as `run(*inputs)` and returns its result, which the race waits for.
         items: The number of items, such as tokens, that a run processes, or a function that
             counts them in the result.
-        inputs: The arguments. They are put on the device before the timing starts.
+        inputs: The arguments. Their arrays are put on the device before the timing starts. Every
+            run gets the same arrays, so `run` must not donate them.
         padded: The number of items including padding, if the work has any.
         calls: The number of calls in a run. The latency is a run's time divided by this.
         answer: Turns the result into the arrays that are compared. This is not timed.
@@ -37,6 +39,7 @@ class Variant:
             answer is not compared with the others'.
         cost: The arithmetic and memory traffic of one call, or a function of the result that
             gives them. With it, the race also measures the machine's limits.
+        waits: Whether `run` waits for each of its `calls`, which makes a dispatch take longer.
     """
 
     run: Callable[..., Any]
@@ -52,6 +55,16 @@ class Variant:
     tolerance: float | None = None
     compare: bool = True
     cost: Cost | Callable[[Any], Cost] | None = None
+    waits: bool = False
+
+    def __post_init__(self) -> None:
+        if not callable(self.run) or not isinstance(self.inputs, tuple | list):
+            raise InputError("Give a function and a tuple, as in Variant(run, items, (x,)).")
+        if not callable(self.items):
+            check_integer("`items`", self.items, 1, 2**63)
+        check_integer("`calls`", self.calls, 1, 2**63)
+        if not (isinstance(self.cost, Cost | None) or callable(self.cost)):
+            raise InputError("Give `cost` as Cost(flops, bytes), or from cost(function, *inputs).")
 
 
 class Absent(NamedTuple):
@@ -85,13 +98,14 @@ class Trial:
         self.variant, self.platform, self.process = variant, platform, Process()
         self.inputs, self.items = variant.inputs, 0
         self.cost: Cost | None = None
+        self.waits = variant.waits or variant.calls == 1
 
-    def start(self) -> np.ndarray:
+    def start(self) -> Any:
         """Transfer and compile, and return the answer."""
         variant, process = self.variant, self.process
         if self.inputs:
             jax.device_put(0).block_until_ready()  # starting the device is no part of a transfer
-            self.inputs, process.to_device = _clocked(jax.device_put, self.inputs)
+            self.inputs, process.to_device = _clocked(_placed, self.inputs)
         if variant.cold:
             result, seconds = self.once()
             process.samples.append(seconds)
@@ -100,13 +114,14 @@ class Trial:
                 result, process.first_run = self.once()
         self.items = int(variant.items(result) if callable(variant.items) else variant.items)
         check_integer("`items`", self.items, 1, 2**63)
-        check_integer("`calls`", variant.calls, 1, 2**63)
         self.cost = variant.cost(result) if callable(variant.cost) else variant.cost
+        if self.cost and not hasattr(jax.numpy, self.cost.dtype):
+            raise InputError(f"Its cost has the dtype {self.cost.dtype!r}; name one of JAX's.")
         if variant.answer:
-            return flatten(variant.answer(result))
+            return variant.answer(result)
         if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(result)):
             result, process.to_host = _clocked(jax.device_get, result)
-        return flatten(result)
+        return result
 
     def weigh(self) -> None:
         """Take the peak memory on a CPU, in a run after the first so that the compiler's is left
@@ -133,26 +148,17 @@ class Trial:
         return result.result, result.seconds
 
 
-def flatten(result: Any) -> np.ndarray:
-    leaves = [np.ravel(leaf) for leaf in jax.tree.leaves(result)]
-    if not sum(leaf.size for leaf in leaves):
-        raise InputError("It returns nothing; return the result, so that no work can be skipped.")
-    return leaves[0] if len(leaves) == 1 else np.concatenate(leaves)
-
-
-def check_same(answer: np.ndarray, expected: np.ndarray, tolerance: float) -> None:
-    """Integers must be equal, and floats within `tolerance` of the largest finite one."""
-    if answer.shape != expected.shape:
-        raise InputError(f"It gives {answer.size} values, where {expected.size} are expected.")
-    exact = answer.dtype.kind in "iub" and expected.dtype.kind in "iub"
-    answer, expected = answer.astype(np.float64), expected.astype(np.float64)
-    allowed = 0 if exact else tolerance * np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    if not (close := np.isclose(answer, expected, rtol=0, atol=allowed)).all():
-        n = int(close.argmin())
-        raise InputError(
-            f"Its value {n} is {answer[n]:.9g}, where {expected[n]:.9g} is expected. If it has a "
-            "lower precision, give it a `tolerance`; if it does other work, `compare=False`."
-        )
+def _placed(inputs: Any) -> Any:
+    """Put the arrays on the current device. A sharded array stays where it is."""
+    leaves, structure = jax.tree.flatten(inputs)
+    device = devices.current()
+    on_host = [n for n, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray | np.generic)]
+    for n, array in zip(on_host, jax.device_put([leaves[n] for n in on_host]), strict=True):
+        leaves[n] = array
+    for n, leaf in enumerate(leaves):
+        if isinstance(leaf, jax.Array) and len(leaf.devices()) == 1 and leaf.device != device:
+            leaves[n] = jax.device_put(leaf, device)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _clocked(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:

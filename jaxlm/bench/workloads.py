@@ -1,6 +1,7 @@
 """The work that the lab times: scoring, training and building, in loops and in batches."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -23,6 +24,8 @@ from jaxlm.streams import PAD
 # A run makes up to this many calls, each on other tokens, and fewer if they would exceed this work.
 _MAX_CALLS, _RUN_FLOPS, _RUN_BYTES = 64, 2e9, 1e8
 _MAX_LOOP = 1024
+# This many scores of a batch are checked against those of a separate call.
+_CHECKED = 8
 
 
 def windows(model: Model, stream: np.ndarray) -> np.ndarray:
@@ -31,46 +34,64 @@ def windows(model: Model, stream: np.ndarray) -> np.ndarray:
     return sliding_window_view(np.pad(stream, (size, 0), constant_values=PAD), size + 1)
 
 
-def score_one(model: Model, window: Any) -> jax.Array:
-    """Score the last token of a window, with whichever query is cheaper for this kind of model."""
-    if isinstance(model, neural.FeedForward):
-        return model.next_log_probs(window[:-1])[window[-1]]
-    return model.log_probs(window)[-1]
+def window_scorer(model: Model) -> Callable[[Model, Any], jax.Array]:
+    """Return the cheaper way for this kind of model to score the last token of a window."""
+
+    def work(score: Callable[..., jax.Array]) -> float:
+        each = cost(score, model, jax.ShapeDtypeStruct((model.context_size + 1,), np.int32))
+        return each.flops + each.lookups
+
+    return min(
+        lambda model, window: model.log_probs(window)[-1],
+        lambda model, window: model.next_log_probs(window[:-1])[window[-1]],
+        key=work,
+    )
 
 
-def python_loop(score: Callable[..., Any], model: Any, rows: np.ndarray) -> Variant:
-    """Call `score(model, window)` for each row. The windows are already on the device."""
+def jitted_loop(model: Model, rows: np.ndarray) -> Variant:
+    """Call a jitted function for each of some `windows`, which are already on the device."""
+    step = jax.jit(_next_score)
 
-    def run(*rows: jax.Array) -> list[jax.Array]:
-        return [score(model, row) for row in rows]
+    def run(model: Model, state: Any, *rows: Any) -> list[jax.Array]:
+        scores = []
+        for row in rows:
+            state, score = step(model, state, row)
+            scores.append(score)
+        return scores
 
-    return Variant(run, len(rows), tuple(rows), calls=len(rows))
-
-
-def loops(model: Model, stream: np.ndarray) -> list[Variant]:
-    """Return the jitted loop and the compiled loop, on as many tokens as suit the model's size."""
-    each = cost(score_one, model, windows(model, stream[:1])[0])
-    count = min(max(4 * _affordable(each), 4), _MAX_LOOP)
-    rows, score = windows(model, np.resize(stream[:count], count)), jax.jit(score_one)
-
-    def run(model: Model, *rows: Any) -> list[jax.Array]:
-        return [score(model, row) for row in rows]
-
-    jitted = Variant(run, count, (model, *rows), calls=count, cost=each)
-    return [jitted, compiled_loop(model, rows)]
+    return Variant(run, len(rows), (model, _first_state(model), *rows), calls=len(rows))
 
 
 def compiled_loop(model: Model, rows: np.ndarray) -> Variant:
     """Score one token in each step of a single compiled loop."""
-    scan = jax.jit(lambda model, rows: jax.lax.map(partial(score_one, model), rows))
-    return Variant(scan, len(rows), (model, rows))
+
+    def run(model: Model, rows: Any) -> jax.Array:
+        return jax.lax.scan(partial(_next_score, model), _first_state(model), rows)[1]
+
+    return Variant(jax.jit(run), len(rows), (model, rows))
+
+
+def loops(model: Model, stream: np.ndarray) -> list[Variant]:
+    """Return the jitted loop and the compiled loop, on as many tokens as suit the model's size."""
+    each = cost(_next_score, model, _first_state(model), windows(model, stream[:1])[0])
+    count = min(max(4 * _affordable(each), 4), _MAX_LOOP)
+    rows = windows(model, np.resize(stream[:count], count))
+    jitted, compiled = jitted_loop(model, rows), compiled_loop(model, rows)
+    whole = cost(compiled.run, *compiled.inputs)
+    return [replace(jitted, cost=each), replace(compiled, cost=whole)]
 
 
 def scoring(model: Model, stream: np.ndarray, batch: int) -> Variant:
     """Call `log_probs` on `batch` tokens at a time, and wait for each call."""
-    # A new function has no compiled program yet, so its compilation is measured.
-    score = jax.jit(lambda model, tokens: model.log_probs(tokens))
-    return _calls(score, model, lambda program, tokens: program(model, tokens), stream, batch)
+
+    def score(model: Model, tokens: jax.Array) -> jax.Array:
+        return model.log_probs(tokens)
+
+    variant = _calls(score, model, lambda program, tokens: program(model, tokens), stream, batch)
+    expected = np.asarray(model.log_probs(np.resize(stream[:_CHECKED], _CHECKED)))[:batch]
+    return replace(
+        variant, answer=lambda scores: np.asarray(scores[0])[:_CHECKED], expected=expected
+    )
 
 
 def training(shape: Shape, stream: np.ndarray, batches: Sequence[int]) -> list[Variant]:
@@ -85,8 +106,8 @@ def training(shape: Shape, stream: np.ndarray, batches: Sequence[int]) -> list[V
 
     def variant(sized: Shape) -> Variant:
         options = dict(steps.compiler_options(abstract[0], sized.recipe()))
-        step = jax.jit(partial(_step, sized), donate_argnums=0, compiler_options=options)
-        return _calls(step, abstract, call, stream, sized.batch, lambda: not held)
+        how: Any = {"donate_argnums": 0, "compiler_options": options}
+        return _calls(partial(_step, sized), abstract, call, stream, sized.batch, held, **how)
 
     return [variant(shape._replace(batch=batch)) for batch in batches]
 
@@ -124,17 +145,18 @@ def building_cost(model: ngram.BackoffModel, tokens: int) -> Cost:
 
 
 def _calls(
-    function: Any,
+    function: Callable[[Any, jax.Array], Any],
     state: Any,
     call: Callable[[Any, jax.Array], Any],
     stream: np.ndarray,
     batch: int,
-    lacks_state: Callable[[], bool] = lambda: False,
+    held: Sequence[Any] | None = None,
+    **options: Any,
 ) -> Variant:
-    """Time `call(program, tokens)`, where the program is the jitted `function(state, tokens)`.
+    """Time `call(program, tokens)`, where the program is `function(state, tokens)` under `jit`.
 
     The first run compiles it, and allocates nothing unless all its buffers fit. Linux would grant
-    the memory and then kill the process.
+    the memory and then kill the process. While `held` is empty, the state must find room too.
     """
     tokens = jax.ShapeDtypeStruct((batch,), np.int32)
     each, details = cost(function, state, tokens), dict[str, Any]()
@@ -142,12 +164,12 @@ def _calls(
 
     @cache
     def prepared() -> tuple[Any, list[jax.Array]]:
-        program = function.lower(state, tokens).compile()
+        program: Any = jax.jit(function, **options).lower(state, tokens).compile()
         plan = program.memory_analysis()
         added = plan.temp_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
         added += _bytes(tokens)
         details["planned_bytes"] = added + _bytes(state)
-        needed = details["planned_bytes"] if lacks_state() else added
+        needed = details["planned_bytes"] if held == [] else added
         devices.require_memory(needed, "one call", "Use a smaller batch or model.")
         return program, jax.device_put([*np.resize(stream[: count * batch], (count, batch))])
 
@@ -155,7 +177,19 @@ def _calls(
         program, blocks = prepared()
         return [jax.block_until_ready(call(program, block)) for block in blocks]
 
-    return Variant(run, count * batch, calls=count, cost=each, details=details, compare=False)
+    facts: Any = {"calls": count, "waits": True, "cost": each, "details": details}
+    return Variant(run, count * batch, compare=False, **facts)
+
+
+def _first_state(model: Model) -> jax.Array | None:
+    return ngram.start_state(model) if isinstance(model, ngram.BackoffModel) else None
+
+
+def _next_score(model: Model, state: Any, window: Any) -> tuple[Any, jax.Array]:
+    """An n-gram model carries a state, as KenLM does, which saves looking up the context again."""
+    if state is None:
+        return None, window_scorer(model)(model, window)
+    return ngram.score_step(model, state, window[-1])[::-1]
 
 
 def _affordable(each: Cost) -> int:

@@ -1,6 +1,8 @@
 """The command that measures throughput."""
 
+import contextlib
 import os
+import re
 from functools import partial
 from typing import Annotated, Any
 
@@ -28,6 +30,8 @@ _SWEPT = {
     "ngram": ("order", "tokens", "batch", "work", "corpus"),
     "MODEL": ("batch", "corpus"),
 }
+# A flag may be repeated, and each of its values may be a list.
+Values = list[str] | None
 
 
 def _list(text: str, *names: str) -> Any:
@@ -36,19 +40,19 @@ def _list(text: str, *names: str) -> Any:
 
 def bench(
     target: Annotated[str | None, Argument(metavar="[mlp|ngram|MODEL]", help=_TARGET_HELP)] = None,
-    batch: Annotated[str | None, _list("The tokens in one call. Default: powers of 4.")] = None,
-    vocab: Annotated[str | None, _list("For mlp, the vocabulary. Default: 10000.")] = None,
-    context: Annotated[str | None, _list("For mlp, the tokens in a window. Default: 4.")] = None,
-    embedding: Annotated[str | None, _list("For mlp, the embedding's size. Default: 128.")] = None,
-    hidden: Annotated[str | None, _list("For mlp, the hidden units. Default: 256.")] = None,
+    batch: Annotated[Values, _list("The tokens in one call. Default: powers of 4.")] = None,
+    vocab: Annotated[Values, _list("For mlp, the vocabulary. Default: 10000.")] = None,
+    context: Annotated[Values, _list("For mlp, the tokens in a window. Default: 4.")] = None,
+    embedding: Annotated[Values, _list("For mlp, the embedding's size. Default: 128.")] = None,
+    hidden: Annotated[Values, _list("For mlp, the hidden units. Default: 256.")] = None,
     dtype: Annotated[
-        str | None, Option(metavar="NAME[,NAME]", help="For mlp, float32 (default) and bfloat16.")
+        Values, Option(metavar="NAME[,NAME]", help="For mlp, float32 (default) and bfloat16.")
     ] = None,
-    order: Annotated[str | None, _list("For ngram, the order. Default: 5.")] = None,
+    order: Annotated[Values, _list("For ngram, the order. Default: 5.")] = None,
     length: Annotated[
-        str | None, _list("For ngram, the training tokens. Default: --corpus, or 1e6.", "--tokens")
+        Values, _list("For ngram, the training tokens. Default: --corpus, or 1e6.", "--tokens")
     ] = None,
-    work: Annotated[str | None, Option(metavar="NAME[,NAME]", help=_WORK_HELP)] = None,
+    work: Annotated[Values, Option(metavar="NAME[,NAME]", help=_WORK_HELP)] = None,
     corpus: Annotated[str | None, Option(metavar="FILE", help=_CORPUS_HELP)] = None,
     device: Annotated[str | None, Option(metavar="NAME", help=_DEVICE_HELP)] = None,
     out: Annotated[str | None, Option(metavar="DIR", help=_OUT_HELP)] = None,
@@ -61,9 +65,9 @@ def bench(
     """Measure what batching gains here, and which limit binds."""
     sizes = {"batch": batch, "vocab": vocab, "context": context, "embedding": embedding}
     sizes |= {"hidden": hidden, "order": order, "tokens": length}
-    given: dict[str, Any] = {k: _numbers(k, text) for k, text in sizes.items() if text is not None}
+    given: dict[str, Any] = {k: _numbers(k, text) for k, text in sizes.items() if text}
     names = {"dtype": dtype, "work": work}
-    given |= {k: text.replace(",", " ").split() for k, text in names.items() if text is not None}
+    given |= {k: _words(text) for k, text in names.items() if text}
     kind = target if target in (None, "mlp", "ngram") else "MODEL"
     _check_flags(kind, [*given, *(["corpus"] if corpus else [])], reading, tokens)
     if kind == "MODEL" and target != "-" and not os.path.exists(target or ""):
@@ -99,12 +103,19 @@ def bench(
         )
 
 
-def _numbers(name: str, text: str) -> list[float]:
-    try:
-        return [float(word) for word in text.replace(",", " ").split()]
-    except ValueError:
-        message = f"--{name} is {text!r}; give whole numbers with commas, such as 16,128,1e4."
-        raise InputError(message) from None
+def _words(texts: list[str]) -> list[str]:
+    return " ".join(texts).replace(",", " ").split()
+
+
+def _numbers(name: str, texts: list[str]) -> list[float]:
+    words = _words(texts)
+    with contextlib.suppress(ValueError):
+        if not any(re.match(r"0\d", word) for word in words):  # 1,024 is not 1 and 24.
+            return [*map(float, words)]
+    raise InputError(
+        f"--{name} is {','.join(texts)!r}; give whole numbers with commas only between them, such "
+        "as 16,1024,1e6."
+    )
 
 
 def _check_flags(

@@ -54,6 +54,17 @@ def test_dense_functions(function, products, others, floats):
     assert cost(function, X, W) == Cost(products + others, 4 * floats, products)
 
 
+def test_every_shard_counts():
+    mesh, rows = jax.sharding.Mesh(jax.devices("cpu")[:2], "x"), jax.P("x")
+    sharded = jax.shard_map(jnp.matmul, mesh=mesh, in_specs=(rows, jax.P()), out_specs=rows)
+    assert cost(sharded, X, W) == cost(jnp.matmul, X, W)
+
+
+def test_arithmetic_that_is_not_counted_gives_a_warning():
+    with pytest.warns(UserWarning, match="fft is not counted"):
+        cost(jnp.fft.rfft, X)
+
+
 def test_a_convolution():
     def convolve(x, kernel):
         return jax.lax.conv(x, kernel, (1,), "VALID")

@@ -40,6 +40,34 @@ def test_a_wrong_variant_is_named_with_the_remedy():
     assert [m.status for m in found.values()] == ["ok", "failed"]
 
 
+X = np.arange(1.0, 9.0, dtype=np.float32)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ((X, [50_000, 7]), (X, [50_003, 7])),
+        ((X, [50_000, 7]), (1.3 * X, [50_000, 7])),
+        (X, X[0]),
+        (X + 1j, X - 5j),
+        (X, (x for x in X)),
+    ],
+)
+def test_answers_that_differ(first, second):
+    with pytest.warns(UserWarning, match="'b' was not timed"):
+        assert race({"a": giving(first), "b": giving(second)})["a"].status == "ok"
+
+
+def test_answers_that_agree():
+    def result(dtype):
+        return (X / 3).astype(dtype), np.float32("nan"), jax.random.key(0)
+
+    variants = {dtype: giving(result(jnp.dtype(dtype))) for dtype in ("float32", "bfloat16")}
+    with pytest.warns(UserWarning, match="only NaN"):
+        found = race({"broken": giving(X * np.nan)} | variants)
+    assert [m.status for m in found.values()] == ["failed", "ok", "ok"]
+
+
 def test_races_join_into_a_curve_and_survive_their_file(tmp_path):
     run = None
     for size in 1, 4:
@@ -51,6 +79,8 @@ def test_races_join_into_a_curve_and_survive_their_file(tmp_path):
         (4, "ok"),
     ]
     assert (first["items_per_second"], first["latency_seconds"], first["width"]) == (5, 0.5, 3)
+    with pytest.raises(jaxlm.InputError, match="already has results"):
+        bench.race("work", variants, at=("rows", 4), into=run, width=5)
     exports.save_tables(run, tmp_path)
     assert bench.load(str(tmp_path / "results.json")) == run
 
@@ -103,8 +133,9 @@ def test_the_probes_take_turns_with_the_variants_in_each_dtype(monkeypatch):
 
 def test_a_race_runs_on_the_device_that_it_names():
     seen = []
-    variant = Variant(lambda x: seen.append(x.device) or x, 1, (np.ones(2),))
-    assert race({"a": variant}, device="cpu:1")["a"].device == "cpu"
+    inputs = np.ones(2), jnp.ones(2), jax.device_put(1.0, jax.devices("cpu")[2]), "static"
+    variant = Variant(lambda *xs: seen.extend(x.device for x in xs[:3]) or len(xs[3]), 1, inputs)
+    assert race({"a": variant}, device="cpu:1")["a"].status == "ok"
     assert set(seen) == {jax.devices("cpu")[1]}
 
 
@@ -115,6 +146,7 @@ def test_a_race_runs_on_the_device_that_it_names():
         ({"a": len}, {}, "give Variant"),
         ({"a": giving(1)}, {"baseline": "b"}, "choose one of a"),
         ({"a": giving(1)}, {"at": ("rows", 0)}, "`at`"),
+        ({"a": giving(1)}, {"at": 64}, "a name and a value"),
         ({"a": giving(1)}, {"tolerance": -1.0}, "`tolerance`"),
         ({"a": giving(1)}, {"shape": np.ones(2)}, "details"),
         ({"a": giving(1)}, {"device": "abacus"}, "choose auto"),
@@ -123,3 +155,9 @@ def test_a_race_runs_on_the_device_that_it_names():
 def test_bad_arguments_are_refused(variants, options, cause, without_type_checks):
     with pytest.raises(jaxlm.InputError, match=cause):
         race(variants, **options)
+
+
+@pytest.mark.parametrize("fields", [{"inputs": X}, {"items": 2.7}, {"cost": (1, 2)}, {"calls": 0}])
+def test_a_bad_variant_is_refused(fields, without_type_checks):
+    with pytest.raises(jaxlm.InputError):
+        Variant(**{"run": len, "items": 1} | fields)

@@ -45,7 +45,7 @@ def test_the_overview_races_loops_against_batches_and_writes_a_report(tmp_path, 
 
 @pytest.mark.slow
 def test_lists_are_swept_and_a_shape_that_does_not_fit_is_recorded():
-    swept = "--hidden", "2e9,8", "--dtype", "float32,bfloat16", "--batch", "2e9,4"
+    swept = "--hidden", "2e9", "--hidden", 8, "--dtype", "float32,bfloat16", "--batch", "2e9,4"
     (printed,) = run("bench", *TINY, *swept, "--json").rows
     assert len(printed["rows"]) == 2 * 2 * 2 * 2
     for row in printed["rows"]:
@@ -95,6 +95,14 @@ def test_loops_and_batches_give_the_scores_of_their_tokens():
     np.testing.assert_allclose(batches.run(*batches.inputs)[1], model.log_probs(STREAM[4:8]))
 
 
+@pytest.mark.parametrize("name", ["kneser-ney", "mlp", "suffixes"])
+def test_a_loop_does_not_score_its_whole_window_for_each_token(name):
+    model = build(name)
+    loop, batch = workloads.loops(model, STREAM)[0].cost, workloads.scoring(model, STREAM, 1).cost
+    assert loop.product_flops <= batch.product_flops
+    assert loop.lookups <= 2 * batch.lookups
+
+
 def test_training_steps_lower_the_loss():
     (variant,) = workloads.training(Shape(50, 2, 4, 8, 1), np.tile(np.int32([1, 2, 3, 0]), 64), [4])
     losses = variant.run(*variant.inputs)
@@ -129,6 +137,7 @@ def test_a_failed_row_sets_the_status_and_an_interruption_loses_no_row(tmp_path,
         ("mlp --batch 1.5", "--batch is 1.5"),
         ("mlp --batch nan", "--batch is nan"),
         ("mlp --batch 16k", "whole numbers"),
+        ("mlp --hidden 1,024", "commas only between"),
         ("mlp --batch ,", "--batch is empty"),
         ("mlp --vocab 1", "--vocab is 1"),
         ("mlp --dtype float32,int8", "choose one of float32, bfloat16"),
