@@ -8,7 +8,7 @@ from benchmarks.baselines.host import CountModel, Network
 from benchmarks.baselines.loops import bucketed, eager, shares
 from jaxlm.bench.corpus import Corpus
 from jaxlm.bench.variants import Variant
-from jaxlm.bench.workloads import compiled_loop, python_loop, score_one, windows
+from jaxlm.bench.workloads import compiled_loop, jitted_loop, window_scorer, windows
 
 
 def ways(
@@ -16,7 +16,10 @@ def ways(
 ) -> dict[str, Variant]:
     """Return the variants. Slower ones get less text, and `vmap` takes `rows` sentences."""
     stream, (few, some, many) = corpus.stream, shares(corpus)
-    each = windows(model, stream)
+    each, score, unjitted = windows(model, stream), window_scorer(model), eager(model)
+
+    def eagerly(*rows: jax.Array) -> list[jax.Array]:
+        return [score(unjitted, row) for row in rows]
 
     def on_host() -> np.ndarray:
         scores, state = np.empty(some), host.start()
@@ -38,8 +41,8 @@ def ways(
         )
 
     return {
-        "eager loop": python_loop(score_one, eager(model), each[:few]),
-        "jitted loop": python_loop(jax.jit(score_one), model, each[:some]),
+        "eager loop": Variant(eagerly, few, tuple(each[:few]), calls=few),
+        "jitted loop": jitted_loop(model, each[:some]),
         "NumPy loop": Variant(on_host, some, calls=some),
         "compiled loop": compiled_loop(model, each[:many]),
         "a sentence a call": padded(many, 1),

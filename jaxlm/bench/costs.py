@@ -112,7 +112,7 @@ def _visit_equation(equation: Any, used: list[float], times: int, tally: _Tally)
     if name in _CALLS:
         return _visit(params.get("jaxpr") or params["call_jaxpr"], used, times, tally)
     if name == "shard_map":
-        shards = math.prod(params["mesh"].shape[axis] for axis in params["manual_axes"])
+        shards = params["mesh"].size
         return [shards * size for size in _visit_body(params["jaxpr"], times * shards, tally)]
     if name == "scan":
         length = params["length"]

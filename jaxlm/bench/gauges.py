@@ -12,6 +12,7 @@ from pathlib import Path
 import jax
 
 from jaxlm.bench.results import Process
+from jaxlm.runtime import devices
 
 _STATUS, _RESET = Path("/proc/self/status"), Path("/proc/self/clear_refs")
 _THREADS = Path("/proc/self/task")
@@ -60,7 +61,7 @@ def host_memory(process: Process) -> Iterator[None]:
 @contextlib.contextmanager
 def device_memory(process: Process, platform: str) -> Iterator[None]:
     """Record the work's peak on an accelerator, which is known only if it exceeds earlier ones."""
-    device = jax.devices(platform)[0]
+    device = devices.current()
     with contextlib.nullcontext() if platform == "cpu" else _settled(_DEVICE_SECONDS):
         before = device.memory_stats() or {}
         yield

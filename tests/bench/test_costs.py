@@ -114,7 +114,7 @@ def test_a_build_is_counted_by_its_formula():
     found = workloads.building_cost(model, 1000)
     stored = sum(leaf.nbytes for leaf in jax.tree.leaves(model))
     assert len(model.sizes) == 3
-    assert found == Cost(5 * model.sizes.sum(), 4000 + 2 * 16_000 + stored, lookups=2000)
+    assert found == Cost(5 * int(model.sizes.sum()), 4000 + 2 * 16_000 + stored, lookups=2000)
 
 
 def test_a_function_that_cannot_be_traced_is_refused():

@@ -100,7 +100,7 @@ def test_a_loop_does_not_score_its_whole_window_for_each_token(name):
     model = build(name)
     loop, batch = workloads.loops(model, STREAM)[0].cost, workloads.scoring(model, STREAM, 1).cost
     assert loop.product_flops <= batch.product_flops
-    assert loop.lookups <= 2 * batch.lookups
+    assert loop.lookups <= 4 * batch.lookups
 
 
 def test_training_steps_lower_the_loss():

@@ -31,8 +31,8 @@ def race(tmp_path):
     return race
 
 
-def giving(result, **options):
-    return Variant(lambda: Timed(result, 1.0), 1, **options)
+def giving(result, items=1, **options):
+    return Variant(lambda: Timed(result, 1.0), items, **options)
 
 
 def test_only_variants_that_agree_are_timed(race):
@@ -42,8 +42,8 @@ def test_only_variants_that_agree_are_timed(race):
     found = race(
         {
             "short": giving([1.0]),
-            "long": giving([1.00001, 2.0]),
-            "wrong later": giving([1.0, 2.01]),
+            "long": giving([1.00001, 2.0], 2),
+            "wrong later": giving([1.0, 2.01], 2),
             "nan": giving([np.nan]),
             "unused": giving(None),
             "not as expected": giving([100_000], expected=[100_001]),
@@ -189,7 +189,9 @@ def test_compilation_and_transfers_stand_apart(race):
 @pytest.mark.parametrize(("peak", "expected"), [(900, 800), (500, None)])
 def test_an_accelerators_peak_counts_only_if_the_work_raised_it(peak, expected, monkeypatch):
     stats = iter([{"bytes_in_use": 100, "peak_bytes_in_use": size} for size in (500, peak)])
-    monkeypatch.setattr(jax, "devices", lambda _: [SimpleNamespace(memory_stats=stats.__next__)])
+    monkeypatch.setattr(
+        gauges.devices, "current", lambda: SimpleNamespace(memory_stats=stats.__next__)
+    )
     with gauges.device_memory(process := Process(), "gpu"):
         pass
     assert process.peak_bytes == expected
