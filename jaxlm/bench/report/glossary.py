@@ -12,8 +12,8 @@ _LOOPS = {
     "compiled loop": "The whole loop is inside one compiled program (`lax.map` or `lax.scan`). It "
     "is dispatched once, but still handles one token or phrase at a time.",
     "a sentence a call": "A Python loop calls a compiled function once for each sentence.",
-    "vmap over sentences": "Each compiled call handles a batch of padded sentences under `vmap`. "
-    "Padding does not count towards the rate.",
+    "vmap over sentences": "Each compiled call handles a batch of sentences under `vmap`. They are "
+    "grouped by length and padded to a power of two, and padding does not count towards the rate.",
     "flat stream": "The text is one array of ids without padding, which is handled in large "
     "blocks. This is how jaxlm works. For scoring, the time includes the transfers.",
     "one batch": "One compiled call handles all the phrases at once.",
