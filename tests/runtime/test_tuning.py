@@ -41,10 +41,10 @@ def test_only_a_small_card_makes_the_large_networks_logits_in_blocks(gigabytes, 
 def test_no_other_module_branches_on_the_platform_to_choose_an_algorithm():
     """These name a device to the user, find one, or ask one for its memory."""
     allowed = {"tuning.py", "devices.py", "sharding.py", "startup.py", "job.py", "checkpoint.py"}
-    allowed |= {"precision.py", "lab.py", "races.py"}  # The benchmarks record the platform.
     asking = {
         path.name
         for path in Path(jaxlm.__file__).parent.rglob("*.py")
+        if path.parent.name != "bench"  # which records the platform, and sizes its work for it
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Attribute)
         and node.attr in ("platform", "platform_dependent", "default_backend")
