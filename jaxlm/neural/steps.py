@@ -83,7 +83,7 @@ def take_steps(
 @cache
 def take_steps_with(options: _Options) -> Callable[..., Any]:
     """Return `take_steps` with compiler options, which JAX accepts only outside any other `jit`."""
-    return _jit_steps(take_steps, compiler_options=dict(options)) if options else take_steps
+    return _jit_steps(take_steps, compiler_options=dict(options))
 
 
 def compiler_options(model: Trainable, recipe: Recipe) -> _Options:

@@ -210,7 +210,8 @@ def _run_calls(
     steps, group = rounds.steps_per_epoch, _steps_per_entry(rounds)
     group_sizes = np.diff(np.arange(0, steps, group), append=steps).astype(np.float32)
     valid = meshes.replicate(valid, mesh)
-    program = take_steps_with(compiler_options(combine(params, constants), recipe))
+    options = compiler_options(combine(params, constants), recipe)
+    program = take_steps_with(options) if options else take_steps
     while should_continue(run, recipe):
         inputs = next(data)
         if mesh is not None:

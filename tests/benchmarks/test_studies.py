@@ -187,7 +187,7 @@ def test_a_missing_device_is_not_measured(tmp_path, monkeypatch):
         ("run peers:build --out {}/kept.json", "Only a run with --budget"),
         ("run peers:all --budget 60 --out {}/kept.json", "no part 'all'; choose from"),
         ("run --out {}/no/file", "Cannot write"),
-        ("report {}/kept.json", "give a file that `run` wrote"),
+        ("report {}/kept.json", "give the JSON file of a benchmark run"),
         ("report tests/stored/results-v2.json --out {}/kept.json", "Check the path"),
         ("report tests/stored/results-v2.json --out {}", "index.html exists and is not a page"),
     ],
