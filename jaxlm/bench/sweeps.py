@@ -11,7 +11,6 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from jaxlm import ngram
 from jaxlm.bench import corpus as corpora
 from jaxlm.bench import lab, precision, workloads
 from jaxlm.bench.corpus import SEED, Corpus
@@ -289,7 +288,7 @@ def _labelled(race: Race, label: str, details: dict[str, Any]) -> Race:
 
 def _counted(text: Callable[[], Corpus], order: int) -> tuple[Model, np.ndarray, dict[str, Any]]:
     corpus = text()
-    model = ngram.estimate(ngram.count(corpus.stream, corpus.alphabet, order))
+    model = workloads.count_model(corpus.stream, corpus.alphabet, order)
     details = {"order": order, "tokens": len(corpus), "vocabulary": corpus.alphabet.size}
     return model, corpus.stream, details | {"dtype": "float32"}
 

@@ -19,7 +19,7 @@ from jaxlm.model import Model
 from jaxlm.neural import steps
 from jaxlm.neural.batches import examples_at
 from jaxlm.runtime import devices
-from jaxlm.streams import PAD
+from jaxlm.streams import PAD, Alphabet
 
 # A run makes up to this many calls, each on other tokens, and fewer if they would exceed this work.
 _MAX_CALLS, _RUN_FLOPS, _RUN_BYTES = 64, 2e9, 1e8
@@ -118,17 +118,19 @@ def training_cost(shape: Shape) -> Cost:
     return cost(partial(_step, shape), state, jax.ShapeDtypeStruct((shape.batch,), np.int32))
 
 
+def count_model(stream: Any, alphabet: Alphabet, order: int) -> ngram.BackoffModel:
+    return ngram.estimate(ngram.count(stream, alphabet, order))
+
+
 def building(corpus: Corpus, order: int) -> Variant:
     """Turn ids on the device into an indexed model, and report the n-grams of orders 2 and up."""
     details: dict[str, Any] = {"order": order, "tokens": len(corpus), "dtype": "int32"}
-
-    def build(stream: jax.Array) -> ngram.BackoffModel:
-        return ngram.estimate(ngram.count(stream, corpus.alphabet, order))
 
     def answer(model: ngram.BackoffModel) -> list[int]:
         details["ngrams"] = model.sizes.tolist()
         return details["ngrams"][1:] or details["ngrams"]
 
+    build = partial(count_model, alphabet=corpus.alphabet, order=order)
     each = partial(building_cost, tokens=len(corpus))
     return Variant(build, len(corpus), (corpus.stream,), answer=answer, details=details, cost=each)
 
