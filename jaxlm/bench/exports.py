@@ -11,7 +11,7 @@ from jaxlm.bench import results
 from jaxlm.bench.report import page
 from jaxlm.bench.report.findings import findings
 from jaxlm.bench.report.series import grouped
-from jaxlm.bench.report.tables import scaled
+from jaxlm.bench.report.tables import percent, plural, scaled
 from jaxlm.bench.results import OK, Measurement, Run
 from jaxlm.errors import InputError
 from jaxlm.io import outputs
@@ -136,13 +136,13 @@ def _cells(m: Measurement) -> dict[str, str]:
     if m.status != OK:
         return cells | {"status": f"{m.status}: {m.reason}"}
     return cells | {
-        f"{m.unit}s/s": scaled("", m.rate).strip(),
+        f"{plural(m.unit)}/s": scaled("", m.rate).strip(),
         "latency": scaled("s", m.latency),
         "compile": scaled("s", record["compilation_seconds"]),
         "memory": scaled("B", record["peak_bytes"]),
         "FLOP/s": scaled("", record.get("flops_per_second")).strip(),
         "bytes/s": scaled("", record.get("bytes_per_second")).strip(),
-        "roofline": "" if m.share is None else f"{m.share:.{int(m.share < 0.1)}%}",
+        "roofline": "" if m.share is None else percent(m.share),
         "limit": record.get("limit", ""),
     }
 
